@@ -1,0 +1,178 @@
+#include "common/call.h"
+
+#include <stdexcept>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxdense {
+namespace {
+
+// Buffer::operator[] and CUDA's grids count groups in 32 bits.
+constexpr int64_t kMaxGroups = INT32_MAX;
+
+[[noreturn]] void RefuseNamed(std::string_view name, const std::string& problem) {
+  Refuse("'" + std::string(name) + "' " + problem);
+}
+
+const void* FindAttribute(const XLA_FFI_Attrs* all, std::string_view name, XLA_FFI_AttrType type) {
+  for (int64_t i = 0; i < all->size; ++i) {
+    if (std::string_view(all->names[i]->ptr, all->names[i]->len) != name) continue;
+    if (all->types[i] != type) RefuseNamed(name, "is an attribute of the wrong type");
+    return all->attrs[i];
+  }
+  RefuseNamed(name, "is a required attribute");
+}
+
+template <class T>
+T ScalarAttribute(const XLA_FFI_Attrs* all, std::string_view name, XLA_FFI_DataType type) {
+  auto* scalar =
+      static_cast<const XLA_FFI_Scalar*>(FindAttribute(all, name, XLA_FFI_AttrType_SCALAR));
+  if (scalar->dtype != type) RefuseNamed(name, "is an attribute of the wrong type");
+  return *static_cast<const T*>(scalar->value);
+}
+
+}  // namespace
+
+void Refuse(const std::string& message) { throw std::invalid_argument(message); }
+
+Call::Call(std::vector<Argument> arguments, const XLA_FFI_Attrs* attributes)
+    : arguments_(std::move(arguments)), fetched_(arguments_.size()), attributes_(attributes) {
+  if (arguments_.empty() || !arguments_.back().is_result) Refuse("the call has no result");
+  group_axes_ = Integer("group_axes", 0, INT32_MAX);
+  std::string_view names = Text("names");
+  for (Argument& argument : arguments_) {
+    argument.name = names.substr(0, names.find(' '));
+    if (argument.name.empty()) RefuseNamed("names", "lists fewer buffers than the call has");
+    names.remove_prefix(Min(names.size(), argument.name.size() + 1));
+    if (argument.rank < group_axes_) RefuseNamed(argument.name, "lacks the group axes");
+    for (int64_t axis = 0; axis < argument.rank; ++axis) {
+      if (argument.dims[axis] == 0) RefuseNamed(argument.name, "is empty");
+    }
+  }
+  if (!names.empty()) RefuseNamed("names", "lists more buffers than the call has");
+  group_dims_ = arguments_.back().dims;
+  for (int64_t axis = 0; axis < group_axes_; ++axis) groups_ *= group_dims_[axis];
+  if (groups_ > kMaxGroups) Refuse("more than 2^31 - 1 groups");
+}
+
+const Call::Argument* Call::Find(std::string_view name) const {
+  for (const Argument& argument : arguments_) {
+    if (argument.name == name) return &argument;
+  }
+  return nullptr;
+}
+
+const Call::Argument& Call::Get(std::string_view name) const {
+  const Argument* argument = Find(name);
+  if (!argument) RefuseNamed(name, "is required");
+  return *argument;
+}
+
+Shape Call::ShapeOf(std::string_view name) const {
+  const Argument& argument = Get(name);
+  Shape shape{1, 1};
+  for (int64_t axis = group_axes_; axis < argument.rank; ++axis) {
+    shape = {shape.rows * shape.columns, argument.dims[axis]};
+  }
+  return shape;
+}
+
+int64_t Call::SizeOf(std::string_view name) const {
+  const Shape shape = ShapeOf(name);
+  return shape.rows * shape.columns;
+}
+
+int Call::CountOf(std::string_view name, int limit) const {
+  Get(Numbered(name, 0));
+  int count = 1;
+  while (Has(Numbered(name, count))) ++count;
+  if (count > limit) RefuseNamed(name, "has more than " + std::to_string(limit) + " members");
+  return count;
+}
+
+Buffer Call::Fetch(std::string_view name, int64_t size, Types types, bool is_result) {
+  const Argument& argument = Get(name);
+  if (argument.is_result != is_result) {
+    RefuseNamed(name, is_result ? "must be a result" : "must be an operand");
+  }
+  if (!types.Has(argument.dtype)) RefuseNamed(name, "has the wrong element type");
+  if (SizeOf(name) != size) {
+    RefuseNamed(name, "has " + std::to_string(SizeOf(name)) + " elements a group, expected " +
+                          std::to_string(size));
+  }
+  // An operand may have size 1 on group axes before and after one unbroken run of full ones.
+  Buffer buffer{argument.data, size, 1, 1, argument.dtype};
+  for (int64_t axis = 0; axis < group_axes_; ++axis) {
+    const int64_t full = group_dims_[axis];
+    if (full == 1 && argument.dims[axis] == 1) continue;
+    if (argument.dims[axis] == full && buffer.repeat == 1) {
+      buffer.count *= full;
+    } else if (argument.dims[axis] == 1 && !is_result) {
+      if (buffer.count > 1) buffer.repeat *= full;
+    } else {
+      RefuseNamed(name, "has group axes that do not match the call's");
+    }
+  }
+  fetched_[&argument - arguments_.data()] = true;
+  return buffer;
+}
+
+Buffer Call::Input(std::string_view name, int64_t size, Types types) {
+  return Fetch(name, size, types, false);
+}
+
+Buffer Call::Output(std::string_view name, int64_t size, Types types) {
+  return Fetch(name, size, types, true);
+}
+
+Buffer Call::OptionalInput(std::string_view name, int64_t size, Types types) {
+  return Has(name) ? Input(name, size, types) : Buffer{};
+}
+
+Buffer Call::OptionalOutput(std::string_view name, int64_t size, Types types) {
+  return Has(name) ? Output(name, size, types) : Buffer{};
+}
+
+Buffer Call::InPlace(std::string_view name, int64_t size, Types types) {
+  const Buffer input = Input(name, size, types);
+  const Buffer output = Output("new_" + std::string(name), size, input.dtype);
+  if (input.data != output.data) RefuseNamed(name, "must be aliased to its result");
+  return output;
+}
+
+Buffer Call::Scratch(int64_t size, DType type, int64_t* parts) {
+  *parts = Max<int64_t>(1, SizeOf("scratch") / size);
+  return Output("scratch", *parts * size, type);
+}
+
+int64_t Call::Integer(std::string_view name, int64_t lowest, int64_t highest) const {
+  const auto value = ScalarAttribute<int64_t>(attributes_, name, XLA_FFI_DataType_S64);
+  if (value < lowest || value > highest) RefuseNamed(name, "is out of range");
+  return value;
+}
+
+double Call::Number(std::string_view name) const {
+  return ScalarAttribute<double>(attributes_, name, XLA_FFI_DataType_F64);
+}
+
+std::string_view Call::Text(std::string_view name) const {
+  auto* span = static_cast<const XLA_FFI_ByteSpan*>(
+      FindAttribute(attributes_, name, XLA_FFI_AttrType_STRING));
+  return {span->ptr, span->len};
+}
+
+int Call::IndexOf(std::string_view name, std::initializer_list<std::string_view> choices) const {
+  const std::string_view value = Text(name);
+  for (const std::string_view& choice : choices) {
+    if (choice == value) return static_cast<int>(&choice - choices.begin());
+  }
+  RefuseNamed(name, "has the unknown value '" + std::string(value) + "'");
+}
+
+void Call::CheckAllFetched() const {
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (!fetched_[i]) RefuseNamed(arguments_[i].name, "is not expected here");
+  }
+}
+
+}  // namespace jaxdense

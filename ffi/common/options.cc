@@ -1,0 +1,52 @@
+#include "common/options.h"
+
+#include "common/call.h"
+
+namespace jaxdense {
+
+ActivationOptions ActivationOptions::Parse(Call& call, const char* suffix) {
+  return {call.Choice<Activation>(
+              std::string("activation") + suffix,
+              {"identity", "relu", "leaky_relu", "sigmoid", "tanh", "silu", "mish", "gelu"}),
+          call.Number(std::string("negative_slope") + suffix)};
+}
+
+DropoutOptions DropoutOptions::Parse(Call& call, const char* suffix) {
+  DropoutOptions options{};
+  options.rate = call.Number(std::string("dropout") + suffix);
+  if (!(options.rate >= 0 && options.rate < 1)) Refuse("'dropout' must be in [0, 1)");
+  if (options.rate == 0) return options;
+  options.seed = call.Input("seed", 2, DType::kU32);
+  options.first_row = call.OptionalInput("first_row", 1, DType::kU32);
+  options.stream = call.Integer(std::string("stream") + suffix, 0, UINT32_MAX);
+  return options;
+}
+
+OptimizerOptions OptimizerOptions::ParseGradientTerms(Call& call) {
+  OptimizerOptions options{};
+  options.l1 = call.Input("l1", 1, kWideFloating);
+  options.l2 = call.Input("l2", 1, kWideFloating);
+  options.clip_value = call.OptionalInput("clip_value", 1, kWideFloating);
+  options.loss_scale = call.OptionalInput("loss_scale", 1, kWideFloating);
+  return options;
+}
+
+OptimizerOptions OptimizerOptions::Parse(Call& call) {
+  OptimizerOptions options = ParseGradientTerms(call);
+  options.learning_rate = call.Input("learning_rate", 1, kWideFloating);
+  options.lr_scale = call.Input("lr_scale", 1, kWideFloating);
+  options.weight_decay = call.Input("weight_decay", 1, kWideFloating);
+  options.b1 = call.OptionalInput("b1", 1, kWideFloating);
+  if (options.b1 && call.Has("b2")) {
+    options.b2 = call.Input("b2", 1, kWideFloating);
+    options.eps = call.Input("eps", 1, kWideFloating);
+  }
+  options.clip_scale = call.OptionalInput("clip_scale", 1, kWideFloating);
+  options.step = call.Input("step", 1, DType::kS32);
+  options.skipped = call.Input("skipped", 1, DType::kS32);
+  options.finite = call.Input("finite", 1, DType::kBool);
+  options.nesterov = call.Flag("nesterov");
+  return options;
+}
+
+}  // namespace jaxdense

@@ -1,0 +1,41 @@
+// jaxdense._cpu: hands the CPU handlers to Python.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "common/handler.h"
+#include "cpu/dispatch.h"
+
+namespace jaxdense {
+namespace {
+
+struct Cpu {
+  using Context = ffi::ThreadPool;
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {};
+
+  static void Schedule(void* pool, void (*task)(void*), void* data) {
+    static_cast<ffi::ThreadPool*>(pool)->Schedule([task, data] { task(data); });
+  }
+
+  template <class Args>
+  static void Run(const Args& args, ffi::ThreadPool pool) {
+    // With several host devices the pool has more threads than there are cores.
+    const int count = Max(1, Min<int>(pool.num_threads(), UsableCores()));
+    RunOnCpu(args, Threads{count, &pool, Schedule});
+  }
+};
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+  nanobind::dict handlers;
+#define ADD_HANDLER(name, Args) handlers[#name] = HandlerCapsule<Cpu, Args>();
+  JAXDENSE_CPU_TARGETS(ADD_HANDLER)
+  module.attr("handlers") = handlers;
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.def("available_instruction_sets", AvailableInstructionSets);
+  module.def("select_instruction_set", SelectInstructionSet);
+  module.def("selected_instruction_set", SelectedInstructionSet);
+  module.def("workspace_bytes", TotalWorkspaceBytes);
+}
+
+}  // namespace jaxdense

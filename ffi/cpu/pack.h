@@ -1,0 +1,81 @@
+// Copies blocks of the factors into the layouts that a tile reads, converting types on the way.
+#pragma once
+
+#include "cpu/shuffle.h"
+#include "cpu/tile.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+// A row-major matrix in memory, which a product may use transposed.
+struct Matrix {
+  View data;
+  int64_t stride;
+  bool transposed;
+  // Float32 weights beside 16-bit activations are rounded to that type as they are read.
+  DType round_to = DType::kAbsent;
+
+  template <class Real, class Count>
+  JAXDENSE_INLINE Vec<Real> Read(int64_t row, int64_t column, Count count) const {
+    const Vec<Real> v = Load<Real>(data, row * stride + column, count);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (Is16Bit(round_to)) return Widen<Real>(Narrow<Real>(v, round_to), round_to);
+    }
+    return v;
+  }
+
+  template <class Real>
+  JAXDENSE_INLINE bool IsPlain() const {
+    return data.dtype == kTypeOf<Real> && !Is16Bit(round_to);
+  }
+};
+
+// Copies stored rows and columns as they lie, padding each row with zeros to whole vectors.
+template <class Real>
+void CopyBlock(const Matrix matrix, Range rows, Range columns, Real* to, int64_t to_stride) {
+  for (int64_t row = rows.begin; row < rows.end; ++row, to += to_stride) {
+    ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
+      Store(to + (column - columns.begin), matrix.Read<Real>(row, column, count));
+    });
+  }
+}
+
+// Packed B is a row of panels, each [depth, kTileColumns] and contiguous.
+template <class Real>
+JAXDENSE_INLINE int64_t PanelOffset(int64_t depth, int64_t column) {
+  const uint64_t within = static_cast<uint64_t>(column) % kTileColumns<Real>;
+  return (column - within) * depth + within;
+}
+
+template <class Real>
+void PackPanels(const Matrix b, Range depth, Range columns, Real* panels) {
+  constexpr int kWidth = kLanes<Real>, kStride = kTileColumns<Real>;
+  const auto target = [&](int64_t k, int64_t column) JAXDENSE_INLINE_LAMBDA {
+    return panels + PanelOffset<Real>(depth.size(), column - columns.begin) +
+           (k - depth.begin) * kStride;
+  };
+  if (!b.transposed) {
+    for (int64_t k = depth.begin; k < depth.end; ++k) {
+      ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
+        Store(target(k, column), b.Read<Real>(k, column, count));
+      });
+    }
+    return;
+  }
+  for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
+    ForVectors<Real>(depth, [&](int64_t k, auto count) JAXDENSE_INLINE_LAMBDA {
+      Vec<Real> square[kWidth];
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) {
+        square[i] = column + i < columns.end ? b.Read<Real>(column + i, k, count) : Vec<Real>{};
+      }
+      Transpose(square);
+      Real* const to = target(k, column);
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) {
+        if (i < LaneCount<Real>(count)) Store(to + i * kStride, square[i]);
+      }
+    });
+  }
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,204 @@
+// The blocked matrix product, with its loaders and its epilogue as parameters.
+//
+// A task owns a block of C. For each block of the depth it packs B into panels that stay in the
+// second-level cache, and runs every tile of its rows over them. A tile whose sum is complete goes
+// to the epilogue while it is still in the first-level cache, so C itself need never be stored.
+//
+// A problem is a class with these members, for one group:
+//   StripOfA<Real> LoadA(Range rows, Range depth, Real* buffer) const;
+//   PanelsOfB<Real> LoadB(Range depth, Range columns, bool in_place, Real* buffer) const;
+//   void PrefetchB(Range depth, Range columns, int64_t share, int64_t shares) const;
+//   void PrefetchC(Range rows, Range columns) const;
+//   void Finish(Range rows, Range columns, const Real* sums, int64_t stride) const;
+#pragma once
+
+#include "cpu/pack.h"
+#include "cpu/runtime.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+// A is loaded for this many rows at a time: whole tiles, and whole vectors if it is transposed.
+inline constexpr int kStripRows = 48;
+
+template <class Real>
+struct StripOfA {
+  const Real* data;
+  int64_t row_stride, depth_stride;
+};
+
+template <class Real>
+struct PanelsOfB {
+  const Real* data;
+  int64_t depth_stride, column_stride;  // the second leads from one panel's first column to the next
+};
+
+// The stride of a copied strip's rows. The extra line keeps them in different cache sets.
+template <class Real>
+JAXDENSE_INLINE int64_t StripStride(int64_t depth) {
+  return RoundUp(depth, kCacheLine / sizeof(Real)) + kCacheLine / sizeof(Real);
+}
+
+// The loaders for factors that are matrices in memory.
+template <class Real>
+struct MatrixFactors {
+  Matrix a, b;
+
+  StripOfA<Real> LoadA(Range rows, Range depth, Real* buffer) const {
+    if (a.transposed) {
+      CopyBlock(a, depth, rows, buffer, kStripRows);
+      return {buffer, 1, kStripRows};
+    }
+    if (a.IsPlain<Real>()) {
+      return {a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride, 1};
+    }
+    CopyBlock(a, rows, depth, buffer, StripStride<Real>(depth.size()));
+    return {buffer, StripStride<Real>(depth.size()), 1};
+  }
+
+  PanelsOfB<Real> LoadB(Range depth, Range columns, bool in_place, Real* buffer) const {
+    // Tiles read whole vectors. A ragged edge may spill into the next row, but not past the last.
+    const bool inside = columns.size() % kLanes<Real> == 0 ||
+                        (b.stride >= kLanes<Real> && depth.end < stored_depth);
+    if (in_place && inside && !b.transposed && b.IsPlain<Real>()) {
+      return {b.data.as<Real>() + depth.begin * b.stride + columns.begin, b.stride, 1};
+    }
+    PackPanels(b, depth, columns, buffer);
+    return {buffer, kTileColumns<Real>, depth.size()};
+  }
+
+  JAXDENSE_INLINE void PrefetchB(Range depth, Range columns, int64_t share, int64_t shares) const {
+    const Range rows = b.transposed ? columns : depth, span = b.transposed ? depth : columns;
+    const Range mine = Part(rows.size(), shares, share);
+    for (int64_t row = rows.begin + mine.begin; row < rows.begin + mine.end; ++row) {
+      Prefetch(b.data + (row * b.stride + span.begin), span.size());
+    }
+  }
+
+  int64_t stored_depth;
+};
+
+struct ProductShape {
+  int64_t groups, m, n, k;
+  int64_t splits = 1;
+  Buffer scratch = {};  // [splits, m, n]
+  bool stream_b = false;  // B can be read where it lies, row after row
+};
+
+// The sizes of a task's blocks. They change no bit of the result, so they may follow the machine.
+struct Blocking {
+  int64_t rows, columns, depth;
+  bool b_in_place;
+};
+
+Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads);
+
+// Sums `depth` for one block of C, and hands each finished tile to finish(rows, columns, sums,
+// stride).
+template <class Real, class Problem, class Finish>
+void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows, Range columns,
+                   Range depth, const Finish& finish) {
+  constexpr int kColumns = kTileColumns<Real>;
+  const int64_t width = RoundUp(columns.size(), kColumns);
+  const int64_t steps = Max<int64_t>(1, CeilDiv(depth.size(), blocking.depth));
+  const int64_t panel_size = blocking.depth * width;
+  const int64_t strip_size = kStripRows * StripStride<Real>(blocking.depth);
+  const int64_t carried_size = steps > 1 ? RoundUp(rows.size(), kTileRows) * width : 0;
+  Real* const panels =
+      Workspace<Real>(WorkspaceUse::kProduct, panel_size + strip_size + carried_size);
+  Real* const strip = panels + panel_size;
+  alignas(kCacheLine) Real finished[kTileRows * kColumns];
+  const auto depth_of = [&](int64_t step) {
+    const Range slice = Slice(depth.size(), blocking.depth, step);
+    return Range{depth.begin + slice.begin, depth.begin + slice.end};
+  };
+
+  for (int64_t step = 0; step < steps; ++step) {
+    const Range ks = depth_of(step);
+    const bool last = step + 1 == steps;
+    const PanelsOfB<Real> b = problem.LoadB(ks, columns, blocking.b_in_place, panels);
+    Real* carried = strip + strip_size;  // unfinished tiles, in the order in which they are visited
+    const int64_t tiles = CeilDiv(rows.size(), kTileRows) * (width / kColumns);
+    int64_t visited = 0;
+    for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
+      const Range strip_rows{first, Min(rows.end, first + kStripRows)};
+      const StripOfA<Real> a = problem.LoadA(strip_rows, ks, strip);
+      for (int64_t row = first; row < strip_rows.end; row += kTileRows) {
+        const Range tile_rows{row, Min(strip_rows.end, row + kTileRows)};
+        for (int64_t column = columns.begin; column < columns.end; column += kColumns) {
+          const Range tile_columns{column, Min(columns.end, column + kColumns)};
+          // What comes next arrives from memory while this tile computes.
+          if (last) {
+            problem.PrefetchC(tile_rows, tile_columns);
+          } else if (!blocking.b_in_place) {
+            problem.PrefetchB(depth_of(step + 1), columns, visited++, tiles);
+          }
+          MultiplyTile(Tile<Real>{
+              static_cast<int>(tile_rows.size()),
+              static_cast<int>(CeilDiv(tile_columns.size(), kLanes<Real>)), ks.size(),
+              a.data + (row - first) * a.row_stride, a.row_stride, a.depth_stride,
+              b.data + (column - columns.begin) * b.column_stride, b.depth_stride,
+              step > 0 ? carried : nullptr, kColumns, last ? finished : carried, kColumns});
+          if (last) finish(tile_rows, tile_columns, finished, kColumns);
+          if (steps > 1) carried += tile_rows.size() * kColumns;
+        }
+      }
+    }
+  }
+}
+
+// Adds the splits' partial products in their order, and finishes the sums.
+template <class Real, class ProblemOf>
+void SumSplits(const Threads& threads, const ProductShape& shape, const ProblemOf& problem_of) {
+  constexpr int64_t kSpan = 256, kRowsPerItem = 8;
+  const int64_t size = shape.m * shape.n, items = CeilDiv(shape.m, kRowsPerItem);
+  const double cost = double(shape.groups) * size / kLanes<Real> * (2 * shape.splits + 20);
+  ParallelFor(threads, shape.groups * items, cost, [&](int64_t item) {
+    const auto problem = problem_of(item / items);
+    const Real* partials = shape.scratch[item / items].as<Real>();
+    const Range rows = Slice(shape.m, kRowsPerItem, item % items);
+    alignas(kCacheLine) Real sums[kSpan];
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t first = 0; first < shape.n; first += kSpan) {
+        const Range columns{first, Min(shape.n, first + kSpan)};
+        ForVectors<Real>(columns, [&](int64_t column, auto count) {
+          Vec<Real> sum{};
+          for (int64_t split = 0; split < shape.splits; ++split) {
+            sum += Load(partials + split * size + row * shape.n + column, count);
+          }
+          Store(sums + (column - first), sum);
+        });
+        problem.Finish({row, row + 1}, columns, sums, kSpan);
+      }
+    }
+  });
+}
+
+// Runs the whole product. problem_of(group) gives a group's loaders and epilogue.
+template <class Real, class ProblemOf>
+void Multiply(const Threads& threads, const ProductShape& shape, const ProblemOf& problem_of) {
+  const double cost =
+      double(shape.groups) * (shape.m + 8) * CeilDiv(shape.n, kLanes<Real>) * (shape.k + 8);
+  const Blocking blocking = ChooseBlocking(shape, sizeof(Real), threads.For(cost));
+  const int64_t across = CeilDiv(shape.n, blocking.columns), down = CeilDiv(shape.m, blocking.rows);
+  ParallelFor(threads, shape.groups * shape.splits * down * across, cost, [&](int64_t item) {
+    const int64_t split = item / across / down % shape.splits;
+    const int64_t group = item / across / down / shape.splits;
+    const auto problem = problem_of(group);
+    Real* const partial = (shape.scratch[group] + split * shape.m * shape.n).template as<Real>();
+    MultiplyBlock<Real>(problem, blocking, Slice(shape.m, blocking.rows, item / across % down),
+                        Slice(shape.n, blocking.columns, item % across),
+                        Part(shape.k, shape.splits, split),
+                        [&](Range rows, Range columns, const Real* sums, int64_t stride) {
+                          if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
+                          for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
+                            ForVectors<Real>(columns, [&](int64_t column, auto count) {
+                              Store(partial + row * shape.n + column,
+                                    Load(sums + (column - columns.begin)), count);
+                            });
+                          }
+                        });
+  });
+  if (shape.splits > 1) SumSplits<Real>(threads, shape, problem_of);
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

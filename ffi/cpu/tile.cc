@@ -1,0 +1,50 @@
+#include "cpu/tile.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+namespace {
+
+template <class Real, int kRows, int kVectors>
+void Multiply(const Tile<Real>& tile) {
+  constexpr int kWidth = kLanes<Real>;
+  Vec<Real> sums[kRows][kVectors];
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int row = i / kVectors, v = i % kVectors;
+    sums[row][v] =
+        tile.start ? Load(tile.start + row * tile.start_stride + v * kWidth) : Vec<Real>{};
+  }
+  const Real *a = tile.a, *b = tile.b;
+#pragma GCC unroll 2
+  for (int64_t k = tile.depth; k > 0; --k, a += tile.a_depth_stride, b += tile.b_stride) {
+    Vec<Real> b_row[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) b_row[v] = Load(b + v * kWidth);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const auto a_value = Splat<Vec<Real>>(a[row * tile.a_row_stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[row][v] += a_value * b_row[v];
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int row = i / kVectors, v = i % kVectors;
+    Store(tile.c + row * tile.c_stride + v * kWidth, sums[row][v]);
+  }
+}
+
+template <class Real, size_t... kShape>
+JAXDENSE_INLINE void MultiplyAnyShape(const Tile<Real>& tile, std::index_sequence<kShape...>) {
+  static constexpr void (*kKernels[])(const Tile<Real>&) = {
+      Multiply<Real, kShape / kTileVectors + 1, kShape % kTileVectors + 1>...};
+  kKernels[(tile.rows - 1) * kTileVectors + tile.vectors - 1](tile);
+}
+
+using Shapes = std::make_index_sequence<kTileRows * kTileVectors>;
+
+}  // namespace
+
+void MultiplyTile(const Tile<float>& tile) { MultiplyAnyShape(tile, Shapes{}); }
+void MultiplyTile(const Tile<double>& tile) { MultiplyAnyShape(tile, Shapes{}); }
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,103 @@
+// Elementary functions of vectors: the CPU's side of math/platform.h. Each series is cut where its
+// next term falls under half a unit in the last place; the results are within 4 such units.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+JAXDENSE_INLINE float Abs(float x) { return __builtin_fabsf(x); }
+JAXDENSE_INLINE double Abs(double x) { return __builtin_fabs(x); }
+JAXDENSE_INLINE float Sqrt(float x) { return __builtin_sqrtf(x); }
+JAXDENSE_INLINE double Sqrt(double x) { return __builtin_sqrt(x); }
+JAXDENSE_INLINE float Log(float x) { return __builtin_logf(x); }
+JAXDENSE_INLINE double Log(double x) { return __builtin_log(x); }
+JAXDENSE_INLINE float Expm1(float x) { return __builtin_expm1f(x); }
+JAXDENSE_INLINE double Expm1(double x) { return __builtin_expm1(x); }
+
+template <class V>
+inline constexpr bool kIsDouble = sizeof(ScalarOf<V>) == 8;
+template <class V>
+using BitsOf = LanesOf<std::conditional_t<kIsDouble<V>, uint64_t, uint32_t>, ScalarOf<V>>;
+
+template <class V>
+JAXDENSE_INLINE V Abs(V x) {
+  return (V)((BitsOf<V>)x & ~(BitsOf<V>)Splat<V>(-0.0));
+}
+
+template <class V>
+JAXDENSE_INLINE V Sqrt(V x) {
+#if defined(__AVX512F__)
+  return kIsDouble<V> ? (V)_mm512_sqrt_pd((__m512d)x) : (V)_mm512_sqrt_ps((__m512)x);
+#elif defined(__AVX2__)
+  return kIsDouble<V> ? (V)_mm256_sqrt_pd((__m256d)x) : (V)_mm256_sqrt_ps((__m256)x);
+#else
+  for (int i = 0; i < kLanes<ScalarOf<V>>; ++i) x[i] = Sqrt(ScalarOf<V>(x[i]));
+  return x;
+#endif
+}
+
+template <class V>
+JAXDENSE_INLINE V FromBits24(LanesOf<uint32_t, ScalarOf<V>> bits) {
+  return __builtin_convertvector((LanesOf<int32_t, ScalarOf<V>>)bits, V);
+}
+
+// 1/n! + r/(n+1)! + ... up to the term of kLast.
+template <int kN, int kLast, class V>
+JAXDENSE_INLINE V ExpSeries(V r, double inverse_factorial) {
+  if constexpr (kN == kLast) {
+    return Splat<V>(inverse_factorial);
+  } else {
+    return ScalarOf<V>(inverse_factorial) +
+           r * ExpSeries<kN + 1, kLast>(r, inverse_factorial / (kN + 1));
+  }
+}
+
+// exp(x) = power * (1 + rest), for x up to 80. The power of two is 0 where it would be subnormal.
+template <class V>
+struct ExpParts {
+  V power, rest;
+
+  JAXDENSE_INLINE explicit ExpParts(V x) {
+    using Real = ScalarOf<V>;
+    constexpr int kMantissa = kIsDouble<V> ? 52 : 23, kBias = kIsDouble<V> ? 1023 : 127;
+    // Adding this rounds to an integer, and leaves its biased exponent in the lowest bits.
+    constexpr Real kRounder = 1.5 * (1ull << kMantissa) + kBias;
+    // ln 2 in two parts; the first is short, so that its product with n is exact.
+    constexpr Real kLn2High = kIsDouble<V> ? 0x1.62e42fee00000p-1 : 0x1.62e4p-1;
+    constexpr Real kLn2Low = kIsDouble<V> ? 0x1.a39ef35793c76p-33 : 0x1.7f7d1cp-20;
+    constexpr Real kLowest = -kBias * 0.6931471805599453;
+    x = x < kLowest ? Splat<V>(kLowest) : x;
+    const V rounded = x * Real(1.4426950408889634) + kRounder, n = rounded - kRounder;
+    const V r = x - n * kLn2High - n * kLn2Low;
+    power = (V)((BitsOf<V>)rounded << kMantissa);
+    rest = r + r * r * ExpSeries<2, kIsDouble<V> ? 13 : 7>(r, 0.5);
+  }
+};
+
+template <class V>
+JAXDENSE_INLINE V Exp(V x) {
+  const ExpParts<V> parts(x);
+  return parts.power * parts.rest + parts.power;
+}
+
+template <class V>
+JAXDENSE_INLINE V Expm1(V x) {
+  const ExpParts<V> parts(x);
+  return parts.power * parts.rest + (parts.power - 1);
+}
+
+// For x in [0, 1]: 2 atanh(s) with s = x / (2 + x), which is at most 1/3.
+template <class V>
+JAXDENSE_INLINE V Log1p(V x) {
+  constexpr int kLastPower = kIsDouble<V> ? 33 : 13;
+  const V s = x / (2 + x), square = s * s;
+  V sum = Splat<V>(2.0 / kLastPower);
+#pragma GCC unroll 16
+  for (int power = kLastPower - 2; power > 0; power -= 2) {
+    sum = sum * square + ScalarOf<V>(2.0 / power);
+  }
+  return sum * s;
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,26 @@
+// The rule of the `finite` op.
+#pragma once
+
+#include "math/platform.h"
+#include "ops/finite/op.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+// |x|, with infinity for NaN so that a maximum cannot lose it.
+template <class V>
+JAXDENSE_FORMULA V Magnitude(V x) {
+  return x == x ? Abs(x) : Splat<V>(kInfinity<ScalarOf<V>>);
+}
+
+// `largest` holds each array's largest magnitude.
+template <class Real>
+JAXDENSE_FORMULA bool AllFinite(const FiniteArgs& args, const Real* largest) {
+  bool finite = true;
+  for (int i = 0; i < args.count; ++i) finite &= largest[i] < kInfinity<Real>;
+  for (int i = 0; i < args.pairs; ++i) {
+    finite &= largest[2 * i] * largest[2 * i + 1] * Real(args.pair_rows[i]) < kInfinity<Real>;
+  }
+  return finite;
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,50 @@
+// The losses, element by element. A kernel adds the sums over a row.
+#pragma once
+
+#include "math/activation.h"
+#include "ops/loss/op.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+// The constants of one row's loss.
+template <class Real>
+struct RowLoss {
+  Real factor;      // on the sum over the row and on the gradient
+  Real keep, lift;  // a smoothed target is keep * target + lift
+  int32_t label;
+  bool ignored;  // weight 0: the loss and the gradient are 0 whatever the row holds
+
+  JAXDENSE_FORMULA RowLoss(const LossOptions& options, int64_t group, int64_t row,
+                           int64_t columns) {
+    const bool categorical = options.kind == LossKind::kCrossEntropy;
+    const Real weight = options.weights ? options.weights[group].as<Real>()[row] : 1;
+    const Real smoothing = Real(options.label_smoothing);
+    ignored = weight == 0;
+    factor = weight * Real(options.factor) / (categorical ? 1 : Real(columns));
+    keep = 1 - smoothing;
+    lift = smoothing / (categorical ? Real(columns) : 2);
+    label = options.labels ? options.labels[group].as<int32_t>()[row] : 0;
+    if (label < 0 || label >= columns) factor = Real(__builtin_nan(""));
+  }
+
+  template <class V>
+  JAXDENSE_FORMULA V Smooth(V target) const {
+    return keep * target + lift;
+  }
+};
+
+// weight * value, where a weight of 0 also silences an infinite value.
+template <class V>
+JAXDENSE_FORMULA V Weighted(V weight, V value) {
+  return weight == 0 ? V{} : weight * value;
+}
+
+// One element's term of a loss that is a mean over features, and its derivative.
+template <class V>
+JAXDENSE_FORMULA Curve<V> ElementLoss(LossKind kind, V output, V target) {
+  if (kind == LossKind::kMse) return {(output - target) * (output - target), 2 * (output - target)};
+  const V linear = Weighted(output < 0 ? target : 1 - target, Abs(output));
+  return {linear + Log1p(Exp(-Abs(output))), Sigmoid(output).value - target};
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,85 @@
+// One optimiser step for one element. The formulas are Optax's sgd and adamw.
+#pragma once
+
+#include "common/options.h"
+#include "math/platform.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+JAXDENSE_FORMULA bool IsSkipped(const OptimizerOptions& options, int64_t group) {
+  return !*options.finite[group].as<bool>();
+}
+
+// What shapes a gradient before the global clip: the loss scale, L1, L2 and the clamp.
+template <class Real>
+class GradientTerms {
+ public:
+  JAXDENSE_FORMULA GradientTerms(const OptimizerOptions& options, int64_t group, bool decayed)
+      : unscale_(1 / ScalarOr<Real>(options.loss_scale, group, 1)),
+        l1_(decayed ? ScalarOr<Real>(options.l1, group, 0) : 0),
+        twice_l2_(decayed ? 2 * ScalarOr<Real>(options.l2, group, 0) : 0),
+        limit_(ScalarOr<Real>(options.clip_value, group, kInfinity<Real>)),
+        plain_(l1_ == 0 && twice_l2_ == 0 && !options.clip_value) {}
+
+  template <class V>
+  JAXDENSE_FORMULA V Apply(V gradient, V w) const {
+    gradient *= unscale_;
+    if (plain_) return gradient;
+    gradient += (w > 0 ? Splat<V>(l1_) : w < 0 ? Splat<V>(-l1_) : V{}) + twice_l2_ * w;
+    return gradient > limit_ ? Splat<V>(limit_) : gradient < -limit_ ? Splat<V>(-limit_) : gradient;
+  }
+
+ private:
+  Real unscale_, l1_, twice_l2_, limit_;
+  bool plain_;
+};
+
+template <class Real>
+class OptimizerStep {
+ public:
+  JAXDENSE_FORMULA OptimizerStep(const OptimizerOptions& options, int64_t group, bool decayed)
+      : terms_(options, group, decayed),
+        moments_(options.moments()),
+        nesterov_(options.nesterov),
+        rate_(ScalarOr<Real>(options.learning_rate, group, 0) *
+              ScalarOr<Real>(options.lr_scale, group, 1)),
+        decay_(decayed ? ScalarOr<Real>(options.weight_decay, group, 0) : 0),
+        clip_scale_(ScalarOr<Real>(options.clip_scale, group, 1)),
+        b1_(ScalarOr<Real>(options.b1, group, 0)),
+        b2_(ScalarOr<Real>(options.b2, group, 0)),
+        eps_(ScalarOr<Real>(options.eps, group, 0)) {
+    if (moments_ < 2) return;
+    const Real count =
+        Real(*options.step[group].as<int32_t>() - *options.skipped[group].as<int32_t>()) + 1;
+    // 1 - b^count, without the cancellation that costs float32 three digits in the first steps.
+    debias1_ = -1 / Expm1(count * Log(b1_));
+    debias2_ = -1 / Expm1(count * Log(b2_));
+  }
+
+  JAXDENSE_FORMULA int moments() const { return moments_; }
+
+  // `first` is Adam's first moment or SGD's velocity. Moments that do not exist are left alone.
+  template <class V>
+  JAXDENSE_FORMULA void Apply(V gradient, V& w, V& first, V& second) const {
+    gradient = terms_.Apply(gradient, w) * clip_scale_;
+    V direction = gradient;
+    if (moments_ == 2) {
+      first = b1_ * first + (1 - b1_) * gradient;
+      second = b2_ * second + (1 - b2_) * (gradient * gradient);
+      direction = first * debias1_ / (Sqrt(second * debias2_) + eps_);
+    } else if (moments_ == 1) {
+      first = gradient + b1_ * first;
+      direction = nesterov_ ? gradient + b1_ * first : first;
+    }
+    w -= rate_ * (direction + decay_ * w);
+  }
+
+ private:
+  GradientTerms<Real> terms_;
+  int moments_;
+  bool nesterov_;
+  Real rate_, decay_, clip_scale_, b1_, b2_, eps_;
+  Real debias1_ = 1, debias2_ = 1;
+};
+
+}  // namespace jaxdense::JAXDENSE_TARGET

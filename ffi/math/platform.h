@@ -1,0 +1,18 @@
+// The formulas in this folder are written once, for a value V that is a SIMD vector on the CPU and
+// a number in a CUDA thread. Each platform supplies, in the namespace jaxdense::JAXDENSE_TARGET:
+//   ScalarOf<V>, Splat<V>, Abs, Sqrt, Exp, Expm1, Log1p, Log (of a number), and FromBits24<V>.
+// `condition ? a : b` selects lane by lane.
+#pragma once
+
+#ifdef JAXDENSE_CPU_KERNEL
+#include "cpu/vector_math.h"
+#else
+#include "cuda/scalar_math.h"
+#endif
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+template <class Real>
+inline constexpr Real kInfinity = Real(__builtin_huge_val());
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,30 @@
+#include "ops/loss/op.h"
+
+#include "common/rows.h"
+
+namespace jaxdense {
+
+LossOptions LossOptions::Parse(Call& call, int64_t rows, int64_t columns, DType real) {
+  LossOptions options{};
+  options.kind = call.Choice<LossKind>("kind", {"cross_entropy", "binary_cross_entropy", "mse"});
+  options.label_smoothing = call.Number("label_smoothing");
+  options.factor = call.Number("factor");
+  if (options.kind == LossKind::kCrossEntropy && call.Has("labels")) {
+    options.labels = call.Input("labels", rows, DType::kS32);
+  } else {
+    options.targets = call.Input("targets", rows * columns, kFloating);
+  }
+  options.weights = call.OptionalInput("weights", rows, real);
+  return options;
+}
+
+LossArgs LossArgs::Parse(Call& call) {
+  LossArgs args{};
+  args.outputs = ParseRowsOf(call, "outputs", args);
+  args.options = LossOptions::Parse(call, args.rows, args.columns, args.real);
+  args.losses = call.Output("losses", args.rows, args.real);
+  args.gradient = call.OptionalOutput("gradient", args.outputs.size, args.real);
+  return args;
+}
+
+}  // namespace jaxdense

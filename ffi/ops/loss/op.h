@@ -1,0 +1,29 @@
+// Each row's loss and, if asked, its gradient, both times `factor` and the row's weight.
+#pragma once
+
+#include "common/options.h"
+
+namespace jaxdense {
+
+enum class LossKind : int32_t { kCrossEntropy, kBinaryCrossEntropy, kMse };
+
+struct LossOptions {
+  LossKind kind;
+  double label_smoothing, factor;
+  Buffer labels, targets;  // one of them: [rows] or [rows, columns]
+  Buffer weights;          // [rows]; optional
+
+  static LossOptions Parse(Call& call, int64_t rows, int64_t columns, DType real);
+};
+
+struct LossArgs {
+  int64_t groups, rows, columns;
+  DType real;
+  LossOptions options;
+  Buffer outputs;
+  Buffer losses, gradient;  // in the arithmetic type, since a loss scale is yet to be applied
+
+  static LossArgs Parse(Call& call);
+};
+
+}  // namespace jaxdense

@@ -1,0 +1,275 @@
+// A row is read from memory once. The further passes over it, for its mean and then its variance,
+// find it in the first-level cache; so the backward pass recomputes them and nothing is kept.
+#include "ops/normalize/cpu.h"
+
+#include "cpu/shuffle.h"
+#include "math/activation.h"
+#include "math/dropout.h"
+#include "math/norm.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+namespace {
+
+// Normalises one row after another.
+template <class Real>
+class RowNorm {
+ public:
+  using V = Vec<Real>;
+
+  // `spare` has room for the patch's columns, rounded up to whole vectors.
+  RowNorm(const NormalizeOptions& options, const Patch& patch, Real* spare)
+      : norm_(options.norm),
+        eps_(options.eps),
+        columns_(patch.columns),
+        shift_(options.shift[patch.group].as<Real>()),
+        scale_(options.scale[patch.group].as<Real>()),
+        bias_(options.bias[patch.group].as<Real>()),
+        column_mean_(options.mean[patch.group].as<Real>()),
+        column_inverse_(spare) {
+    if (norm_ != Norm::kColumns) return;
+    const Real* var = options.var[patch.group].as<Real>();
+    ForVectors<Real>(columns_, [&](int64_t j, auto count) {
+      Store(spare + (j - columns_.begin), InverseDeviation(Load(var + j, count), eps_));
+    });
+  }
+
+  JAXDENSE_INLINE void Start(View x) {
+    x_ = x;
+    if (!IsRowNorm(norm_)) return;
+    if (norm_ == Norm::kLayer) {
+      mean_ = Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA { return Input(j, count); });
+    }
+    const Real variance = Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+      const V deviation = Input(j, count) - mean_;
+      return deviation * deviation;
+    });
+    inverse_ = InverseDeviation(variance, eps_);
+  }
+
+  template <class Count>
+  JAXDENSE_INLINE V Normalized(int64_t j, Count count) const {
+    if (column_mean_) return (Input(j, count) - Load(column_mean_ + j, count)) * Inverse(j);
+    return (Input(j, count) - mean_) * inverse_;
+  }
+
+  template <class Count>
+  JAXDENSE_INLINE V Scaled(V value, int64_t j, Count count) const {
+    return scale_ ? value * Load(scale_ + j, count) : value;
+  }
+
+  template <class Count>
+  JAXDENSE_INLINE V Affine(V normalized, int64_t j, Count count) const {
+    const V scaled = Scaled(normalized, j, count);
+    return bias_ ? scaled + Load(bias_ + j, count) : scaled;
+  }
+
+  JAXDENSE_INLINE V Inverse(int64_t j) const {
+    return column_mean_ ? Load(column_inverse_ + (j - columns_.begin)) : Splat<V>(inverse_);
+  }
+  JAXDENSE_INLINE Real inverse() const { return inverse_; }
+
+ private:
+  template <class Count>
+  JAXDENSE_INLINE V Input(int64_t j, Count count) const {
+    const V x = Load<Real>(x_, j, count);
+    return shift_ ? x + Load(shift_ + j, count) : x;
+  }
+
+  template <class Term>
+  JAXDENSE_INLINE Real Mean(const Term& term) const {
+    return SumOver<Real>(columns_, term) / columns_.size();
+  }
+
+  Norm norm_;
+  double eps_;
+  Range columns_;
+  const Real *shift_, *scale_, *bias_, *column_mean_, *column_inverse_;
+  View x_{};
+  Real mean_ = 0, inverse_ = 1;
+};
+
+template <class Real>
+JAXDENSE_INLINE LanesOf<uint32_t, Real> ColumnNumbers(int64_t first) {
+  return Iota<LanesOf<uint32_t, Real>>() + static_cast<uint32_t>(first);
+}
+
+// The hardware's own prefetch stalls while the cached passes run, so each row asks for the next.
+JAXDENSE_INLINE void PrefetchBelow(View row, int64_t stride, int64_t column) {
+  __builtin_prefetch((row + (stride + column)).data);
+}
+
+template <class Real, class Kind>
+void Forward(Kind kind, const NormalizeOptions& options, const Patch& patch, ForwardRows at) {
+  const Range columns = patch.columns;
+  const bool needs_spare = options.norm == Norm::kColumns;
+  RowNorm<Real> norm(options, patch,
+                     needs_spare ? Workspace<Real>(WorkspaceUse::kRow, columns.size() + kLanes<Real>)
+                                 : nullptr);
+  const Dropout<Real> dropout(options.dropout, patch.group);
+  const Real slope = options.activation.negative_slope;
+  for (int64_t row = 0; row < patch.rows.size(); ++row) {
+    const int64_t offset = row * at.stride;
+    const View x = at.x + offset, y = at.y + offset;
+    const View residual = at.residual + offset, pre_norm = at.pre_norm + offset;
+    if (residual) {
+      ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+        Store(pre_norm, j, Load<Real>(x, j, count) + Load<Real>(residual, j, count), count);
+      });
+    }
+    norm.Start(residual ? pre_norm : x);
+    const auto key = dropout.Row(patch.rows.begin + row);
+    ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+      PrefetchBelow(x, at.stride, j);
+      if (residual) PrefetchBelow(residual, at.stride, j);
+      Vec<Real> value = Activate(kind, norm.Affine(norm.Normalized(j, count), j, count), slope);
+      if (dropout.active()) value = dropout.Apply(value, key, ColumnNumbers<Real>(j));
+      Store(y, j, value, count);
+    });
+  }
+}
+
+template <class Real, class Kind>
+void Backward(Kind kind, const NormalizeOptions& options, const Patch& patch, BackwardRows at) {
+  using V = Vec<Real>;
+  const Range columns = patch.columns;
+  const int64_t padded = RoundUp(columns.size(), kLanes<Real>);
+  Real* const kept = Workspace<Real>(WorkspaceUse::kRow, 2 * padded);
+  RowNorm<Real> norm(options, patch, kept + padded);
+  const Dropout<Real> dropout(options.dropout, patch.group);
+  const Real slope = options.activation.negative_slope;
+  const bool couples_columns = IsRowNorm(options.norm), centred = options.norm == Norm::kLayer;
+  const bool has_scale = options.scale || options.var, has_shift = options.shift || options.mean;
+  Real* const sums = static_cast<Real*>(at.sums);
+  const auto add_to = [&](ColumnSum which, int64_t j, V term, auto count) JAXDENSE_INLINE_LAMBDA {
+    Real* const sum = sums + which * at.sums_stride + j;
+    Store(sum, Load(sum, count) + term, count);
+  };
+
+  for (int64_t row = 0; row < patch.rows.size(); ++row) {
+    const int64_t offset = row * at.stride;
+    const View x = at.x + offset, dy = at.dy + offset, dpre_norm = at.dpre_norm + offset;
+    const View dx = at.dx + offset, dresidual = at.dresidual + offset;
+    const auto emit = [&](int64_t j, V gradient, auto count) JAXDENSE_INLINE_LAMBDA {
+      if (sums && has_shift) add_to(kShiftSum, j, gradient, count);
+      if (dpre_norm) gradient += Load<Real>(dpre_norm, j, count);
+      if (dx) Store(dx, j, gradient, count);
+      if (dresidual) Store(dresidual, j, gradient, count);
+    };
+
+    norm.Start(x);
+    const auto key = dropout.Row(patch.rows.begin + row);
+    V sum_g{}, sum_g_normalized{};
+    ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+      PrefetchBelow(x, at.stride, j);
+      const V normalized = Masked(norm.Normalized(j, count), count);
+      V g = Load<Real>(dy, j, count);
+      if (dropout.active()) g = dropout.Apply(g, key, ColumnNumbers<Real>(j));
+      g = ActivateBackward(kind, norm.Affine(normalized, j, count), g, slope);
+      if (sums) {
+        add_to(kBiasSum, j, g, count);
+        if (has_scale) add_to(kScaleSum, j, g * normalized, count);
+      }
+      g = norm.Scaled(g, j, count);
+      if (!couples_columns) return emit(j, g * norm.Inverse(j), count);
+      Store(kept + (j - columns.begin), g);
+      sum_g += g;
+      sum_g_normalized += g * normalized;
+    });
+    if (!couples_columns) continue;
+
+    const RowCorrection<Real> correction{centred ? SumLanes(sum_g) / columns.size() : 0,
+                                         SumLanes(sum_g_normalized) / columns.size()};
+    ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+      PrefetchBelow(dy, at.stride, j);
+      const V g = Load(kept + (j - columns.begin));
+      emit(j, correction.Apply(g, norm.Normalized(j, count), norm.inverse()), count);
+    });
+  }
+}
+
+template <class Args>
+int64_t SegmentOf(const Args& args) {
+  if (IsRowNorm(args.options.norm)) return args.columns;
+  return Max(kSegmentColumns, RoundUp(kItemElements / args.rows, kSegmentColumns));
+}
+
+// Instructions for one vector: the smooth activations take an exponential and a division.
+double CostOf(const NormalizeOptions& options) {
+  return 12 + (options.activation.kind > Activation::kLeakyRelu ? 25 : 0) +
+         (options.dropout.seed ? 12 : 0);
+}
+
+template <class Real>
+void SumParts(const NormalizeBackwardArgs& args, const Threads& threads) {
+  const Patches patches{args.groups, 1, args.columns, 1, kSegmentColumns};
+  patches.ForEach<Real>(threads, 6 * args.parts + 100, [&](const Patch& patch) {
+    const Real* partials = args.scratch[patch.group].as<Real>();
+    ForVectors<Real>(patch.columns, [&](int64_t j, auto count) {
+      Vec<Real> sums[kColumnSums] = {};
+      for (int64_t part = 0; part < args.parts; ++part) {
+        for (int i = 0; i < kColumnSums; ++i) {
+          sums[i] += Load(partials + (part * kColumnSums + i) * args.columns + j, count);
+        }
+      }
+      StoreColumnGradients(
+          args, patch.group, sums, [&](View from) { return Load<Real>(from, j, count); },
+          [&](View to, Vec<Real> value) { Store(to, j, value, count); });
+    });
+  });
+}
+
+}  // namespace
+
+template <class Real>
+void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const ForwardRows& rows) {
+  WithActivation(options.activation.kind,
+                 [&](auto kind) { Forward<Real>(kind, options, patch, rows); });
+}
+
+template <class Real>
+void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
+                           const BackwardRows& rows) {
+  WithActivation(options.activation.kind,
+                 [&](auto kind) { Backward<Real>(kind, options, patch, rows); });
+}
+
+template void NormalizeRows<float>(const NormalizeOptions&, const Patch&, const ForwardRows&);
+template void NormalizeRows<double>(const NormalizeOptions&, const Patch&, const ForwardRows&);
+template void NormalizeRowsBackward<float>(const NormalizeOptions&, const Patch&,
+                                           const BackwardRows&);
+template void NormalizeRowsBackward<double>(const NormalizeOptions&, const Patch&,
+                                            const BackwardRows&);
+
+void Run(const NormalizeArgs& args, const Threads& threads) {
+  WithReal(args.real, [&](auto zero) {
+    using Real = decltype(zero);
+    const Patches patches = Patches::OfRows(args, SegmentOf(args));
+    patches.ForEach<Real>(threads, CostOf(args.options), [&](const Patch& patch) {
+      const auto at = [&](const Buffer& b) { return b[patch.group] + patch.rows.begin * args.columns; };
+      NormalizeRows<Real>(args.options, patch,
+                          {at(args.x), at(args.residual), at(args.pre_norm), at(args.y), args.columns});
+    });
+  });
+}
+
+void Run(const NormalizeBackwardArgs& args, const Threads& threads) {
+  WithReal(args.real, [&](auto zero) {
+    using Real = decltype(zero);
+    Patches patches = Patches::OfRows(args, SegmentOf(args));
+    if (args.scratch) patches.parts = args.parts;
+    patches.ForEach<Real>(threads, 2 * CostOf(args.options), [&](const Patch& patch) {
+      const auto at = [&](const Buffer& b) { return b[patch.group] + patch.rows.begin * args.columns; };
+      const View sums = args.scratch[patch.group] + patch.part * kColumnSums * args.columns;
+      for (int i = 0; sums && i < kColumnSums; ++i) {
+        __builtin_memset((sums + (i * args.columns + patch.columns.begin)).data, 0,
+                         patch.columns.size() * sizeof(Real));
+      }
+      NormalizeRowsBackward<Real>(args.options, patch,
+                                  {at(args.x), at(args.dy), at(args.dpre_norm), at(args.dx),
+                                   at(args.dresidual), args.columns, sums.data, args.columns});
+    });
+    if (args.scratch) SumParts<Real>(args, threads);
+  });
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET
