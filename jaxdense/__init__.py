@@ -1,0 +1,31 @@
+"""Fused neural-network kernels for JAX."""
+
+from . import ops
+from ._block import DenseBlock, mlp
+from ._ffi import use_backend
+from ._forward import forward, forward_train
+from ._optimizers import SGD, Adam
+from ._parameters import trainable_mask
+from ._state import TrainState, init_state
+from ._training import train_step, update, value_and_grad
+from .ops._loss import loss
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "DenseBlock",
+    "TrainState",
+    "forward",
+    "forward_train",
+    "init_state",
+    "loss",
+    "mlp",
+    "ops",
+    "train_step",
+    "trainable_mask",
+    "update",
+    "use_backend",
+    "value_and_grad",
+]

@@ -1,0 +1,106 @@
+"""Gives each system its own process, and times them in turn in short bursts."""
+
+import dataclasses
+import functools
+import importlib
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+BURST_SECONDS = 0.12
+# Thread pools spin for a while after their last task; the next system must not pay for that.
+PAUSE_SECONDS = 0.04
+
+
+@dataclasses.dataclass
+class Runner:
+    """One system, ready to repeat one piece of work."""
+
+    run: Callable[[], Any]
+    wait: Callable[[Any], Any]  # for the last result of `run`
+    compile_seconds: float | None = None
+    temporary_bytes: Callable[[], int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    compile_seconds: float | None
+    temporary_bytes: int | None
+
+
+def _build(where: str, *args: Any) -> Runner:
+    """Imports in the worker, so that no process holds both JAX and PyTorch."""
+    module, function = where.split(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args)
+
+
+def builder(where: str, *args: Any) -> Callable[[], Runner]:
+    return functools.partial(_build, where, *args)
+
+
+def _burst(runner: Runner, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = runner.run()
+    runner.wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def _serve(connection: Connection) -> None:
+    while (request := connection.recv()) is not None:
+        if callable(request):
+            runner = request()
+            _burst(runner, 3)
+            calls = 1
+            while (seconds := _burst(runner, calls)) * calls < BURST_SECONDS / 2:
+                calls *= 2
+            calls = max(2, round(BURST_SECONDS / seconds))
+            memory = runner.temporary_bytes and runner.temporary_bytes()
+            connection.send((runner.compile_seconds, memory))
+        else:
+            _burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
+            connection.send(_burst(runner, calls))
+
+
+class Arena:
+    """The systems' processes, which end with the ``with`` block."""
+
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+        self._workers: dict[str, tuple[Any, Connection]] = {}
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process, connection in self._workers.values():
+            if process.is_alive():
+                connection.send(None)
+            process.join()
+
+    def _ask(self, system: str, request: Any) -> Any:
+        if system not in self._workers:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._workers[system] = process, ours
+        connection = self._workers[system][1]
+        connection.send(request)
+        reply = connection.recv()
+        time.sleep(PAUSE_SECONDS)
+        return reply
+
+    def compare(self, builders: Mapping[str, Callable[[], Runner]]) -> dict[str, Measurement]:
+        """Each system's median time for one call."""
+        facts = {system: self._ask(system, build) for system, build in builders.items()}
+        rounds = [{system: self._ask(system, "time") for system in builders} for _ in range(self._rounds)]
+        return {
+            system: Measurement(statistics.median(times[system] for times in rounds), *facts[system])
+            for system in builders
+        }

@@ -1,0 +1,155 @@
+"""The workloads in jaxdense, and in plain JAX with Optax."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxdense as jd
+from jaxdense._ffi import modules
+
+from .harness import Runner
+from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload
+
+
+def runner_of(function: Callable[..., Any], *args: Any, carries: bool = False) -> Runner:
+    """Jit a function. If it `carries` a state, that is its donated first argument and result."""
+    jax.jit(lambda x: jnp.tanh(x @ x).sum())(jnp.ones((8, 8)))  # the compiler's own start-up
+    jitted = jax.jit(function, donate_argnums=(0,) if carries else ())
+    first, *rest = jax.device_put(args)
+    start = time.perf_counter()
+    compiled = jitted.lower(first, *rest).compile()
+    seconds = time.perf_counter() - start
+
+    def step() -> Any:
+        nonlocal first
+        first, value = jitted(first, *rest)
+        return first, value
+
+    def temporary_bytes() -> int:
+        return compiled.memory_analysis().temp_size_in_bytes + modules.cpu.workspace_bytes()
+
+    run = step if carries else functools.partial(jitted, first, *rest)
+    return Runner(run, jax.block_until_ready, seconds, temporary_bytes)
+
+
+def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., Any]) -> Runner:
+    key = jax.random.key(0)
+    if workload.members:
+        key = jax.random.split(key, workload.members)
+        init, step = jax.vmap(init), jax.vmap(step, (0, None, None))
+    return runner_of(step, init(key), *workload.batch(), carries=True)
+
+
+def blocks_of(workload: Workload, key: jax.Array) -> tuple[jd.DenseBlock, ...]:
+    options = {"norm": workload.norm, "activation": workload.activation}
+    return jd.mlp(key, workload.sizes, dropout=workload.dropout, eps=EPS, **options)
+
+
+def _jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
+    optimizer = jd.Adam(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    return jd.init_state(blocks_of(workload, key), optimizer, key)
+
+
+def jaxdense_step(workload: Workload) -> Runner:
+    step = functools.partial(jd.train_step, loss=workload.loss)
+    return _training(workload, functools.partial(_jaxdense_state, workload), step)
+
+
+def jaxdense_composed_step(workload: Workload) -> Runner:
+    def objective(blocks: Any, x: jax.Array, targets: jax.Array, key: jax.Array) -> Any:
+        outputs, blocks = jd.forward_train(blocks, x, key)
+        return jd.loss(outputs, targets, workload.loss), blocks
+
+    def step(state: jd.TrainState, x: jax.Array, targets: jax.Array) -> Any:
+        key = jax.random.fold_in(state.key, state.step)
+        gradient = jax.value_and_grad(objective, has_aux=True)
+        (value, blocks), grads = gradient(state.params, x, targets, key)
+        return jd.update(state, grads, params=blocks), value
+
+    return _training(workload, functools.partial(_jaxdense_state, workload), step)
+
+
+def jaxdense_forward(workload: Workload) -> Runner:
+    return runner_of(jd.forward, blocks_of(workload, jax.random.key(0)), workload.batch()[0])
+
+
+def _plain_model(workload: Workload, key: jax.Array) -> tuple[list[Any], list[Any]]:
+    """The parameters and the running statistics."""
+    params, statistics = [], []
+    for i, shape in enumerate(itertools.pairwise(workload.sizes)):
+        norm = workload.norm if i < len(workload.sizes) - 2 else None
+        layer = {"w": jax.nn.initializers.he_uniform()(jax.random.fold_in(key, i), shape)}
+        if norm != "batch":
+            layer["b"] = jnp.zeros(shape[1])
+        if norm:
+            layer |= {"scale": jnp.ones(shape[1]), "bias": jnp.zeros(shape[1])}
+        params.append(layer)
+        statistics.append((jnp.zeros(shape[1]), jnp.ones(shape[1])) if norm == "batch" else None)
+    return params, statistics
+
+
+def _plain_apply(workload: Workload, model: Any, x: jax.Array, key: jax.Array | None) -> Any:
+    """Trains if there is a key."""
+    (*hidden, last), statistics = model[0], list(model[1])
+    activate = getattr(jax.nn, workload.activation)
+    for i, layer in enumerate(hidden):
+        x = x @ layer["w"] + layer.get("b", 0)
+        if workload.norm == "rms":
+            x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + EPS)
+        elif workload.norm == "layer":
+            x = jax.nn.standardize(x, epsilon=EPS)
+        elif workload.norm == "batch":
+            mean, var = statistics[i]
+            if key is not None:
+                old, (mean, var) = statistics[i], (x.mean(0), x.var(0))
+                statistics[i] = (0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var)
+            x = (x - mean) * jax.lax.rsqrt(var + EPS)
+        x = activate(x * layer["scale"] + layer["bias"] if workload.norm else x)
+        if key is not None and workload.dropout:
+            kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - workload.dropout, x.shape)
+            x = jnp.where(kept, x / (1 - workload.dropout), 0)
+    return x @ last["w"] + last["b"], statistics
+
+
+def optax_step(workload: Workload) -> Runner:
+    optimizer = optax.adamw(
+        LEARNING_RATE,
+        weight_decay=WEIGHT_DECAY,
+        mask=functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 2),
+    )
+    loss = {
+        "cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
+        "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
+        "mse": optax.squared_error,
+    }[workload.loss]
+
+    def init(key: jax.Array) -> Any:
+        params, statistics = _plain_model(workload, key)
+        return params, statistics, optimizer.init(params), key.copy(), jnp.zeros((), jnp.int32)
+
+    def step(state: Any, x: jax.Array, targets: jax.Array) -> Any:
+        params, statistics, moments, key, count = state
+
+        def objective(params: Any) -> Any:
+            step_key = jax.random.fold_in(key, count)
+            outputs, new_statistics = _plain_apply(workload, (params, statistics), x, step_key)
+            return loss(outputs, targets).mean(), new_statistics
+
+        (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(params)
+        updates, moments = optimizer.update(grads, moments, params)
+        return (optax.apply_updates(params, updates), statistics, moments, key, count + 1), value
+
+    return _training(workload, init, step)
+
+
+def jax_forward(workload: Workload) -> Runner:
+    def forward(model: Any, x: jax.Array) -> jax.Array:
+        return _plain_apply(workload, model, x, None)[0]
+
+    return runner_of(forward, _plain_model(workload, jax.random.key(0)), workload.batch()[0])

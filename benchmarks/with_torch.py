@@ -1,0 +1,64 @@
+"""The workloads in PyTorch, eager and compiled."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from .harness import Runner
+from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cuda.matmul.allow_tf32 = True  # as JAX does by default
+
+_NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
+_ACTIVATIONS = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "tanh": nn.Tanh, "mish": nn.Mish}
+_LOSSES = {
+    "cross_entropy": nn.functional.cross_entropy,
+    "binary_cross_entropy": nn.functional.binary_cross_entropy_with_logits,
+    "mse": nn.functional.mse_loss,
+}
+
+
+def wait(_: Any) -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def _model(workload: Workload) -> nn.Module:
+    *hidden, last = itertools.pairwise(workload.sizes)
+    layers: list[nn.Module] = []
+    for inputs, outputs in hidden:
+        layers.append(nn.Linear(inputs, outputs, bias=workload.norm != "batch"))
+        if workload.norm:
+            layers.append(_NORMS[workload.norm](outputs, eps=EPS))
+        layers.append(_ACTIVATIONS[workload.activation]())
+        if workload.dropout:
+            layers.append(nn.Dropout(workload.dropout))
+    return nn.Sequential(*layers, nn.Linear(*last)).to(DEVICE)
+
+
+def torch_step(workload: Workload, compiled: bool = False) -> Runner:
+    torch.set_flush_denormal(True)  # as XLA does; decayed moments would slow it down
+    model = _model(workload)
+    matrices = [p for p in model.parameters() if p.ndim == 2]
+    vectors = [p for p in model.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    x, targets = (torch.from_numpy(array).to(DEVICE) for array in workload.batch())
+    if workload.loss == "cross_entropy":
+        targets = targets.long()
+
+    def objective(x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return _LOSSES[workload.loss](model(x), targets)
+
+    if compiled:
+        objective = torch.compile(objective, dynamic=False)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        objective(x, targets).backward()
+        optimizer.step()
+
+    return Runner(step, wait)

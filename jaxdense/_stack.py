@@ -1,0 +1,136 @@
+"""Turns a chain of blocks into ops."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax import Array
+
+from ._arguments import arithmetic_type, as_rows
+from ._ffi import Arrays
+from .ops import _mask
+from .ops._batch_norm import batch_moments, running
+from .ops._network import Network, apply_layer, fits_network, numbered
+from .ops._normalize import Normalize
+from .ops._product import Product, as_factor
+
+if TYPE_CHECKING:
+    from ._block import DenseBlock
+
+Stack = Sequence["DenseBlock"]
+
+
+def checked_input(blocks: Stack, x: Any) -> Array:
+    x = as_rows("x", x)
+    features = x.shape[-1]
+    for position, block in enumerate(blocks):
+        if block.w.ndim != 2:
+            raise ValueError(
+                f"block {position} has w of shape {block.w.shape}, expected [in, out]. "
+                "Use jax.vmap or jax.lax.scan for stacked blocks."
+            )
+        if block.in_features != features:
+            source = f"block {position - 1} gives" if position else "x has"
+            images = position == 0 and x.ndim > 2 and x[:1].size == block.in_features
+            remedy = " Flatten the images: x.reshape(len(x), -1)." if images else ""
+            raise ValueError(
+                f"{source} {features} features, but block {position} takes "
+                f"{block.in_features}.{remedy}"
+            )
+        features = block.out_features
+    return x
+
+
+def mask_operands(blocks: Stack, x: Array, key: Any) -> Arrays:
+    """What dropout needs in training."""
+    dropping = [position for position, block in enumerate(blocks) if block.dropout]
+    if not dropping:
+        return {}
+    if key is None:
+        raise ValueError(
+            f"key is None, but block {dropping[0]} has dropout. "
+            "Give a PRNG key to forward_train, or to init_state for train_step and fit."
+        )
+    seed = _mask.seed_of(key)
+    first_row = _mask.first_row_of(x, _mask.batch_axes(x, blocks[0].w))
+    return {"seed": seed} if first_row is None else {"seed": seed, "first_row": first_row}
+
+
+def _pass_of(block: "DenseBlock", position: int, training: bool) -> Normalize:
+    """What follows the block's product."""
+    dropout = block.dropout if training else 0.0
+    return Normalize(
+        norm={None: "none", "batch": "columns"}.get(block.norm, block.norm or ""),
+        eps=block.eps,
+        activation=block.activation,
+        negative_slope=block.negative_slope,
+        dropout=dropout,
+        stream=position if dropout else 0,
+    )
+
+
+def _operands_of(block: "DenseBlock") -> Arrays:
+    vectors = {"shift": block.b, "scale": block.norm_w, "bias": block.norm_b}
+    if block.norm == "batch":
+        statistics = jax.lax.stop_gradient((block.running_mean, block.running_var))
+        vectors["mean"], vectors["var"] = statistics
+    real = arithmetic_type(block.dtype)
+    present = {name: vector.astype(real) for name, vector in vectors.items() if vector is not None}
+    return {"w": as_factor(block.w, block.dtype)} | present
+
+
+def _learns_statistics(block: "DenseBlock") -> bool:
+    return block.norm == "batch" and not block.use_running_stats
+
+
+def as_network(blocks: Stack, training: bool) -> tuple[Network, Arrays] | None:
+    """The blocks as one op and its parameters, if they are narrow enough for that."""
+    dtype = blocks[0].dtype
+    uniform = all(block.dtype == block.w.dtype == dtype for block in blocks)
+    if not uniform or (training and any(map(_learns_statistics, blocks))):
+        return None
+    if not fits_network([block.w for block in blocks], training):
+        return None
+    layers = tuple(_pass_of(block, position, training) for position, block in enumerate(blocks))
+    return Network(layers), numbered([_operands_of(block) for block in blocks])
+
+
+def infer(blocks: Stack, x: Any) -> Array:
+    x = checked_input(blocks, x)
+    if network := as_network(blocks, training=False):
+        op, operands = network
+        return op(x=x.astype(blocks[0].dtype), **operands)["y"]
+    for position, block in enumerate(blocks):
+        x = apply_layer(_pass_of(block, position, False), x.astype(block.dtype), _operands_of(block))
+    return x
+
+
+def _train_batch_norm(
+    block: "DenseBlock", after: Normalize, x: Array, mask: Arrays
+) -> tuple[Array, "DenseBlock"]:
+    assert block.running_mean is not None
+    assert block.running_var is not None
+    operands = _operands_of(block)
+    z = Product()(a=x, b=operands.pop("w"), bias=operands.pop("shift", None))["y"]
+    z, operands["mean"], operands["var"] = batch_moments(z, _mask.batch_axes(x, block.w))
+    mean, var = jax.lax.stop_gradient(
+        (
+            running(block.running_mean, operands["mean"], block.norm_momentum, x),
+            running(block.running_var, operands["var"], block.norm_momentum, x),
+        )
+    )
+    y = after(x=z, **operands, **(mask if after.dropout else {}))["y"]
+    return y, dataclasses.replace(block, running_mean=mean, running_var=var)
+
+
+def train(blocks: Stack, x: Any, key: Any) -> tuple[Array, list["DenseBlock"]]:
+    x = checked_input(blocks, x)
+    mask, updated = mask_operands(blocks, x, key), list(blocks)
+    for position, block in enumerate(blocks):
+        after, x = _pass_of(block, position, True), x.astype(block.dtype)
+        if _learns_statistics(block):
+            x, updated[position] = _train_batch_norm(block, after, x, mask)
+        else:
+            x = apply_layer(after, x, _operands_of(block), mask)
+    return x, updated

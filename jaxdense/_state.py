@@ -1,0 +1,241 @@
+"""`TrainState`: everything that a training run carries from step to step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._arguments import arithmetic_type, as_array, as_key, one_of
+from ._layer import check_option_names, layers_in, size_of
+from ._optimizers import as_setting, moment_count
+from ._parameters import Parameter, parameters_of
+
+_FIRST_DYNAMIC_SCALE = 2.0**15
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TrainState:
+    """A frozen pytree, made by `init_state`. A step keeps its structure, and it can be donated.
+
+    Attributes:
+        params: the model.
+        optimizer: as given to `init_state`, like ``norm_optimizer``, ``clip_norm`` and ``key``.
+        step: the number of steps so far.
+        skipped: how many of them were not finite, and so changed nothing.
+        loss_scale: the current factor on the loss.
+        lr_scale: a factor on every learning rate, 1 at first.
+    """
+
+    params: Any
+    optimizer: Any
+    norm_optimizer: Any
+    clip_norm: Array | None
+    key: Array | None
+    step: Array
+    skipped: Array
+    loss_scale: Array
+    lr_scale: Array
+
+    _moments: tuple[Array | None, ...]  # for each leaf of params, [count, *shape]
+    _good_steps: Array  # since the dynamic loss scale last changed
+    _plateau_best: Array
+    _plateau_count: Array
+    _scaling: str = dataclasses.field(metadata={"static": True})  # "default", "fixed", "dynamic"
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A checked copy with other attributes.
+
+        New ``params`` may differ in ``dtype``, ``dropout`` or ``activation``, but not in their
+        leaves' shapes. The moments and the step are kept, and a default loss scale follows the type.
+        """
+        public = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        check_option_names("TrainState.replace", changes, public)
+        fields = dict(changes)
+        for name in changes.keys() & {"step", "skipped", "lr_scale"}:
+            old = getattr(self, name)
+            value = as_setting(name, changes[name]) if name == "lr_scale" else changes[name]
+            fields[name] = jnp.broadcast_to(jnp.array(value, old.dtype), old.shape)
+        for name in changes.keys() & {"optimizer", "norm_optimizer"}:
+            fields[name] = _own_copy(changes[name])
+        if changes.get("clip_norm") is not None:
+            fields["clip_norm"] = jnp.array(as_setting("clip_norm", changes["clip_norm"]))
+        state = dataclasses.replace(self, **fields)
+        if changes.keys() & {"params", "optimizer", "norm_optimizer"}:
+            _check_moments(state, self)
+        if "loss_scale" in changes:
+            scale = _scale_fields(changes["loss_scale"], state.params)
+            if scale["_scaling"] == "fixed" and is_dynamic(self):
+                scale["_scaling"] = self._scaling  # a new value, from which the scale moves on
+            return dataclasses.replace(state, **scale)
+        if is_dynamic(state) != is_dynamic(self):
+            return dataclasses.replace(state, **_scale_fields(None, state.params))
+        return state
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            is_known = isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer)
+            return f"{value.item():.10g}" if is_known and value.ndim == 0 else repr(value)
+
+        def summary(node: Any) -> str:
+            return f"{node.dtype}{list(node.shape)}" if hasattr(node, "shape") else repr(node)
+
+        nodes = jax.tree_util.tree_leaves_with_path(self.params, is_leaf=lambda n: layers_in(n) == [n])
+        total = sum(getattr(node, "num_params", size_of(node)) for _, node in nodes)
+        counters = ("step", "skipped", "loss_scale", "lr_scale")
+        lines = [", ".join(f"{name}={shown(getattr(self, name))}" for name in counters)]
+        lines.append(f"optimizer={self.optimizer!r}")
+        if self.norm_optimizer is not None:
+            lines.append(f"norm_optimizer={self.norm_optimizer!r}")
+        if self.clip_norm is not None:
+            lines.append(f"clip_norm={shown(self.clip_norm)}")
+        lines += [f"params{jax.tree_util.keystr(path)}: {summary(node)}" for path, node in nodes]
+        return "\n  ".join(["TrainState(", *lines, f"{total:,} parameters in all"]) + "\n)"
+
+
+jax.tree_util.register_dataclass(TrainState)
+
+
+def as_state(state: Any) -> TrainState:
+    if not isinstance(state, TrainState):
+        raise TypeError(
+            f"state is a {type(state).__name__}, expected a TrainState from jd.init_state."
+        )
+    return state
+
+
+def parameters(state: TrainState) -> list[Parameter]:
+    return parameters_of(state.params, state.optimizer, state.norm_optimizer)
+
+
+def _computes_in_float16(params: Any) -> bool:
+    return any(layer.dtype == np.float16 for layer in layers_in(params))
+
+
+def is_dynamic(state: TrainState) -> bool:
+    if state._scaling == "default":
+        return _computes_in_float16(state.params)
+    return state._scaling == "dynamic"
+
+
+def active_loss_scale(state: TrainState) -> Array | None:
+    """The loss scale, or None where it is known to be 1."""
+    return state.loss_scale if state._scaling == "fixed" or is_dynamic(state) else None
+
+
+def _scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
+    if loss_scale is None:
+        scaling, value = "default", _FIRST_DYNAMIC_SCALE if _computes_in_float16(params) else 1
+    elif isinstance(loss_scale, str):
+        scaling, value = one_of("loss_scale", loss_scale, ("dynamic",)), _FIRST_DYNAMIC_SCALE
+    else:
+        scaling, value = "fixed", as_setting("loss_scale", loss_scale)
+    return {
+        "_scaling": scaling,
+        "loss_scale": jnp.array(value, jnp.float32),
+        "_good_steps": jnp.zeros((), jnp.int32),
+    }
+
+
+def _own_copy(tree: Any) -> Any:
+    """Each leaf in a buffer of its own, so that donating the state harms nothing else."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Array):
+            return leaf.copy() if not jax.typeof(leaf).weak_type else jnp.array(leaf, leaf.dtype)
+        return jnp.array(as_array("each leaf", np.asarray(leaf)))
+
+    return jax.tree.map(copy, tree)
+
+
+def _check_trainable(parameter: Parameter) -> None:
+    dtype = parameter.value.dtype
+    if dtype != arithmetic_type(dtype):
+        remedy = (
+            "array.astype(jnp.float32)"
+            if parameter.is_bare
+            else f"astype(jnp.{dtype}, param_dtype=jnp.float32)"
+        )
+        raise TypeError(
+            f"{parameter.name} is {dtype}, too coarse for small steps; expected float32 or "
+            f"float64. Convert it with {remedy}."
+        )
+
+
+def _check_moments(state: TrainState, before: TrainState) -> None:
+    new, old = parameters(state), jax.tree.leaves(before.params)
+    if len(new) != len(old):
+        raise ValueError(
+            f"params has {len(new)} leaves, but the state's moments are for {len(old)}. "
+            "Call jd.init_state for another architecture."
+        )
+    for parameter, leaf, moments in zip(new, old, state._moments, strict=True):
+        if jnp.shape(parameter.value) != leaf.shape:
+            came = jnp.shape(parameter.value)
+            raise ValueError(f"{parameter.name} has shape {came}, expected {leaf.shape}.")
+        if parameter.optimizer is None or not parameter.is_trained:
+            continue
+        _check_trainable(parameter)
+        count = 0 if moments is None else moments.shape[state.step.ndim]
+        if moment_count(parameter.optimizer) != count:
+            raise ValueError(
+                f"{parameter.name} has {count} moments, but {parameter.optimizer} keeps "
+                f"{moment_count(parameter.optimizer)}. Call jd.init_state to start new ones."
+            )
+
+
+def _zero_moments(parameter: Parameter) -> Array | None:
+    if parameter.optimizer is None or not parameter.is_trained:
+        return None
+    _check_trainable(parameter)
+    count = moment_count(parameter.optimizer)
+    # Stacking, unlike a new array, keeps the parameter's sharding.
+    return jnp.stack([jnp.zeros_like(parameter.value)] * count) if count else None
+
+
+def init_state(
+    params: Any,
+    optimizer: Any,
+    key: Array | None = None,
+    *,
+    norm_optimizer: Any = None,
+    clip_norm: float | None = None,
+    loss_scale: float | str | None = None,
+) -> TrainState:
+    """The state before the first step. It holds copies, so donating it leaves ``params`` usable.
+
+    Args:
+        params: any pytree of blocks, RNNs and arrays, with float32 or float64 leaves.
+        optimizer: one optimiser, or a prefix tree of ``params``, such as a list with one entry a
+            block. None freezes that part, its running statistics included.
+        key: for dropout and shuffling. A model without dropout gets a fixed one by default.
+        norm_optimizer: in the same form; takes over ``norm_w`` and ``norm_b`` of the blocks that
+            are not frozen. None there means the block's own optimiser.
+        clip_norm: scales all gradients together down to this L2 norm.
+        loss_scale: a number fixes it. ``"dynamic"`` starts at 2**15, halves on a skipped step (down
+            to 1) and doubles after 2,000 good ones. The default is dynamic with float16, else 1.
+    """
+    if isinstance(params, TrainState):
+        raise TypeError("params is a TrainState, expected a model. Pass state.params.")
+    if not jax.tree.leaves(params):
+        raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
+    parameters_of(params, optimizer, norm_optimizer)  # refuses a bad optimiser before any copy
+    if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
+        key = jax.random.key(0)
+    params, optimizer, norm_optimizer = _own_copy((params, optimizer, norm_optimizer))
+    return TrainState(
+        params=params,
+        optimizer=optimizer,
+        norm_optimizer=norm_optimizer,
+        clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
+        key=None if key is None else _own_copy(as_key("key", key)),
+        step=jnp.zeros((), jnp.int32),
+        skipped=jnp.zeros((), jnp.int32),
+        lr_scale=jnp.ones((), jnp.float32),
+        _moments=tuple(map(_zero_moments, parameters_of(params, optimizer, norm_optimizer))),
+        _plateau_best=jnp.array(np.inf, jnp.float32),
+        _plateau_count=jnp.zeros((), jnp.int32),
+        **_scale_fields(loss_scale, params),
+    )

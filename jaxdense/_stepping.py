@@ -1,0 +1,143 @@
+"""Applies gradients to a state: one flag for the whole step, then updates in place."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ._layer import Role
+from ._optimizers import Optimizer, gradient_settings, rate_at, step_settings
+from ._parameters import Parameter
+from ._state import TrainState, is_dynamic
+from .ops._finite import all_finite
+from .ops._network import numbered
+from .ops._product import Factors
+from .ops._update import MAX_PARAMETERS, GradientNorm, ProductUpdate, Update, safe_sqrt
+
+_GOOD_STEPS_TO_DOUBLE = 2000
+# Far above what float16 can use, and far from overflowing float32.
+_LARGEST_DYNAMIC_SCALE = 2.0**64
+
+# By the position of the leaf among the parameters.
+Gradients = dict[int, Array | Factors]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """Parameters that take their step in one call."""
+
+    optimizer: Optimizer
+    positions: list[int]
+    decayed: int
+
+
+def _batches(leaves: Sequence[Parameter], positions: Sequence[int]) -> Iterator[_Batch]:
+    alike: dict[Any, list[int]] = {}
+    for position in positions:
+        alike.setdefault((leaves[position].optimizer, leaves[position].value.dtype), []).append(position)
+    for (optimizer, _), members in alike.items():
+        for first in range(0, len(members), MAX_PARAMETERS):
+            chosen = members[first : first + MAX_PARAMETERS]
+            decayed = sum(1 << i for i, p in enumerate(chosen) if leaves[p].role is Role.WEIGHT)
+            yield _Batch(optimizer, chosen, decayed)
+
+
+def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array]:
+    """The leaves that the forward pass may have changed. A bare array may be a statistic too."""
+    return {
+        position: jnp.asarray(new, leaf.value.dtype)
+        for position, (leaf, new) in enumerate(zip(leaves, jax.tree.leaves(params), strict=True))
+        if (leaf.role is Role.STATISTIC or leaf.is_bare)
+        and leaf.optimizer is not None
+        and new is not leaf.value
+    }
+
+
+def _clip_scale(
+    state: TrainState, leaves: Sequence[Parameter], gradients: Gradients, loss_scale: Array | None
+) -> Array | None:
+    if state.clip_norm is None or not gradients:
+        return None
+    squares = (
+        GradientNorm(batch.decayed)(
+            **numbered([{"gradient": gradients[p], "w": leaves[p].value} for p in batch.positions]),
+            **gradient_settings(batch.optimizer),
+            loss_scale=loss_scale,
+        )["squares"]
+        for batch in _batches(leaves, list(gradients))
+    )
+    return state.clip_norm / jnp.maximum(safe_sqrt(jnp.asarray(sum(squares))), state.clip_norm)
+
+
+def _counted(state: TrainState, finite: Array) -> dict[str, Array]:
+    counters = {"step": state.step + 1, "skipped": state.skipped + ~finite}
+    if not is_dynamic(state):
+        return counters
+    doubles = state._good_steps + 1 >= _GOOD_STEPS_TO_DOUBLE
+    scale = state.loss_scale * jnp.where(finite, jnp.where(doubles, 2, 1), 0.5)
+    return counters | {
+        "loss_scale": jnp.clip(scale, 1, _LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
+        "_good_steps": jnp.where(finite & ~doubles, state._good_steps + 1, 0),
+    }
+
+
+def take_step(
+    state: TrainState,
+    leaves: Sequence[Parameter],
+    gradients: Gradients,
+    params: Any,
+    loss_scale: Array | None = None,
+) -> TrainState:
+    """The next state. `params` has the new statistics; `gradients` still carry `loss_scale`."""
+    statistics = _new_statistics(leaves, params)
+    products = {p: g for p, g in gradients.items() if isinstance(g, Factors)}
+    stored = {p: g for p, g in gradients.items() if not isinstance(g, Factors) and g.size}
+    floating = [a for a in statistics.values() if jnp.issubdtype(a.dtype, jnp.floating)]
+    # Every update waits for this flag, and so for every reader of its weights. That is also what
+    # lets XLA update them without a copy.
+    finite = all_finite(list(products.values()), [*stored.values(), *floating])
+
+    values = [leaf.value for leaf in leaves]
+    moments = [m if m is None else m.astype(v.dtype) for m, v in zip(state._moments, values, strict=True)]
+    for position, new in statistics.items():
+        values[position] = jnp.where(finite, new, values[position])
+    shared = {
+        "lr_scale": state.lr_scale,
+        "loss_scale": loss_scale,
+        "clip_scale": _clip_scale(state, leaves, dict(stored), loss_scale),
+        "step": state.step,
+        "skipped": state.skipped,
+        "finite": finite,
+    }
+    settings = {
+        optimizer: shared
+        | gradient_settings(optimizer)
+        | step_settings(optimizer)
+        | {"learning_rate": rate_at(optimizer, lambda: state.step - state.skipped)}
+        for optimizer in dict.fromkeys(leaves[p].optimizer for p in itertools.chain(products, stored))
+        if optimizer is not None
+    }
+
+    for p, factors in products.items():
+        optimizer = leaves[p].optimizer
+        assert optimizer is not None
+        fused = ProductUpdate(getattr(optimizer, "nesterov", False), factors.exact)
+        new = fused(a=factors.a, b=factors.b, w=values[p], moments=moments[p], **settings[optimizer])
+        values[p], moments[p] = new["new_w"], new.get("new_moments")
+    for batch in _batches(leaves, list(stored)):
+        members = [{"gradient": stored[p], "w": values[p], "moments": moments[p]} for p in batch.positions]
+        op = Update(getattr(batch.optimizer, "nesterov", False), batch.decayed)
+        new = op(**numbered(members), **settings[batch.optimizer])
+        for i, p in enumerate(batch.positions):
+            values[p], moments[p] = new[f"new_w{i}"], new.get(f"new_moments{i}")
+
+    return dataclasses.replace(
+        state,
+        params=jax.tree.unflatten(jax.tree.structure(state.params), values),
+        _moments=tuple(moments),
+        **_counted(state, finite),
+    )

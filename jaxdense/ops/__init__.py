@@ -1,0 +1,28 @@
+"""Single ops, each with native forward and backward kernels.
+
+Features are the last axis, behind any number of leading axes. A result has the type of ``x``, and
+sums are kept in float32 (float64 for float64).
+"""
+
+from ._batch_norm import batch_norm
+from ._combine import add, cast, fill
+from ._normalize import activation, add_layer_norm, add_rms_norm, dropout, layer_norm, rms_norm
+from ._product import dense, matmul
+from ._softmax import log_softmax, softmax
+
+__all__ = [
+    "activation",
+    "add",
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "cast",
+    "dense",
+    "dropout",
+    "fill",
+    "layer_norm",
+    "log_softmax",
+    "matmul",
+    "rms_norm",
+    "softmax",
+]

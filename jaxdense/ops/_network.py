@@ -1,0 +1,141 @@
+"""A whole narrow network as one op: a tile of rows goes through every layer while it is in cache.
+
+Layer i has the operands `w{i}` and those of its `Normalize`: `shift{i}`, `scale{i}` and so on.
+The kernel exists on the CPU. Elsewhere these ops expand to one call for each layer.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from .._arguments import arithmetic_type
+from .._ffi import Arrays, Op, Shaped, Site, Spec, like, use_backend
+from . import _mask
+from ._loss import Loss
+from ._normalize import Normalize
+from ._parts import matrix_shape
+from ._product import Product, wants_exact_products
+
+MAX_LAYERS = 16
+MAX_WIDTH = 1024
+# Every tile of rows reads all weights, and in training adds to all their gradients. These many
+# bytes of weights leave room for that in a second-level cache of 512 KiB.
+_MAX_WEIGHT_BYTES = {"training": 160 << 10, "inference": 384 << 10}
+
+_TRAINED = ("w", "shift", "scale", "bias")
+_LOSS_OPERANDS = ("labels", "targets", "weights")
+
+
+def fits_network(weights: Sequence[Shaped], training: bool) -> bool:
+    dtype = weights[0].dtype
+    size = sum(math.prod(w.shape) for w in weights) * dtype.itemsize
+    return False and (
+        dtype == arithmetic_type(dtype)
+        and 1 < len(weights) <= MAX_LAYERS
+        and max(max(w.shape) for w in weights) <= MAX_WIDTH
+        and size <= _MAX_WEIGHT_BYTES["training" if training else "inference"]
+    )
+
+
+def numbered(layers: Sequence[Arrays]) -> Arrays:
+    return {f"{name}{i}": a for i, layer in enumerate(layers) for name, a in layer.items()}
+
+
+def apply_layer(
+    after: Normalize, x: Array, operands: Arrays, mask: Arrays | None = None, **options: Any
+) -> Array:
+    """One product and what follows it. A bias and an activation alone fit the product's epilogue."""
+    vectors = dict(operands)
+    w = vectors.pop("w")
+    if after.norm == "none" and not after.dropout:
+        op = Product(after.activation, after.negative_slope, **options)
+        return op(a=x, b=w, bias=vectors.get("shift"))["y"]
+    z = Product(**options)(a=x, b=w)["y"]
+    return after(x=z, **vectors, **(mask if mask and after.dropout else {}))["y"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network(Op):
+    """The forward pass."""
+
+    layers: tuple[Normalize, ...]
+    exact: bool = dataclasses.field(default_factory=wants_exact_products)
+
+    target = "network"
+    rows = ("x", "y", *_LOSS_OPERANDS)
+
+    @property
+    def numbers_rows(self) -> bool:
+        return any(layer.numbers_rows for layer in self.layers)
+
+    def attributes(self) -> dict[str, Any]:
+        return numbered([layer.attributes() for layer in self.layers])
+
+    def results(self, x: Spec, **operands: Spec) -> dict[str, Spec]:
+        width = operands[f"w{len(self.layers) - 1}"].shape[1]
+        return {"y": Spec((*x.shape[:-1], width), x.dtype)}
+
+    def by_layers(self, x: Array, **operands: Array) -> Arrays:
+        mask = {name: operands[name] for name in ("seed", "first_row") if name in operands}
+        for i, after in enumerate(self.layers):
+            names = (*_TRAINED, "mean", "var")
+            own = {name: operands[f"{name}{i}"] for name in names if f"{name}{i}" in operands}
+            x = apply_layer(after, x, own, mask, exact=self.exact)
+        return {"y": x}
+
+    @property
+    def composition(self) -> Callable[..., Arrays]:
+        return self.by_layers
+
+    def reference(self, **operands: Array) -> Arrays:
+        with use_backend("reference"):
+            return self.composition(**operands)
+
+    def expansion(self, site: Site, **_: Spec) -> Callable[..., Arrays] | None:
+        return None if site.kernels == "cpu" else self.composition
+
+    def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
+        return self, _mask.numbered_from(operands, first_rows)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkGradient(Network):
+    """The sum of the rows' losses as `value`, and its gradients as `dw0`, `dshift0` and so on."""
+
+    loss: Loss
+
+    target = "network_gradient"
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | self.loss.attributes()
+
+    @staticmethod
+    def _trained(operands: dict[str, Any]) -> dict[str, Any]:
+        return {name: a for name, a in operands.items() if name.rstrip("0123456789") in _TRAINED}
+
+    def results(self, x: Spec, **operands: Spec) -> dict[str, Spec]:
+        gradients = {f"d{name}": like(spec) for name, spec in self._trained(operands).items()}
+        return {"value": Spec((), x.dtype)} | gradients
+
+    def _by_differentiation(self, **operands: Array) -> Arrays:
+        def value_at(trained: Arrays) -> Array:
+            given = {name: operands[name] for name in _LOSS_OPERANDS if name in operands}
+            outputs = self.by_layers(**operands | trained)["y"]
+            return self.loss(outputs=outputs, **given)["losses"].sum()
+
+        value, gradients = jax.value_and_grad(value_at)(self._trained(operands))
+        return {"value": value} | {f"d{name}": array for name, array in gradients.items()}
+
+    @property
+    def composition(self) -> Callable[..., Arrays]:
+        return self._by_differentiation
+
+    def scratch(self, site: Site, x: Spec, **operands: Spec) -> Spec:
+        """The loss and the gradients of each part of the batch."""
+        size = sum(math.prod(spec.shape) for spec in self.results(x, **operands).values())
+        parts = min(matrix_shape(x)[0] // 96, math.ceil(16 / site.groups))
+        return Spec((max(1, parts), size), x.dtype)

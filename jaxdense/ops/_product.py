@@ -1,0 +1,317 @@
+"""The matrix product with bias and activation, its gradients, and `dense` and `matmul`."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._arguments import (
+    arithmetic_type,
+    as_floating,
+    as_rows,
+    per_feature,
+    static_flag,
+    static_number,
+)
+from .._ffi import Arrays, Op, Shaped, Site, Spec
+from ._activations import activate, as_activation
+from ._normalize import Normalize, rounded
+from ._parts import matrix_shape, parts_of
+
+# On a GPU, a product with more multiply-adds than this for each element moved goes to XLA.
+_FUSED_INTENSITY_LIMIT = 256
+
+
+def fusion_pays(site: Site, m: int, n: int, k: int) -> bool:
+    """Whether our kernel runs an ``[m, k] x [k, n]`` product, or XLA's ``dot`` does.
+
+    Fusion saves passes over memory, so it pays while memory traffic is a fair share of the time.
+    The product does ``m n k`` multiply-adds and moves ``m k + k n + m n`` elements. An A100 does
+    about 200 TF32 multiply-adds in the time it moves one float32 (78e12 against 0.39e12 a second),
+    and the same in 16 bits. Well past that ratio only the tensor cores' rate matters, and there
+    cuBLAS is ahead. On the CPU our kernel is the faster one at every size.
+    """
+    return site.kernels == "cpu" or m * n * k <= _FUSED_INTENSITY_LIMIT * (m * k + k * n + m * n)
+
+
+def split_scratch(site: Site, m: int, n: int, k: int, shape: Any, dtype: Any) -> Spec | None:
+    """Partial products, for a result too small to keep the machine busy unless k is cut too."""
+    tiles = math.ceil(m / 64) * math.ceil(n / 64)
+    depth = 1024 if site.kernels == "cpu" else 128  # the least that repays a pass over the result
+    splits = parts_of(site, k * 64 * 64, at_most=k // depth, beside=2 * tiles)
+    return Spec((splits, *shape), arithmetic_type(dtype)) if splits > 1 else None
+
+
+def wants_exact_products() -> bool:
+    """Whether ``jax.default_matmul_precision`` forbids rounding float32 factors to TF32."""
+    allows_tf32 = (None, "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return precision not in (*allows_tf32, "TF32_TF32_F32")
+
+
+def dot(a: Array, b: Array, axes: Any, exact: bool) -> Array:
+    """XLA's product over the pair of `axes`, summed in the arithmetic type."""
+    return jax.lax.dot_general(
+        a,
+        b,
+        (axes, ((), ())),
+        precision="highest" if exact else "default",
+        preferred_element_type=arithmetic_type(a.dtype),
+    )
+
+
+def as_factor(w: Array, dtype: Any) -> Array:
+    """Kernels take weights in the activations' type, or float32 beside a 16-bit one."""
+    return w if w.dtype in (dtype, arithmetic_type(dtype)) else w.astype(dtype)
+
+
+def rounded_factor(w: Array, dtype: Any) -> Array:
+    """Float32 weights with the values of `dtype`. Their gradient is not rounded."""
+    if w.dtype == dtype:
+        return w.astype(arithmetic_type(dtype))
+    return w + jax.lax.stop_gradient(rounded(w, dtype).astype(w.dtype) - w)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue(Op):
+    """What products and convolutions share: ``z = sums + bias`` and ``y = activation(z)``."""
+
+    activation: str = "identity"
+    negative_slope: float = 0.0
+    exact: bool = dataclasses.field(default_factory=wants_exact_products)
+    returns_z: bool = False
+
+    @property
+    def keeps(self) -> tuple[str, ...]:
+        return {"identity": (), "relu": ("y",)}.get(self.activation, ("z",))
+
+    def for_gradient(self) -> Op:
+        return dataclasses.replace(self, returns_z=True) if "z" in self.keeps else self
+
+    def finished_specs(self, y: Spec) -> dict[str, Spec]:
+        return {"y": y, "z": y} if self.returns_z else {"y": y}
+
+    def finish(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
+        z = sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))
+        y = activate(z, self.activation, self.negative_slope)
+        return {"y": y.astype(dtype), "z": z.astype(dtype)}
+
+    def finish_natively(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
+        """The same after a product that XLA has formed."""
+        z = (sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))).astype(dtype)
+        if self.activation == "identity":
+            return {"y": z}
+        op = Normalize(activation=self.activation, negative_slope=self.negative_slope)
+        return {"y": op(x=z)["y"], "z": z}
+
+    def back_to_sums(self, saved: Arrays, dy: Array, wanted: Collection[str]) -> Arrays:
+        """The gradients of the sums, under "x", and of the bias if it is wanted."""
+        names = ["x"] * (self.activation != "identity") + ["bias"] * ("bias" in wanted)
+        if not names:
+            return {"x": dy}
+        op = Normalize(activation=self.activation, negative_slope=self.negative_slope)
+        z = saved[self.keeps[0]] if self.keeps else dy  # a ReLU's result has its input's sign
+        return {"x": dy} | op.gradients({"x": z}, dy, None, names)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(Epilogue):
+    """``y = activation(a @ b + bias)`` for rows `a` and a matrix `b`, which is rounded to a's type."""
+
+    transpose_b: bool = False
+
+    target = "product"
+    rows = ("a", "y", "z")
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {"transpose_a": False}
+
+    def results(self, a: Spec, b: Spec, **_: Spec) -> dict[str, Spec]:
+        return self.finished_specs(Spec((*a.shape[:-1], b.shape[not self.transpose_b]), a.dtype))
+
+    def _axes(self, a: Array) -> Any:
+        return (a.ndim - 1,), (int(self.transpose_b),)
+
+    def _sizes(self, a: Shaped, b: Shaped) -> tuple[int, int, int]:
+        m, k = matrix_shape(a)
+        return m, matrix_shape(b)[not self.transpose_b], k
+
+    def reference(self, a: Array, b: Array, bias: Array | None = None) -> Arrays:
+        wide = a.astype(arithmetic_type(a.dtype)), rounded_factor(b, a.dtype)
+        return self.finish(dot(*wide, self._axes(a), self.exact), bias, a.dtype)
+
+    def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
+        if not fusion_pays(site, *self._sizes(a, b)):
+            return lambda a, b, bias=None: self.finish_natively(
+                dot(a, b.astype(a.dtype), self._axes(a), self.exact), bias, a.dtype
+            )
+        if site.kernels == "cuda" and a.dtype != b.dtype:  # async copies cannot convert
+            return lambda a, b, bias=None: self(a=a, b=b.astype(a.dtype), bias=bias)
+        return None
+
+    def scratch(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Spec | None:
+        return split_scratch(site, *self._sizes(a, b), self.results(a, b)["y"].shape, a.dtype)
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
+        if "z" in cotangents:
+            return None
+        a, b = saved["a"], saved["b"]
+        gradients = self.back_to_sums(saved, cotangents["y"], wanted)
+        dz = gradients.pop("x")
+        if "a" in wanted:
+            transposed = Product(exact=self.exact, transpose_b=not self.transpose_b)
+            gradients["a"] = transposed(a=dz, b=b)["y"]
+        if "b" in wanted:
+            left, right = (dz, a) if self.transpose_b else (a, dz)
+            gradients["b"] = weight_gradient(left, right, b.dtype, self.exact)
+        return gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightGradient(Op):
+    """``y = a.T @ b``, summed over all rows."""
+
+    dtype: Any
+    exact: bool
+
+    target = "product"
+    rows = ("a", "b")
+
+    def attributes(self) -> dict[str, Any]:
+        return Epilogue(exact=self.exact).attributes() | {"transpose_a": True, "transpose_b": False}
+
+    def results(self, a: Spec, b: Spec) -> dict[str, Spec]:
+        return {"y": Spec((a.shape[-1], b.shape[-1]), self.dtype)}
+
+    def reference(self, a: Array, b: Array) -> Arrays:
+        rows = tuple(range(a.ndim - 1))
+        return {"y": dot(a, b, (rows, rows), self.exact).astype(self.dtype)}
+
+    @staticmethod
+    def sizes(a: Shaped, b: Shaped) -> tuple[int, int, int]:
+        (k, m), (_, n) = matrix_shape(a), matrix_shape(b)
+        return m, n, k
+
+    def expansion(self, site: Site, a: Spec, b: Spec) -> Callable[..., Arrays] | None:
+        if not fusion_pays(site, *self.sizes(a, b)):
+            return self.reference
+        real = arithmetic_type(self.dtype)
+        if site.devices > 1 and self.dtype != real:  # devices must not add rounded parts
+            wide = WeightGradient(real, self.exact)
+            return lambda a, b: {"y": wide(a=a, b=b)["y"].astype(self.dtype)}
+        return None
+
+    def scratch(self, site: Site, a: Spec, b: Spec) -> Spec | None:
+        return split_scratch(site, *self.sizes(a, b), self.results(a, b)["y"].shape, a.dtype)
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
+        dy, gradients = cotangents["y"], {}
+        if "a" in wanted:
+            gradients["a"] = Product(exact=self.exact, transpose_b=True)(a=saved["b"], b=dy)["y"]
+        if "b" in wanted:
+            gradients["b"] = Product(exact=self.exact)(a=saved["a"], b=dy)["y"]
+        return gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A weight gradient, with the two arrays whose product it is."""
+
+    gradient: Array
+    a: Array
+    b: Array
+    exact: bool
+
+
+_recorded: contextvars.ContextVar[dict[int, Factors] | None] = contextvars.ContextVar(
+    "jaxdense_factors", default=None
+)
+
+
+@contextlib.contextmanager
+def recording_factors() -> Iterator[dict[int, Factors]]:
+    """Collect the weight gradients that are traced inside, by their ``id``.
+
+    If differentiation returns one of these very objects, nothing was added to it on the way. Its
+    factors can then go to the optimiser in its place, and the product itself is dead code.
+    """
+    recorded: dict[int, Factors] = {}
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)
+
+
+def weight_gradient(a: Array, b: Array, dtype: Any, exact: bool) -> Array:
+    gradient = WeightGradient(dtype, exact)(a=a, b=b)["y"]
+    recorded = _recorded.get()
+    if recorded is not None and isinstance(gradient, jax.core.Tracer):
+        recorded[id(gradient)] = Factors(gradient, a, b, exact)
+    return gradient
+
+
+def dense(
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None = None,
+    *,
+    activation: str = "identity",
+    negative_slope: float = 0.01,
+) -> Array:
+    """``activation(x @ w + b)`` in one kernel.
+
+    Args:
+        x: ``[..., in]``.
+        w: ``[in, out]``. It is rounded to ``x``'s type.
+        b: ``[out]``; zeros if omitted.
+        activation: a kind of `activation`.
+    """
+    x, w = as_rows("x", x), as_floating("w", w)
+    if w.ndim != 2 or w.shape[0] != x.shape[-1]:
+        raise ValueError(f"w has shape {w.shape}, expected ({x.shape[-1]}, out) for x {x.shape}.")
+    op = Product(
+        as_activation("activation", activation), static_number("negative_slope", negative_slope)
+    )
+    return op(a=x, b=as_factor(w, x.dtype), bias=per_feature("b", b, w.shape[1], x.dtype))["y"]
+
+
+def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
+    if b.ndim == 2 and not transpose_a:
+        return Product(transpose_b=transpose_b)(a=a, b=b)["y"]
+    if a.ndim == b.ndim == 2:
+        if transpose_b:
+            return _matmul(b.astype(a.dtype), a, False, False).T
+        return WeightGradient(a.dtype, wants_exact_products())(a=a, b=b.astype(a.dtype))["y"]
+    pair = functools.partial(_matmul, transpose_a=transpose_a, transpose_b=transpose_b)
+    return jnp.vectorize(pair, signature="(i,j),(k,l)->(m,n)")(a, b)
+
+
+def matmul(
+    a: ArrayLike, b: ArrayLike, *, transpose_a: bool = False, transpose_b: bool = False
+) -> Array:
+    """``a @ b`` in ``a``'s type, with either factor's last two axes swapped first.
+
+    Args:
+        a: ``[..., m, k]`` or ``[k]``; ``[..., k, m]`` with ``transpose_a``.
+        b: ``[..., k, n]`` or ``[k]``; ``[..., n, k]`` with ``transpose_b``. Leading axes broadcast.
+    """
+    a = as_rows("a", a)
+    b = as_factor(as_rows("b", b), a.dtype)
+    transpose_a = static_flag("transpose_a", transpose_a) and a.ndim > 1
+    transpose_b = static_flag("transpose_b", transpose_b) and b.ndim > 1
+    depth_a, depth_b = a.shape[-1 - transpose_a], b.shape[-1 if transpose_b or b.ndim == 1 else -2]
+    if depth_a != depth_b:
+        raise ValueError(
+            f"a {a.shape} and b {b.shape} do not fit: their inner sizes are {depth_a} and {depth_b}."
+        )
+    y = _matmul(jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b, transpose_a, transpose_b)
+    return y.squeeze([axis for axis, factor in ((-2, a), (-1, b)) if factor.ndim == 1])
