@@ -25,7 +25,9 @@ add_library(jaxdense_cpu STATIC "${ffi_dir}/cpu/dispatch.cc" "${ffi_dir}/cpu/run
 target_link_libraries(jaxdense_cpu PUBLIC jaxdense_flags Threads::Threads)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${ffi_dir}/ops/*/cpu*.cc")
-list(APPEND kernel_sources "${ffi_dir}/cpu/product.cc" "${ffi_dir}/cpu/tile.cc")
+foreach(name activate product tile)
+  list(APPEND kernel_sources "${ffi_dir}/cpu/${name}.cc")
+endforeach()
 
 # Compiles the kernels into the namespace `isa`. The remaining arguments are compiler flags.
 function(add_instruction_set isa vector_bytes registers)

@@ -1,7 +1,8 @@
 // What can become of a finished tile of a product.
 #pragma once
 
-#include "math/activation.h"
+#include "cpu/tile.h"
+#include "cpu/activate.h"
 #include "math/optimizer.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -14,21 +15,23 @@ struct ActivationEpilogue {
   const Real* bias;
   ActivationOptions activation;
 
-  JAXDENSE_INLINE void PrefetchC(Range, Range) const {}
+  JAXDENSE_INLINE void PrefetchC(Range, Range, Hints&) const {}
 
-  void Finish(Range rows, Range columns, const Real* sums, int64_t sums_stride) const {
-    const ActivationEpilogue self = *this;
-    const Real slope = activation.negative_slope;
-    WithActivation(activation.kind, [&](auto kind) JAXDENSE_INLINE_LAMBDA {
-      for (int64_t row = rows.begin; row < rows.end; ++row, sums += sums_stride) {
-        ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
-          Vec<Real> value = Load(sums + (column - columns.begin));
-          if (self.bias) value += Load(self.bias + column, count);
-          if (self.z) Store(self.z, row * self.stride + column, value, count);
-          Store(self.y, row * self.stride + column, Activate(kind, value, slope), count);
+  void Finish(Range rows, Range columns, Real* sums, int64_t sums_stride) const {
+    const bool activates = activation.kind != Activation::kIdentity;
+    const Real* const own_bias = bias ? bias + columns.begin : nullptr;
+    for (int64_t row = rows.begin; row < rows.end; ++row, sums += sums_stride) {
+      const int64_t offset = row * stride + columns.begin;
+      const View linear = activates ? z + offset : y + offset;
+      if (own_bias || linear) {
+        ForVectors<Real>({0, columns.size()}, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+          Vec<Real> value = Load(sums + j);
+          if (own_bias) Store(sums + j, value += Load(own_bias + j, count));
+          if (linear) Store(linear, j, value, count);
         });
       }
-    });
+      if (activates || z) ActivateRun<Real>(activation, columns.size(), ViewOf(sums), (activates ? y : z) + offset);
+    }
   }
 };
 
@@ -41,7 +44,19 @@ struct Stepper {
 
   // `gradient` holds the elements of `span`.
   JAXDENSE_INLINE void Apply(Range span, const Real* gradient) const {
+    if (step.IsPlainAdam()) {
+      Apply<true>(span, gradient);
+    } else {
+      Apply<false>(span, gradient);
+    }
+  }
+
+ private:
+  // The usual case gets a loop without branches.
+  template <bool kPlainAdam>
+  JAXDENSE_INLINE void Apply(Range span, const Real* gradient) const {
     const Stepper self = *this;  // a copy, which the stores below cannot be taken to change
+    if (kPlainAdam && !self.step.IsPlainAdam()) __builtin_unreachable();
     const int kept = self.step.moments();
     ForVectors<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
       Vec<Real> w = Load(self.w + i, count), first{}, second{};
@@ -61,14 +76,17 @@ struct OptimizerEpilogue {
   Stepper<Real> stepper;
   int64_t stride;
 
-  JAXDENSE_INLINE void PrefetchC(Range rows, Range columns) const {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int64_t first = row * stride + columns.begin;
-      Prefetch(ViewOf(stepper.w + first), columns.size());
-      for (int i = 0; i < stepper.step.moments(); ++i) {
-        Prefetch(ViewOf(stepper.moments + i * stepper.size + first), columns.size());
+  JAXDENSE_INLINE void PrefetchC(Range rows, Range columns, Hints& hints) const {
+    const auto list = [&](const Real* array) JAXDENSE_INLINE_LAMBDA {
+      const Real* first = array + rows.begin * stride + columns.begin;
+#pragma GCC unroll 6
+      for (int row = 0; row < kTileRows; ++row, first += stride) {
+        for (int i = 0; i < kTileColumns<Real>; i += kCacheLine / sizeof(Real)) *hints++ = first + i;
       }
-    }
+    };
+    list(stepper.w);
+    if (stepper.step.moments() > 0) list(stepper.moments);
+    if (stepper.step.moments() > 1) list(stepper.moments + stepper.size);
   }
 
   void Finish(Range rows, Range columns, const Real* sums, int64_t sums_stride) const {

@@ -23,19 +23,56 @@ struct Matrix {
     return v;
   }
 
+  Prefetcher Prefetch(Range rows, Range columns, int64_t tiles) const {
+    if (columns.size() == 0) return {};
+    return {data + (rows.begin * stride + columns.begin), stride, rows.size(), columns.size(), tiles};
+  }
+
   template <class Real>
   JAXDENSE_INLINE bool IsPlain() const {
     return data.dtype == kTypeOf<Real> && !Is16Bit(round_to);
   }
 };
 
+// Calls body(read), where read(row, column, count) has no branch if the matrix needs no conversion.
+template <class Real, class Body>
+JAXDENSE_INLINE void WithReader(const Matrix matrix, const Body& body) {
+  if (matrix.IsPlain<Real>()) {
+    body([=](int64_t row, int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
+      return Load(matrix.data.as<Real>() + row * matrix.stride + column, count);
+    });
+  } else {
+    body([=](int64_t row, int64_t column, auto count)
+             JAXDENSE_INLINE_LAMBDA { return matrix.Read<Real>(row, column, count); });
+  }
+}
+
 // Copies stored rows and columns as they lie, padding each row with zeros to whole vectors.
 template <class Real>
 void CopyBlock(const Matrix matrix, Range rows, Range columns, Real* to, int64_t to_stride) {
+  WithReader<Real>(matrix, [&](const auto read) JAXDENSE_INLINE_LAMBDA {
   for (int64_t row = rows.begin; row < rows.end; ++row, to += to_stride) {
     ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
-      Store(to + (column - columns.begin), matrix.Read<Real>(row, column, count));
+      Store(to + (column - columns.begin), read(row, column, count));
     });
+  }
+  });
+}
+
+// A is loaded for this many rows at a time: whole tiles, and whole vectors if it is transposed.
+inline constexpr int kStripRows = 48;
+
+// Packs a strip of a transposed A as tiles, each [depth, kTileRows] and contiguous.
+template <class Real>
+void PackTiles(const Matrix a, Range depth, Range rows, Real* tiles) {
+  const bool direct = a.IsPlain<Real>() && rows.size() % kTileRows == 0;
+  alignas(kCacheLine) Real converted[kStripRows] = {};
+  for (int64_t k = depth.begin; k < depth.end; ++k, tiles += kTileRows) {
+    if (!direct) CopyBlock(a, {k, k + 1}, rows, converted, 0);
+    const Real* from = direct ? a.data.as<Real>() + k * a.stride + rows.begin : converted;
+    for (int64_t row = 0; row < rows.size(); row += kTileRows) {
+      __builtin_memcpy(tiles + row * depth.size(), from + row, kTileRows * sizeof(Real));
+    }
   }
 }
 
@@ -53,10 +90,14 @@ void PackPanels(const Matrix b, Range depth, Range columns, Real* panels) {
     return panels + PanelOffset<Real>(depth.size(), column - columns.begin) +
            (k - depth.begin) * kStride;
   };
+  WithReader<Real>(b, [&](const auto read) JAXDENSE_INLINE_LAMBDA {
   if (!b.transposed) {
-    for (int64_t k = depth.begin; k < depth.end; ++k) {
+    // Several rows at once: their misses overlap, and each panel is written in a run.
+    for (int64_t first = depth.begin; first < depth.end; first += 8) {
+      const int64_t end = Min(depth.end, first + 8);
       ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
-        Store(target(k, column), b.Read<Real>(k, column, count));
+        Real* to = target(first, column);
+        for (int64_t k = first; k < end; ++k, to += kStride) Store(to, read(k, column, count));
       });
     }
     return;
@@ -66,7 +107,7 @@ void PackPanels(const Matrix b, Range depth, Range columns, Real* panels) {
       Vec<Real> square[kWidth];
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {
-        square[i] = column + i < columns.end ? b.Read<Real>(column + i, k, count) : Vec<Real>{};
+        square[i] = column + i < columns.end ? read(column + i, k, count) : Vec<Real>{};
       }
       Transpose(square);
       Real* const to = target(k, column);
@@ -76,6 +117,7 @@ void PackPanels(const Matrix b, Range depth, Range columns, Real* panels) {
       }
     });
   }
+  });
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

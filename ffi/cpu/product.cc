@@ -16,7 +16,7 @@ int64_t Knob(const char* name, int64_t d) { const char* v = getenv(name); return
 Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads) {
   const int64_t tile_columns = kTileVectors * kVectorBytes / element_bytes;
   const int64_t depth = CeilDiv(shape.k, shape.splits);
-  const int64_t budget = SecondLevelCacheBytes() / element_bytes * Knob("BUD", 25) / 100;
+  const int64_t budget = SecondLevelCacheBytes() / element_bytes * Knob("BUD", 50) / 100;
 
   Blocking blocking{};
   blocking.b_in_place = shape.stream_b && shape.m <= 2 * kTileRows;
@@ -24,7 +24,7 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
     blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : Knob("SD", 16));
     blocking.columns = EvenBlock(shape.n, 4096 / element_bytes, tile_columns);
   } else {
-    blocking.depth = EvenBlock(depth, Knob("KC", 256), 16);
+    blocking.depth = EvenBlock(depth, Knob("KC", 512), 16);
     blocking.columns = EvenBlock(shape.n, Min(Knob("NC", 1024), budget / blocking.depth), tile_columns);
   }
   const bool carried = blocking.depth < depth;

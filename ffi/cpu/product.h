@@ -1,30 +1,35 @@
 // The blocked matrix product, with its loaders and its epilogue as parameters.
 //
 // A task owns a block of C. For each block of the depth it packs B into panels that stay in the
-// second-level cache, and runs every tile of its rows over them. A tile whose sum is complete goes
+// second-level cache, and runs every tile of its rows over them. A row of finished tiles goes
 // to the epilogue while it is still in the first-level cache, so C itself need never be stored.
 //
 // A problem is a class with these members, for one group:
-//   StripOfA<Real> LoadA(Range rows, Range depth, Real* buffer) const;
+//   Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const;
 //   PanelsOfB<Real> LoadB(Range depth, Range columns, bool in_place, Real* buffer) const;
-//   void PrefetchB(Range depth, Range columns, int64_t share, int64_t shares) const;
-//   void PrefetchC(Range rows, Range columns) const;
-//   void Finish(Range rows, Range columns, const Real* sums, int64_t stride) const;
+//   Prefetcher PrefetchA(Range rows, Range depth, int64_t tiles) const;
+//   Prefetcher PrefetchB(Range depth, Range columns, int64_t tiles) const;
+//   void PrefetchC(Range rows, Range columns, Hints& hints) const;
+//   void Finish(Range rows, Range columns, Real* sums, int64_t stride) const;
 #pragma once
 
 #include "cpu/pack.h"
+#include "cpu/prefetch.h"
 #include "cpu/runtime.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 
-// A is loaded for this many rows at a time: whole tiles, and whole vectors if it is transposed.
-inline constexpr int kStripRows = 48;
+// Rows of A as tiles read them.
+template <class Real>
+struct Rows {
+  const Real* data;
+  int64_t row_stride, depth_stride, tile_stride;
+};
 
 template <class Real>
-struct StripOfA {
-  const Real* data;
-  int64_t row_stride, depth_stride;
-};
+JAXDENSE_INLINE Rows<Real> RowsAt(const Real* data, int64_t stride) {
+  return {data, stride, 1, kTileRows * stride};
+}
 
 template <class Real>
 struct PanelsOfB {
@@ -43,16 +48,14 @@ template <class Real>
 struct MatrixFactors {
   Matrix a, b;
 
-  StripOfA<Real> LoadA(Range rows, Range depth, Real* buffer) const {
+  Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const {
     if (a.transposed) {
-      CopyBlock(a, depth, rows, buffer, kStripRows);
-      return {buffer, 1, kStripRows};
+      PackTiles(a, depth, rows, buffer);
+      return {buffer, 1, kTileRows, kTileRows * depth.size()};
     }
-    if (a.IsPlain<Real>()) {
-      return {a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride, 1};
-    }
+    if (a.IsPlain<Real>()) return RowsAt(a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride);
     CopyBlock(a, rows, depth, buffer, StripStride<Real>(depth.size()));
-    return {buffer, StripStride<Real>(depth.size()), 1};
+    return RowsAt(buffer, StripStride<Real>(depth.size()));
   }
 
   PanelsOfB<Real> LoadB(Range depth, Range columns, bool in_place, Real* buffer) const {
@@ -66,16 +69,32 @@ struct MatrixFactors {
     return {buffer, kTileColumns<Real>, depth.size()};
   }
 
-  JAXDENSE_INLINE void PrefetchB(Range depth, Range columns, int64_t share, int64_t shares) const {
-    const Range rows = b.transposed ? columns : depth, span = b.transposed ? depth : columns;
-    const Range mine = Part(rows.size(), shares, share);
-    for (int64_t row = rows.begin + mine.begin; row < rows.begin + mine.end; ++row) {
-      Prefetch(b.data + (row * b.stride + span.begin), span.size());
-    }
+  Prefetcher PrefetchA(Range rows, Range depth, int64_t tiles) const {
+    return a.transposed ? a.Prefetch(depth, rows, tiles) : Prefetcher{};
+  }
+
+  Prefetcher PrefetchB(Range depth, Range columns, int64_t tiles) const {
+    return b.transposed ? b.Prefetch(columns, depth, tiles) : b.Prefetch(depth, columns, tiles);
   }
 
   int64_t stored_depth;
 };
+
+// c = start + a b on this thread, for factors that are in the cache and ready for the tiles. Rows of
+// `start` and `c` hold whole vectors.
+template <class Real>
+void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b, const Real* start,
+                     int64_t start_stride, Real* c, int64_t c_stride) {
+  for (int64_t row = 0; row < m; row += kTileRows, a.data += a.tile_stride) {
+    for (int64_t column = 0; column < n; column += kTileColumns<Real>) {
+      MultiplyTile(Tile<Real>{static_cast<int>(Min<int64_t>(kTileRows, m - row)),
+                              static_cast<int>(Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>))), k,
+                              a.data, a.row_stride, a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
+                              start ? start + row * start_stride + column : nullptr, start_stride,
+                              c + row * c_stride + column, c_stride});
+    }
+  }
+}
 
 struct ProductShape {
   int64_t groups, m, n, k;
@@ -92,7 +111,7 @@ struct Blocking {
 
 Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads);
 
-// Sums `depth` for one block of C, and hands each finished tile to finish(rows, columns, sums,
+// Sums `depth` for one block of C, and hands each finished row of tiles to finish(rows, columns, sums,
 // stride).
 template <class Real, class Problem, class Finish>
 void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows, Range columns,
@@ -102,11 +121,9 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
   const int64_t steps = Max<int64_t>(1, CeilDiv(depth.size(), blocking.depth));
   const int64_t panel_size = blocking.depth * width;
   const int64_t strip_size = kStripRows * StripStride<Real>(blocking.depth);
-  const int64_t carried_size = steps > 1 ? RoundUp(rows.size(), kTileRows) * width : 0;
-  Real* const panels =
-      Workspace<Real>(WorkspaceUse::kProduct, panel_size + strip_size + carried_size);
+  const int64_t sums_size = (steps > 1 ? RoundUp(rows.size(), kTileRows) : kTileRows) * width;
+  Real* const panels = Workspace<Real>(WorkspaceUse::kProduct, panel_size + strip_size + sums_size);
   Real* const strip = panels + panel_size;
-  alignas(kCacheLine) Real finished[kTileRows * kColumns];
   const auto depth_of = [&](int64_t step) {
     const Range slice = Slice(depth.size(), blocking.depth, step);
     return Range{depth.begin + slice.begin, depth.begin + slice.end};
@@ -116,31 +133,34 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
     const Range ks = depth_of(step);
     const bool last = step + 1 == steps;
     const PanelsOfB<Real> b = problem.LoadB(ks, columns, blocking.b_in_place, panels);
-    Real* carried = strip + strip_size;  // unfinished tiles, in the order in which they are visited
     const int64_t tiles = CeilDiv(rows.size(), kTileRows) * (width / kColumns);
-    int64_t visited = 0;
+    // What comes next arrives from memory while the tiles compute.
+    Prefetcher next_b;
+    if (!last && !blocking.b_in_place) next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
+    Real* sums = strip + strip_size;
     for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
       const Range strip_rows{first, Min(rows.end, first + kStripRows)};
-      const StripOfA<Real> a = problem.LoadA(strip_rows, ks, strip);
+      const Rows<Real> a = problem.LoadA(strip_rows, ks, strip);
+      Prefetcher next_a = problem.PrefetchA({strip_rows.end, Min(rows.end, strip_rows.end + kStripRows)}, ks,
+                                            kStripRows / kTileRows * (width / kColumns));
       for (int64_t row = first; row < strip_rows.end; row += kTileRows) {
         const Range tile_rows{row, Min(strip_rows.end, row + kTileRows)};
-        for (int64_t column = columns.begin; column < columns.end; column += kColumns) {
-          const Range tile_columns{column, Min(columns.end, column + kColumns)};
-          // What comes next arrives from memory while this tile computes.
-          if (last) {
-            problem.PrefetchC(tile_rows, tile_columns);
-          } else if (!blocking.b_in_place) {
-            problem.PrefetchB(depth_of(step + 1), columns, visited++, tiles);
-          }
-          MultiplyTile(Tile<Real>{
-              static_cast<int>(tile_rows.size()),
-              static_cast<int>(CeilDiv(tile_columns.size(), kLanes<Real>)), ks.size(),
-              a.data + (row - first) * a.row_stride, a.row_stride, a.depth_stride,
-              b.data + (column - columns.begin) * b.column_stride, b.depth_stride,
-              step > 0 ? carried : nullptr, kColumns, last ? finished : carried, kColumns});
-          if (last) finish(tile_rows, tile_columns, finished, kColumns);
-          if (steps > 1) carried += tile_rows.size() * kColumns;
+        for (int64_t column = 0; column < columns.size(); column += kColumns) {
+          const int64_t count = Min<int64_t>(kColumns, columns.size() - column);
+          const void* lines[kMaxHints];
+ Hints hints = lines;
+          next_a.Deal(hints);
+          next_b.Deal(hints);
+          const int64_t left = columns.begin + column;
+          if (last) problem.PrefetchC(tile_rows, {left, left + count}, hints);
+          MultiplyTile(Tile<Real>{static_cast<int>(tile_rows.size()),
+                                  static_cast<int>(CeilDiv(count, kLanes<Real>)), ks.size(),
+                                  a.data + (row - first) / kTileRows * a.tile_stride, a.row_stride, a.depth_stride,
+                                  b.data + column * b.column_stride, b.depth_stride,
+                                  step > 0 ? sums + column : nullptr, width, sums + column, width, lines, static_cast<int>(hints - lines)});
         }
+        if (last) finish(tile_rows, columns, sums, width);
+        if (steps > 1) sums += tile_rows.size() * width;
       }
     }
   }
@@ -161,11 +181,7 @@ void SumSplits(const Threads& threads, const ProductShape& shape, const ProblemO
       for (int64_t first = 0; first < shape.n; first += kSpan) {
         const Range columns{first, Min(shape.n, first + kSpan)};
         ForVectors<Real>(columns, [&](int64_t column, auto count) {
-          Vec<Real> sum{};
-          for (int64_t split = 0; split < shape.splits; ++split) {
-            sum += Load(partials + split * size + row * shape.n + column, count);
-          }
-          Store(sums + (column - first), sum);
+          Store(sums + (column - first), SumOfParts(partials + row * shape.n + column, shape.splits, size, count));
         });
         problem.Finish({row, row + 1}, columns, sums, kSpan);
       }
@@ -188,7 +204,7 @@ void Multiply(const Threads& threads, const ProductShape& shape, const ProblemOf
     MultiplyBlock<Real>(problem, blocking, Slice(shape.m, blocking.rows, item / across % down),
                         Slice(shape.n, blocking.columns, item % across),
                         Part(shape.k, shape.splits, split),
-                        [&](Range rows, Range columns, const Real* sums, int64_t stride) {
+                        [&](Range rows, Range columns, Real* sums, int64_t stride) {
                           if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
                           for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
                             ForVectors<Real>(columns, [&](int64_t column, auto count) {

@@ -236,16 +236,25 @@ JAXDENSE_INLINE void Store(View to, int64_t index, V v, Count count) {
   StoreMixed<Real>(to + index, v, LaneCount<Real>(count));
 }
 
+template <class Real>
+JAXDENSE_INLINE void Convert(View from, View to, int64_t size) {
+  ForVectors<Real>({0, size}, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+    Store(to, i, Load<Real>(from, i, count), count);
+  });
+}
+
+// The sum, in order, of `parts` vectors that lie `stride` apart.
+template <class Real, class Count>
+JAXDENSE_INLINE Vec<Real> SumOfParts(const Real* first, int64_t parts, int64_t stride, Count count) {
+  Vec<Real> sum = Load(first, count);
+  for (int64_t part = 1; part < parts; ++part) sum += Load(first + part * stride, count);
+  return sum;
+}
+
 // A vector of optional per-column values.
 template <class Real, class Count>
 JAXDENSE_INLINE Vec<Real> LoadOr(const Real* from, int64_t index, Count count, Real otherwise) {
   return from ? Load(from + index, count) : Splat<Vec<Real>>(otherwise);
-}
-
-// Asks for `count` elements to be brought to the second-level cache.
-JAXDENSE_INLINE void Prefetch(View from, int64_t count) {
-  const int64_t bytes = count * ByteWidth(from.dtype);
-  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from.as<char>() + i, 0, 2);
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -14,8 +14,7 @@ void Multiply(const Tile<Real>& tile) {
         tile.start ? Load(tile.start + row * tile.start_stride + v * kWidth) : Vec<Real>{};
   }
   const Real *a = tile.a, *b = tile.b;
-#pragma GCC unroll 2
-  for (int64_t k = tile.depth; k > 0; --k, a += tile.a_depth_stride, b += tile.b_stride) {
+  const auto step = [&]() JAXDENSE_INLINE_LAMBDA {
     Vec<Real> b_row[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) b_row[v] = Load(b + v * kWidth);
@@ -25,7 +24,20 @@ void Multiply(const Tile<Real>& tile) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[row][v] += a_value * b_row[v];
     }
+    a += tile.a_depth_stride;
+    b += tile.b_stride;
+  };
+  int64_t k = tile.depth;
+  if (tile.hint_count > 0 && k >= 4) {
+    // A fixed-point position spreads the hints evenly; asking twice for a line costs nothing.
+    const uint32_t pace = (tile.hint_count << 16) / static_cast<uint32_t>(k / 4);
+    for (uint32_t position = 0; k >= 4; k -= 4, position += pace) {
+      __builtin_prefetch(tile.hints[position >> 16], 0, 2);
+      step(), step(), step(), step();
+    }
   }
+#pragma GCC unroll 2
+  for (; k > 0; --k) step();
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int row = i / kVectors, v = i % kVectors;

@@ -1,7 +1,7 @@
 // The innermost product: a tile of C that stays in registers while it takes its whole sum.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/prefetch.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 
@@ -26,6 +26,8 @@ struct Tile {
   int64_t start_stride;
   Real* c;
   int64_t c_stride;
+  Hints hints = nullptr;  // lines to prefetch
+  int hint_count = 0;
 };
 
 void MultiplyTile(const Tile<float>& tile);

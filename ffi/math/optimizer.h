@@ -21,6 +21,8 @@ class GradientTerms {
         limit_(ScalarOr<Real>(options.clip_value, group, kInfinity<Real>)),
         plain_(l1_ == 0 && twice_l2_ == 0 && !options.clip_value) {}
 
+  JAXDENSE_FORMULA bool only_unscales() const { return plain_; }
+
   template <class V>
   JAXDENSE_FORMULA V Apply(V gradient, V w) const {
     gradient *= unscale_;
@@ -57,6 +59,7 @@ class OptimizerStep {
   }
 
   JAXDENSE_FORMULA int moments() const { return moments_; }
+  JAXDENSE_FORMULA bool IsPlainAdam() const { return moments_ == 2 && terms_.only_unscales(); }
 
   // `first` is Adam's first moment or SGD's velocity. Moments that do not exist are left alone.
   template <class V>

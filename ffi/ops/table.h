@@ -5,6 +5,7 @@
 #include "ops/finite/op.h"
 #include "ops/loss/op.h"
 #include "ops/moments/op.h"
+#include "ops/network/op.h"
 #include "ops/normalize/op.h"
 #include "ops/product/op.h"
 #include "ops/softmax/op.h"
@@ -25,4 +26,7 @@
   X(softmax_backward, SoftmaxBackwardArgs)      \
   X(update, UpdateArgs)
 
-#define JAXDENSE_CPU_TARGETS(X) JAXDENSE_TARGETS(X)
+#define JAXDENSE_CPU_TARGETS(X) \
+ JAXDENSE_TARGETS(X) \
+ X(network, NetworkArgs) \
+ X(network_gradient, NetworkGradientArgs)

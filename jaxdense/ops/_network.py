@@ -24,7 +24,7 @@ MAX_LAYERS = 16
 MAX_WIDTH = 1024
 # Every tile of rows reads all weights, and in training adds to all their gradients. These many
 # bytes of weights leave room for that in a second-level cache of 512 KiB.
-_MAX_WEIGHT_BYTES = {"training": 160 << 10, "inference": 384 << 10}
+_MAX_WEIGHT_BYTES = {"training": int(__import__("os").environ.get("NW",160)) << 10, "inference": int(__import__("os").environ.get("NI",384)) << 10}
 
 _TRAINED = ("w", "shift", "scale", "bias")
 _LOSS_OPERANDS = ("labels", "targets", "weights")
@@ -33,7 +33,7 @@ _LOSS_OPERANDS = ("labels", "targets", "weights")
 def fits_network(weights: Sequence[Shaped], training: bool) -> bool:
     dtype = weights[0].dtype
     size = sum(math.prod(w.shape) for w in weights) * dtype.itemsize
-    return False and (
+    return (
         dtype == arithmetic_type(dtype)
         and 1 < len(weights) <= MAX_LAYERS
         and max(max(w.shape) for w in weights) <= MAX_WIDTH
@@ -134,8 +134,8 @@ class NetworkGradient(Network):
     def composition(self) -> Callable[..., Arrays]:
         return self._by_differentiation
 
-    def scratch(self, site: Site, x: Spec, **operands: Spec) -> Spec:
+    def scratch(self, site: Site, x: Spec, **operands: Spec) -> Spec | None:
         """The loss and the gradients of each part of the batch."""
         size = sum(math.prod(spec.shape) for spec in self.results(x, **operands).values())
-        parts = min(matrix_shape(x)[0] // 96, math.ceil(16 / site.groups))
-        return Spec((max(1, parts), size), x.dtype)
+        parts = min(max(matrix_shape(x)[0] // 256, min(2, matrix_shape(x)[0] // 24)), math.ceil(16 / site.groups))
+        return Spec((parts, size), x.dtype) if parts > 1 else None

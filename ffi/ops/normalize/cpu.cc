@@ -3,7 +3,7 @@
 #include "ops/normalize/cpu.h"
 
 #include "cpu/shuffle.h"
-#include "math/activation.h"
+#include "cpu/activate.h"
 #include "math/dropout.h"
 #include "math/norm.h"
 
@@ -98,15 +98,48 @@ JAXDENSE_INLINE void PrefetchBelow(View row, int64_t stride, int64_t column) {
   __builtin_prefetch((row + (stride + column)).data);
 }
 
-template <class Real, class Kind>
-void Forward(Kind kind, const NormalizeOptions& options, const Patch& patch, ForwardRows at) {
+bool OnlyActivates(const NormalizeOptions& options) {
+  return options.norm == Norm::kNone && !options.shift && !options.scale && !options.bias;
+}
+
+// The same for values and for their gradients.
+template <class Real>
+JAXDENSE_INLINE void Drop(const Dropout<Real> dropout, int64_t row, Range columns, View from, View to) {
+  const auto key = dropout.Row(row);
+  ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+    Store(to, j, dropout.Apply(Load<Real>(from, j, count), key, ColumnNumbers<Real>(j)), count);
+  });
+}
+
+// Buffers for the patch's columns, each indexed by column like a row.
+template <class Real>
+class RowBuffers {
+ public:
+  RowBuffers(Range columns, int count)
+      : first_(columns.begin),
+        size_(RoundUp(columns.size(), kLanes<Real>)),
+        memory_(Workspace<Real>(WorkspaceUse::kRow, count * size_)) {}
+
+  JAXDENSE_INLINE Real* start(int index) const { return memory_ + index * size_; }
+  JAXDENSE_INLINE View operator[](int index) const { return ViewOf(start(index)) + -first_; }
+
+ private:
+  int64_t first_, size_;
+  Real* memory_;
+};
+
+}  // namespace
+
+// Each stage that is present reads the one before it from the cache, and the last writes y.
+template <class Real>
+void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const ForwardRows& rows) {
+  const ForwardRows at = rows;
   const Range columns = patch.columns;
-  const bool needs_spare = options.norm == Norm::kColumns;
-  RowNorm<Real> norm(options, patch,
-                     needs_spare ? Workspace<Real>(WorkspaceUse::kRow, columns.size() + kLanes<Real>)
-                                 : nullptr);
+  const RowBuffers<Real> buffers(columns, 2);
+  RowNorm<Real> norm(options, patch, buffers.start(1));
   const Dropout<Real> dropout(options.dropout, patch.group);
-  const Real slope = options.activation.negative_slope;
+  const bool activates = options.activation.kind != Activation::kIdentity;
+  const bool normalizes = !OnlyActivates(options) || !(activates || dropout.active());
   for (int64_t row = 0; row < patch.rows.size(); ++row) {
     const int64_t offset = row * at.stride;
     const View x = at.x + offset, y = at.y + offset;
@@ -116,27 +149,37 @@ void Forward(Kind kind, const NormalizeOptions& options, const Patch& patch, For
         Store(pre_norm, j, Load<Real>(x, j, count) + Load<Real>(residual, j, count), count);
       });
     }
-    norm.Start(residual ? pre_norm : x);
-    const auto key = dropout.Row(patch.rows.begin + row);
-    ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      PrefetchBelow(x, at.stride, j);
-      if (residual) PrefetchBelow(residual, at.stride, j);
-      Vec<Real> value = Activate(kind, norm.Affine(norm.Normalized(j, count), j, count), slope);
-      if (dropout.active()) value = dropout.Apply(value, key, ColumnNumbers<Real>(j));
-      Store(y, j, value, count);
-    });
+    View from = residual ? pre_norm : x;
+    if (normalizes) {
+      norm.Start(from);
+      const View to = from = activates || dropout.active() ? buffers[0] : y;
+      ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+        PrefetchBelow(x, at.stride, j);
+        if (residual) PrefetchBelow(residual, at.stride, j);
+        Store(to, j, norm.Affine(norm.Normalized(j, count), j, count), count);
+      });
+    }
+    if (activates) {
+      const View to = dropout.active() ? buffers[0] : y;
+      ActivateRun<Real>(options.activation, columns.size(), from + columns.begin, to + columns.begin);
+      from = to;
+    }
+    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, from, y);
   }
 }
 
-template <class Real, class Kind>
-void Backward(Kind kind, const NormalizeOptions& options, const Patch& patch, BackwardRows at) {
+template <class Real>
+void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, const BackwardRows& rows) {
   using V = Vec<Real>;
+  const BackwardRows at = rows;
   const Range columns = patch.columns;
-  const int64_t padded = RoundUp(columns.size(), kLanes<Real>);
-  Real* const kept = Workspace<Real>(WorkspaceUse::kRow, 2 * padded);
-  RowNorm<Real> norm(options, patch, kept + padded);
+  const RowBuffers<Real> buffers(columns, 4);
+  Real* const normalized = buffers[0].template as<Real>();
+  Real* const kept = buffers[1].template as<Real>();
+  RowNorm<Real> norm(options, patch, buffers.start(3));
   const Dropout<Real> dropout(options.dropout, patch.group);
-  const Real slope = options.activation.negative_slope;
+  const bool activates = options.activation.kind != Activation::kIdentity;
+  const bool normalizes = !OnlyActivates(options);
   const bool couples_columns = IsRowNorm(options.norm), centred = options.norm == Norm::kLayer;
   const bool has_scale = options.scale || options.var, has_shift = options.shift || options.mean;
   Real* const sums = static_cast<Real*>(at.sums);
@@ -156,36 +199,48 @@ void Backward(Kind kind, const NormalizeOptions& options, const Patch& patch, Ba
       if (dresidual) Store(dresidual, j, gradient, count);
     };
 
-    norm.Start(x);
-    const auto key = dropout.Row(patch.rows.begin + row);
+    if (normalizes) {
+      norm.Start(x);
+      Real* const affine = buffers[2].template as<Real>();
+      ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+        PrefetchBelow(x, at.stride, j);
+        const V value = Masked(norm.Normalized(j, count), count);
+        Store(normalized + j, value);
+        if (activates) Store(affine + j, norm.Affine(value, j, count));
+      });
+    }
+    View from = dy;
+    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, dy, from = buffers[1]);
+    if (activates) {
+      const View input = normalizes ? buffers[2] : x;
+      ActivateRunBackward<Real>(options.activation, columns.size(), input + columns.begin,
+                                from + columns.begin, buffers[1] + columns.begin);
+      from = buffers[1];
+    }
+
     V sum_g{}, sum_g_normalized{};
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      PrefetchBelow(x, at.stride, j);
-      const V normalized = Masked(norm.Normalized(j, count), count);
-      V g = Load<Real>(dy, j, count);
-      if (dropout.active()) g = dropout.Apply(g, key, ColumnNumbers<Real>(j));
-      g = ActivateBackward(kind, norm.Affine(normalized, j, count), g, slope);
-      if (sums) {
-        add_to(kBiasSum, j, g, count);
-        if (has_scale) add_to(kScaleSum, j, g * normalized, count);
-      }
+      PrefetchBelow(dy, at.stride, j);
+      V g = Load<Real>(from, j, count);
+      if (sums) add_to(kBiasSum, j, g, count);
+      if (sums && has_scale) add_to(kScaleSum, j, g * Load(normalized + j), count);
       g = norm.Scaled(g, j, count);
       if (!couples_columns) return emit(j, g * norm.Inverse(j), count);
-      Store(kept + (j - columns.begin), g);
+      Store(kept + j, g);
       sum_g += g;
-      sum_g_normalized += g * normalized;
+      sum_g_normalized += g * Load(normalized + j);
     });
     if (!couples_columns) continue;
 
     const RowCorrection<Real> correction{centred ? SumLanes(sum_g) / columns.size() : 0,
                                          SumLanes(sum_g_normalized) / columns.size()};
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      PrefetchBelow(dy, at.stride, j);
-      const V g = Load(kept + (j - columns.begin));
-      emit(j, correction.Apply(g, norm.Normalized(j, count), norm.inverse()), count);
+      emit(j, correction.Apply(Load(kept + j), Load(normalized + j), norm.inverse()), count);
     });
   }
 }
+
+namespace {
 
 template <class Args>
 int64_t SegmentOf(const Args& args) {
@@ -205,11 +260,9 @@ void SumParts(const NormalizeBackwardArgs& args, const Threads& threads) {
   patches.ForEach<Real>(threads, 6 * args.parts + 100, [&](const Patch& patch) {
     const Real* partials = args.scratch[patch.group].as<Real>();
     ForVectors<Real>(patch.columns, [&](int64_t j, auto count) {
-      Vec<Real> sums[kColumnSums] = {};
-      for (int64_t part = 0; part < args.parts; ++part) {
-        for (int i = 0; i < kColumnSums; ++i) {
-          sums[i] += Load(partials + (part * kColumnSums + i) * args.columns + j, count);
-        }
+      Vec<Real> sums[kColumnSums];
+      for (int i = 0; i < kColumnSums; ++i) {
+        sums[i] = SumOfParts(partials + i * args.columns + j, args.parts, kColumnSums * args.columns, count);
       }
       StoreColumnGradients(
           args, patch.group, sums, [&](View from) { return Load<Real>(from, j, count); },
@@ -219,19 +272,6 @@ void SumParts(const NormalizeBackwardArgs& args, const Threads& threads) {
 }
 
 }  // namespace
-
-template <class Real>
-void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const ForwardRows& rows) {
-  WithActivation(options.activation.kind,
-                 [&](auto kind) { Forward<Real>(kind, options, patch, rows); });
-}
-
-template <class Real>
-void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
-                           const BackwardRows& rows) {
-  WithActivation(options.activation.kind,
-                 [&](auto kind) { Backward<Real>(kind, options, patch, rows); });
-}
 
 template void NormalizeRows<float>(const NormalizeOptions&, const Patch&, const ForwardRows&);
 template void NormalizeRows<double>(const NormalizeOptions&, const Patch&, const ForwardRows&);

@@ -1,0 +1,265 @@
+// A task takes a part of the batch through the network, one tile of rows at a time. The tile's
+// activations, the packed weights and the gradients' sums all stay in that core's cache.
+#include "cpu/activate.h"
+#include "cpu/product.h"
+#include "ops/loss/cpu.h"
+#include "ops/network/op.h"
+#include "ops/normalize/cpu.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+namespace {
+
+// Enough rows that adding a tile's weight gradient to the sum is a small share of forming it.
+constexpr int64_t kBatchTile = 96;
+
+// Whether a layer has no more than a bias and an activation, which need not know of rows.
+bool IsPlain(const NormalizeOptions& after) {
+  return after.norm == Norm::kNone && !after.scale && !after.bias && !after.dropout.seed;
+}
+
+template <class Real>
+class Pass {
+ public:
+  Pass(const Network& network, int64_t group, int64_t rows, bool training)
+      : network_(network), group_(group) {
+    const int64_t tile = Min(rows, kBatchTile);
+    const int64_t size = Arrange(nullptr, tile, training);
+    Arrange(Workspace<Real>(WorkspaceUse::kTask, size), tile, training);
+    for (int i = 0; i < network.count; ++i) {
+      const NetworkLayer& layer = network.layers[i];
+      Stage& stage = stages_[i];
+      const Range in{0, layer.inputs}, out{0, layer.outputs};
+      const auto factor = [&](bool transposed) {
+        return MatrixFactors<Real>{{}, {layer.w[group], layer.outputs, transposed}, layer.inputs};
+      };
+      // Packing repays itself over a few tiles.
+      stage.w = factor(false).LoadB(in, out, rows <= 2 * kTileRows, stage.packed);
+      if (training && i > 0) stage.w_transposed = factor(true).LoadB(out, in, false, stage.packed_transposed);
+      if (layer.after.shift) CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
+      if (training) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
+    }
+  }
+
+  // Returns the outputs, whose rows lie output_stride() apart.
+  Real* Forward(Range rows) {
+    for (int i = 0; i < network_.count; ++i) {
+      const NetworkLayer& layer = network_.layers[i];
+      const Stage& stage = stages_[i];
+      const bool plain = IsPlain(layer.after);
+      MultiplyInCache<Real>(rows.size(), layer.outputs, layer.inputs, InputOf(i, rows), stage.w,
+                            plain && layer.after.shift ? stage.bias : nullptr, 0, stage.z, stage.stride);
+      if (!plain) {
+        NormalizeRows<Real>(layer.after, PatchOf(i, rows), {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
+      } else if (layer.after.activation.kind != Activation::kIdentity) {
+        ActivateRun<Real>(layer.after.activation, rows.size() * stage.stride, ViewOf(stage.z), ViewOf(stage.y));
+      }
+    }
+    return stages_[network_.count - 1].y;
+  }
+
+  // Takes the outputs' gradient from output_gradient(), and adds to the sums.
+  void Backward(Range rows, bool is_first) {
+    for (int i = network_.count - 1; i >= 0; --i) {
+      const NetworkLayer& layer = network_.layers[i];
+      const Stage& stage = stages_[i];
+      Real* const dz = gradients_[i % 2];
+      const View z = ViewOf(stage.z), g = ViewOf(dz);
+      if (IsPlain(layer.after)) {
+        if (layer.after.activation.kind != Activation::kIdentity) {
+          ActivateRunBackward<Real>(layer.after.activation, rows.size() * stage.stride, z, g, g);
+        }
+        if (layer.after.shift) AddRows(dz, rows.size(), stage.stride, stage.sums + kShiftSum * stage.stride);
+      } else {
+        NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows), {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
+      }
+      const Rows<Real> x = InputOf(i, rows);
+      MultiplyInCache<Real>(layer.inputs, layer.outputs, rows.size(), {x.data, 1, x.row_stride, kTileRows},
+                            {dz, stage.stride, 1}, is_first ? nullptr : stage.dw, stage.stride, stage.dw, stage.stride);
+      if (i == 0) break;
+      MultiplyInCache<Real>(rows.size(), layer.inputs, layer.outputs, RowsAt(dz, stage.stride), stage.w_transposed,
+                            nullptr, 0, gradients_[(i - 1) % 2], stages_[i - 1].stride);
+    }
+  }
+
+  int64_t output_stride() const { return stages_[network_.count - 1].stride; }
+  Real* output_gradient() const { return gradients_[(network_.count - 1) % 2]; }
+
+  // Copies layer i's summed weight gradient, or one of its column sums, without the padding.
+  void StoreWeightGradient(int i, Real* to) const {
+    const NetworkLayer& layer = network_.layers[i];
+    for (int64_t row = 0; row < layer.inputs; ++row) {
+      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].stride), ViewOf(to + row * layer.outputs), layer.outputs);
+    }
+  }
+  void StoreColumnSum(int i, int which, Real* to) const {
+    Convert<Real>(ViewOf(stages_[i].sums + which * stages_[i].stride), ViewOf(to), network_.layers[i].outputs);
+  }
+
+ private:
+  // Rows are padded to whole vectors. What the padding holds never reaches a real column.
+  struct Stage {
+    int64_t stride;
+    PanelsOfB<Real> w, w_transposed;
+    Real *packed, *packed_transposed, *bias, *z, *y, *dw, *sums;
+  };
+
+  // Places every buffer behind `memory`, and returns their size.
+  int64_t Arrange(Real* memory, int64_t tile, bool training) {
+    int64_t used = 0, widest = 0;
+    const auto take = [&](int64_t size) {
+      Real* const place = memory ? memory + used : nullptr;
+      used += RoundUp(size, kCacheLine / sizeof(Real));
+      return place;
+    };
+    for (int i = 0; i < network_.count; ++i) {
+      const NetworkLayer& layer = network_.layers[i];
+      Stage& stage = stages_[i];
+      // A stride of many lines would put a column in few cache sets.
+      stage.stride = layer.outputs > 64 ? StripStride<Real>(layer.outputs) : RoundUp(layer.outputs, kLanes<Real>);
+      widest = Max(widest, stage.stride);
+      stage.packed = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
+      stage.bias = take(stage.stride);
+      // The backward pass of a ReLU can read its result in place of its input.
+      const bool keeps_z = training && !(IsPlain(layer.after) && layer.after.activation.kind <= Activation::kRelu);
+      stage.y = take(tile * stage.stride);
+      stage.z = keeps_z ? take(tile * stage.stride) : stage.y;
+      if (!training) continue;
+      stage.packed_transposed = take(i > 0 ? layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>) : 0);
+      stage.dw = take(layer.inputs * stage.stride);
+      stage.sums = take(kColumnSums * stage.stride);
+    }
+    for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
+    return used;
+  }
+
+  Rows<Real> InputOf(int i, Range rows) const {
+    if (i > 0) return RowsAt<Real>(stages_[i - 1].y, stages_[i - 1].stride);
+    const int64_t width = network_.layers[0].inputs;
+    return RowsAt<Real>(network_.x[group_].template as<Real>() + rows.begin * width, width);
+  }
+
+  Patch PatchOf(int i, Range rows) const { return {group_, 0, rows, {0, network_.layers[i].outputs}}; }
+
+  static void AddRows(const Real* rows, int64_t count, int64_t stride, Real* sums) {
+    for (int64_t j = 0; j < stride; j += kLanes<Real>) {
+      Vec<Real> sum{};
+      for (int64_t row = 0; row < count; ++row) sum += Load(rows + row * stride + j);
+      Store(sums + j, Load(sums + j) + sum);
+    }
+  }
+
+  const Network& network_;
+  int64_t group_;
+  Stage stages_[kMaxLayers] = {};
+  Real* gradients_[2] = {};
+};
+
+template <class Real>
+double CostOfForward(const Network& network) {
+  double per_row = 0;
+  for (int i = 0; i < network.count; ++i) {
+    per_row += (network.layers[i].inputs + 20) * CeilDiv(network.layers[i].outputs, kLanes<Real>);
+  }
+  return per_row * network.rows * network.groups;
+}
+
+// Calls visit(result, offset, layer, which) for each gradient, with its offset in a part's scratch.
+// `which` is a ColumnSum, or kColumnSums for the weights.
+template <class Visit>
+void ForEachGradient(const NetworkGradientArgs& args, const Visit& visit) {
+  int64_t offset = 1;  // after the loss
+  for (int i = 0; i < args.network.count; ++i) {
+    for (int which = 0; which <= kColumnSums; ++which) {
+      const Buffer& result = which < kColumnSums ? args.gradients[i].columns[which] : args.gradients[i].w;
+      if (result) visit(result, offset, i, which);
+      offset += result.size;
+    }
+  }
+}
+
+template <class Real>
+void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
+  const Network& network = args.network;
+  const Range batch = Part(network.rows, args.parts, part);
+  const int64_t width = network.layers[network.count - 1].outputs;
+  const View partials = args.scratch[group] + part * (args.scratch.size / args.parts);
+  if (batch.size() == 0) {
+    __builtin_memset(partials.data, 0, args.scratch.size / args.parts * sizeof(Real));
+    return;
+  }
+  Pass<Real> pass(network, group, batch.size(), /*training=*/true);
+  Real value = 0;
+  for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
+    const Range rows{first, Min(batch.end, first + kBatchTile)};
+    const Real* outputs = pass.Forward(rows);
+    Real of_tile = 0;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t offset = (row - first) * pass.output_stride();
+      of_tile += LossOfRow(args.loss, group, row, width, ViewOf(outputs + offset), pass.output_gradient() + offset);
+    }
+    value += of_tile;
+    pass.Backward(rows, first == batch.begin);
+  }
+  const auto place = [&](const Buffer& result, int64_t offset) {
+    return (partials ? partials + offset : result[group]).template as<Real>();
+  };
+  *place(args.value, 0) = value;
+  ForEachGradient(args, [&](const Buffer& result, int64_t offset, int layer, int which) {
+    if (which == kColumnSums) return pass.StoreWeightGradient(layer, place(result, offset));
+    pass.StoreColumnSum(layer, which, place(result, offset));
+  });
+}
+
+template <class Real>
+void SumParts(const NetworkGradientArgs& args, const Threads& threads) {
+  const int64_t size = args.scratch.size / args.parts;
+  ForEachSpan<Real>(threads, args.network.groups, size, 4 * args.parts, [&](int64_t group, Range span) {
+    const Real* partials = args.scratch[group].as<Real>();
+    const auto sum_into = [&](const Buffer& result, int64_t offset, auto...) {
+      const Range mine{Max(span.begin, offset), Min(span.end, offset + result.size)};
+      Real* const to = result[group].as<Real>();
+      ForVectors<Real>(mine, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+        Store(to + (i - offset), SumOfParts(partials + i, args.parts, size, count), count);
+      });
+    };
+    sum_into(args.value, 0);
+    ForEachGradient(args, sum_into);
+  });
+}
+
+}  // namespace
+
+void Run(const NetworkArgs& args, const Threads& threads) {
+  const Network& network = args.network;
+  WithReal(network.real, [&](auto zero) {
+    using Real = decltype(zero);
+    const double cost = CostOfForward<Real>(network);
+    // Nothing is summed across rows here, so the parts may follow the threads.
+    const int helpers = threads.For(cost);
+    const int64_t parts = helpers == 1 ? 1 : Min<int64_t>(Max<int64_t>(helpers, network.rows / (4 * kBatchTile)), 4 * helpers);
+    const int64_t width = network.layers[network.count - 1].outputs;
+    ParallelFor(threads, network.groups * parts, cost, [&](int64_t item) {
+      const Range batch = Part(network.rows, parts, item % parts);
+      if (batch.size() == 0) return;
+      Pass<Real> pass(network, item / parts, batch.size(), /*training=*/false);
+      for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
+        const Range rows{first, Min(batch.end, first + kBatchTile)};
+        const Real* outputs = pass.Forward(rows);
+        for (int64_t row = rows.begin; row < rows.end; ++row, outputs += pass.output_stride()) {
+          Convert<Real>(ViewOf(outputs), args.y[item / parts] + row * width, width);
+        }
+      }
+    });
+  });
+}
+
+void Run(const NetworkGradientArgs& args, const Threads& threads) {
+  WithReal(args.network.real, [&](auto zero) {
+    using Real = decltype(zero);
+    ParallelFor(threads, args.network.groups * args.parts, 3 * CostOfForward<Real>(args.network),
+                [&](int64_t item) { RunPart<Real>(args, item / args.parts, item % args.parts); });
+    if (args.scratch) SumParts<Real>(args, threads);
+  });
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,0 +1,59 @@
+#include "ops/network/op.h"
+
+#include "common/call.h"
+
+namespace jaxdense {
+namespace {
+
+Network ParseNetwork(Call& call) {
+  Network network{};
+  const Shape x = call.ShapeOf("x");
+  network.groups = call.groups();
+  network.rows = x.rows;
+  network.x = call.Input("x", x.rows * x.columns, kWideFloating);
+  network.real = network.x.dtype;
+  network.count = call.CountOf("w", kMaxLayers);
+  int64_t inputs = x.columns;
+  for (int i = 0; i < network.count; ++i) {
+    const std::string name = Numbered("w", i), suffix = std::to_string(i);
+    const int64_t outputs = call.ShapeOf(name).columns;
+    network.layers[i] = {inputs, outputs, call.Input(name, inputs * outputs, network.real),
+                         NormalizeOptions::Parse(call, outputs, network.real, suffix.c_str())};
+    inputs = outputs;
+  }
+  return network;
+}
+
+}  // namespace
+
+NetworkArgs NetworkArgs::Parse(Call& call) {
+  const Network network = ParseNetwork(call);
+  const int64_t outputs = network.layers[network.count - 1].outputs;
+  return {network, call.Output("y", network.rows * outputs, network.real)};
+}
+
+NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
+  NetworkGradientArgs args{};
+  const Network& network = args.network = ParseNetwork(call);
+  const int64_t outputs = network.layers[network.count - 1].outputs;
+  args.loss = LossOptions::Parse(call, network.rows, outputs, network.real);
+  args.value = call.Output("value", 1, network.real);
+  int64_t total = 1;
+  for (int i = 0; i < network.count; ++i) {
+    const NetworkLayer& layer = network.layers[i];
+    const auto gradient_of = [&](const Buffer& operand, const char* name) {
+      total += operand.size;
+      return operand ? call.Output(Numbered(name, i), operand.size, network.real) : Buffer{};
+    };
+    LayerGradients& gradients = args.gradients[i];
+    gradients.w = gradient_of(layer.w, "dw");
+    gradients.columns[kScaleSum] = gradient_of(layer.after.scale, "dscale");
+    gradients.columns[kBiasSum] = gradient_of(layer.after.bias, "dbias");
+    gradients.columns[kShiftSum] = gradient_of(layer.after.shift, "dshift");
+  }
+  args.parts = 1;
+  if (call.Has("scratch")) args.scratch = call.Scratch(total, network.real, &args.parts);
+  return args;
+}
+
+}  // namespace jaxdense
