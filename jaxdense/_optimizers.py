@@ -1,16 +1,19 @@
 """The optimisers' settings. The formulas are in ``ops/_update.py`` and ``ffi/math/optimizer.h``."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ._arguments import as_scalar, static_flag, static_number
 from ._layer import check_option_names
+from .ops._update import SETTINGS
 
 Schedule = Callable[[Array], Any]
 
@@ -47,7 +50,7 @@ class Optimizer:
     clip_value: Any = None
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -63,25 +66,17 @@ class Optimizer:
         return (*schedule, "nesterov") if hasattr(self, "nesterov") else schedule
 
     def _flatten(self) -> tuple[list[Any], Any]:
-        values = vars(self)
-        static = values["_static"]
-        leaves = [values[name] for name in self.__dataclass_fields__ if name not in static]
-        return leaves, tuple((name, values[name]) for name in static)
+        static = {name: getattr(self, name) for name in self._static}  # type: ignore[attr-defined]
+        names = tuple(name for name in self.__dataclass_fields__ if name not in static)
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return leaves, (names, tuple(static.items()))
 
     @classmethod
-    def _leaf_names(cls, static: Any) -> list[str]:
-        return [name for name in cls.__dataclass_fields__ if name not in dict(static)]
-
-    def _flatten_with_keys(self) -> tuple[list[Any], Any]:
-        leaves, static = self._flatten()
-        keys = map(jax.tree_util.GetAttrKey, self._leaf_names(static))
-        return list(zip(keys, leaves, strict=True)), static
-
-    @classmethod
-    def _unflatten(cls, static: Any, leaves: Any) -> Self:
+    def _unflatten(cls, form: Any, leaves: Any) -> Self:
+        names, static = form
         optimizer = object.__new__(cls)
-        vars(optimizer).update(zip(cls._leaf_names(static), leaves, strict=True))
-        vars(optimizer).update(static, _static=tuple(dict(static)))
+        vars(optimizer).update(zip(names, leaves, strict=True), **dict(static))
+        vars(optimizer)["_static"] = tuple(dict(static))
         return optimizer
 
     def replace(self, **changes: Any) -> Self:
@@ -142,24 +137,68 @@ class Adam(Optimizer):
     eps: Any = 1e-8
 
 
-def moment_count(optimizer: Optimizer) -> int:
-    """How many arrays the optimiser keeps for each parameter."""
-    return 2 if isinstance(optimizer, Adam) else int(getattr(optimizer, "momentum", None) is not None)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """An optimiser as a state holds it: one leaf, since each leaf costs every step a microsecond."""
+
+    settings: Array  # [..., len(SETTINGS)]
+    form: Any = dataclasses.field(metadata={"static": True})  # the optimiser's tree structure
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Rule":
+        given = {_slot(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(optimizer)}
+        values = [given.get(i, np.inf if name == "clip_value" else 0.0) for i, name in enumerate(SETTINGS)]
+        numpy: Any = jnp if any(isinstance(value, Array) for value in values) else np
+        settings = jnp.array(numpy.stack(numpy.broadcast_arrays(*values), -1))
+        return cls(settings, jax.tree.structure(optimizer))
+
+    def _with_leaves(self, leaf_at: Callable[[int], Any]) -> Any:
+        blank = self.form.unflatten([0] * self.form.num_leaves)
+        return jax.tree_util.tree_map_with_path(lambda path, _: leaf_at(_slot(path)), blank)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        is_array = isinstance(self.settings, np.ndarray | Array)
+        return self._with_leaves(lambda slot: self.settings[..., slot] if is_array else self.settings)
+
+    @functools.cached_property
+    def _options(self) -> Any:
+        return self._with_leaves(lambda slot: 0)
+
+    @property
+    def moment_count(self) -> int:
+        """How many arrays the optimiser keeps for each parameter."""
+        return 2 if isinstance(self._options, Adam) else int(self._options.momentum is not None)
+
+    @property
+    def nesterov(self) -> bool:
+        return getattr(self._options, "nesterov", False)
+
+    def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
+        rate = self._options.learning_rate
+        return as_scalar("the schedule's rate", rate(step - skipped)) if callable(rate) else None
 
 
-def rate_at(optimizer: Optimizer, applied_steps: Callable[[], Array]) -> Any:
-    rate = optimizer.learning_rate
-    return as_scalar("the schedule's rate", rate(applied_steps())) if callable(rate) else rate
+def _slot(path: Any) -> int:
+    return SETTINGS.index("b1" if path[0].name == "momentum" else path[0].name)
 
 
-def step_settings(optimizer: Optimizer) -> dict[str, Any]:
-    """The operands of a step that the gradient's norm does not depend on, but for the rate."""
-    if isinstance(optimizer, Adam):
-        own = {"b1": optimizer.b1, "b2": optimizer.b2, "eps": optimizer.eps}
-    else:
-        own = {"b1": getattr(optimizer, "momentum", None)}
-    return own | {"weight_decay": optimizer.weight_decay}
+def as_rules(name: str, optimizers: Any) -> Any:
+    """A prefix tree of optimisers, with a rule for each."""
+
+    def as_rule(node: Any) -> Rule:
+        if not isinstance(node, Optimizer):
+            raise TypeError(
+                f"{name} holds a {type(node).__name__}, expected jd.SGD, jd.Adam or None. "
+                "An Optax optimiser runs through Optax itself, with jd.trainable_mask."
+            )
+        return Rule.of(node)
+
+    return jax.tree.map(
+        as_rule, optimizers, is_leaf=lambda node: isinstance(node, Optimizer) or hasattr(node, "init")
+    )
 
 
-def gradient_settings(optimizer: Optimizer) -> dict[str, Any]:
-    return {"l1": optimizer.l1, "l2": optimizer.l2, "clip_value": optimizer.clip_value}
+def as_optimizers(rules: Any) -> Any:
+    return jax.tree.map(lambda r: r.optimizer, rules, is_leaf=lambda node: isinstance(node, Rule))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ._layer import Role, is_layer
-from ._optimizers import Optimizer
+from ._optimizers import Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Parameter:
     value: Any
     role: Role
     is_bare: bool  # not part of a block or an RNN
-    optimizer: Optimizer | None  # None if the leaf is frozen
+    rule: Rule | None  # None if the leaf is frozen
 
     @property
     def name(self) -> str:
@@ -24,7 +24,7 @@ class Parameter:
 
     @property
     def is_trained(self) -> bool:
-        return self.optimizer is not None and self.role is not Role.STATISTIC
+        return self.rule is not None and self.role is not Role.STATISTIC
 
 
 def _bare_role(leaf: Any) -> Role:
@@ -48,15 +48,10 @@ def _children(node: Any) -> tuple[list[Any], Any]:
     return children, len(node) if isinstance(node, list | tuple) else structure
 
 
-def _spread(name: str, prefix: Any, params: Any) -> list[Optimizer | None]:
-    """One optimiser for each leaf of `params`, from a prefix tree of them."""
-    if prefix is None or isinstance(prefix, Optimizer):
+def _spread(name: str, prefix: Any, params: Any) -> list[Rule | None]:
+    """One rule for each leaf of `params`, from a prefix tree of them."""
+    if prefix is None or isinstance(prefix, Rule):
         return [prefix] * len(jax.tree.leaves(params))
-    if jax.tree_util.all_leaves([prefix]) or hasattr(prefix, "init"):
-        raise TypeError(
-            f"{name} holds a {type(prefix).__name__}, expected jd.SGD, jd.Adam or None. "
-            "An Optax optimiser runs through Optax itself, with jd.trainable_mask."
-        )
     (own, own_form), (parts, form) = _children(prefix), _children(params)
     if own_form != form:
         came, expected = (f"{f} entries" if isinstance(f, int) else f for f in (own_form, form))
@@ -64,13 +59,13 @@ def _spread(name: str, prefix: Any, params: Any) -> list[Optimizer | None]:
     return [each for pair in zip(own, parts, strict=True) for each in _spread(name, *pair)]
 
 
-def parameters_of(params: Any, optimizer: Any, norm_optimizer: Any) -> list[Parameter]:
+def parameters_of(params: Any, rules: Any, norm_rules: Any) -> list[Parameter]:
     """The leaves in their order."""
     columns = zip(
         jax.tree_util.tree_leaves_with_path(params),
         _roles(params),
-        _spread("optimizer", optimizer, params),
-        _spread("norm_optimizer", norm_optimizer, params),
+        _spread("optimizer", rules, params),
+        _spread("norm_optimizer", norm_rules, params),
         strict=True,
     )
     return [

@@ -10,10 +10,14 @@ from jax import Array
 
 from ._arguments import arithmetic_type, as_array, as_key, one_of
 from ._layer import check_option_names, layers_in, size_of
-from ._optimizers import as_setting, moment_count
+from ._optimizers import as_optimizers, as_rules, as_setting
 from ._parameters import Parameter, parameters_of
 
 _FIRST_DYNAMIC_SCALE = 2.0**15
+# Steps since the dynamic loss scale last changed; the best monitored value, and the epochs since.
+GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT = range(3)
+
+_RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,20 +34,34 @@ class TrainState:
     """
 
     params: Any
-    optimizer: Any
-    norm_optimizer: Any
     clip_norm: Array | None
-    key: Array | None
     step: Array
     skipped: Array
     loss_scale: Array
     lr_scale: Array
 
+    _rules: Any
+    _norm_rules: Any
     _moments: tuple[Array | None, ...]  # for each leaf of params, [count, *shape]
-    _good_steps: Array  # since the dynamic loss scale last changed
-    _plateau_best: Array
-    _plateau_count: Array
+    _progress: Array  # at GOOD_STEPS, PLATEAU_BEST and PLATEAU_COUNT
+    # A typed key costs every jitted call as much as eight arrays do.
+    _key_data: Array | None
+    _key_impl: Any = dataclasses.field(metadata={"static": True})  # None for a raw key
     _scaling: str = dataclasses.field(metadata={"static": True})  # "default", "fixed", "dynamic"
+
+    @property
+    def optimizer(self) -> Any:
+        return as_optimizers(self._rules)
+
+    @property
+    def norm_optimizer(self) -> Any:
+        return as_optimizers(self._norm_rules)
+
+    @property
+    def key(self) -> Array | None:
+        if self._key_impl is None or not isinstance(self._key_data, np.ndarray | Array):
+            return self._key_data
+        return jax.random.wrap_key_data(self._key_data, impl=self._key_impl)
 
     def replace(self, **changes: Any) -> "TrainState":
         """A checked copy with other attributes.
@@ -51,15 +69,17 @@ class TrainState:
         New ``params`` may differ in ``dtype``, ``dropout`` or ``activation``, but not in their
         leaves' shapes. The moments and the step are kept, and a default loss scale follows the type.
         """
-        public = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
-        check_option_names("TrainState.replace", changes, public)
-        fields = dict(changes)
+        plain = ("params", "clip_norm", "step", "skipped", "loss_scale", "lr_scale")
+        check_option_names("TrainState.replace", changes, (*plain, *_RULE_FIELDS, "key"))
+        fields = {name: value for name, value in changes.items() if name in plain}
+        if "key" in changes:
+            fields |= _key_fields(changes["key"])
         for name in changes.keys() & {"step", "skipped", "lr_scale"}:
             old = getattr(self, name)
             value = as_setting(name, changes[name]) if name == "lr_scale" else changes[name]
             fields[name] = jnp.broadcast_to(jnp.array(value, old.dtype), old.shape)
-        for name in changes.keys() & {"optimizer", "norm_optimizer"}:
-            fields[name] = _own_copy(changes[name])
+        for name in changes.keys() & _RULE_FIELDS:
+            fields[_RULE_FIELDS[name]] = as_rules(name, changes[name])
         if changes.get("clip_norm") is not None:
             fields["clip_norm"] = jnp.array(as_setting("clip_norm", changes["clip_norm"]))
         state = dataclasses.replace(self, **fields)
@@ -107,7 +127,7 @@ def as_state(state: Any) -> TrainState:
 
 
 def parameters(state: TrainState) -> list[Parameter]:
-    return parameters_of(state.params, state.optimizer, state.norm_optimizer)
+    return parameters_of(state.params, state._rules, state._norm_rules)
 
 
 def _computes_in_float16(params: Any) -> bool:
@@ -132,11 +152,15 @@ def _scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
         scaling, value = one_of("loss_scale", loss_scale, ("dynamic",)), _FIRST_DYNAMIC_SCALE
     else:
         scaling, value = "fixed", as_setting("loss_scale", loss_scale)
-    return {
-        "_scaling": scaling,
-        "loss_scale": jnp.array(value, jnp.float32),
-        "_good_steps": jnp.zeros((), jnp.int32),
-    }
+    return {"_scaling": scaling, "loss_scale": jnp.array(value, jnp.float32)}
+
+
+def _key_fields(key: Any) -> dict[str, Any]:
+    if key is None:
+        return {"_key_data": None, "_key_impl": None}
+    is_typed = jax.dtypes.issubdtype(as_key("key", key).dtype, jax.dtypes.prng_key)
+    impl = jax.random.key_impl(key) if is_typed else None
+    return {"_key_data": jnp.array(jax.random.key_data(key)), "_key_impl": impl}
 
 
 def _own_copy(tree: Any) -> Any:
@@ -175,22 +199,22 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
         if jnp.shape(parameter.value) != leaf.shape:
             came = jnp.shape(parameter.value)
             raise ValueError(f"{parameter.name} has shape {came}, expected {leaf.shape}.")
-        if parameter.optimizer is None or not parameter.is_trained:
+        if parameter.rule is None or not parameter.is_trained:
             continue
         _check_trainable(parameter)
         count = 0 if moments is None else moments.shape[state.step.ndim]
-        if moment_count(parameter.optimizer) != count:
+        if parameter.rule.moment_count != count:
             raise ValueError(
-                f"{parameter.name} has {count} moments, but {parameter.optimizer} keeps "
-                f"{moment_count(parameter.optimizer)}. Call jd.init_state to start new ones."
+                f"{parameter.name} has {count} moments, but {parameter.rule.optimizer} keeps "
+                f"{parameter.rule.moment_count}. Call jd.init_state to start new ones."
             )
 
 
 def _zero_moments(parameter: Parameter) -> Array | None:
-    if parameter.optimizer is None or not parameter.is_trained:
+    if parameter.rule is None or not parameter.is_trained:
         return None
     _check_trainable(parameter)
-    count = moment_count(parameter.optimizer)
+    count = parameter.rule.moment_count
     # Stacking, unlike a new array, keeps the parameter's sharding.
     return jnp.stack([jnp.zeros_like(parameter.value)] * count) if count else None
 
@@ -221,21 +245,20 @@ def init_state(
         raise TypeError("params is a TrainState, expected a model. Pass state.params.")
     if not jax.tree.leaves(params):
         raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
-    parameters_of(params, optimizer, norm_optimizer)  # refuses a bad optimiser before any copy
+    rules, norm_rules = as_rules("optimizer", optimizer), as_rules("norm_optimizer", norm_optimizer)
     if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
         key = jax.random.key(0)
-    params, optimizer, norm_optimizer = _own_copy((params, optimizer, norm_optimizer))
+    params = _own_copy(params)
     return TrainState(
         params=params,
-        optimizer=optimizer,
-        norm_optimizer=norm_optimizer,
         clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
-        key=None if key is None else _own_copy(as_key("key", key)),
         step=jnp.zeros((), jnp.int32),
         skipped=jnp.zeros((), jnp.int32),
         lr_scale=jnp.ones((), jnp.float32),
-        _moments=tuple(map(_zero_moments, parameters_of(params, optimizer, norm_optimizer))),
-        _plateau_best=jnp.array(np.inf, jnp.float32),
-        _plateau_count=jnp.zeros((), jnp.int32),
+        _rules=rules,
+        _norm_rules=norm_rules,
+        _moments=tuple(map(_zero_moments, parameters_of(params, rules, norm_rules))),
+        _progress=jnp.array([0, np.inf, 0], jnp.float32),
+        **_key_fields(key),
         **_scale_fields(loss_scale, params),
     )

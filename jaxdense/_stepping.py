@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._layer import Role
-from ._optimizers import Optimizer, gradient_settings, rate_at, step_settings
+from ._optimizers import Rule
 from ._parameters import Parameter
-from ._state import TrainState, is_dynamic
+from ._state import GOOD_STEPS, TrainState, is_dynamic
 from .ops._finite import all_finite
 from .ops._network import numbered
 from .ops._product import Factors
@@ -30,7 +30,7 @@ Gradients = dict[int, Array | Factors]
 class _Batch:
     """Parameters that take their step in one call."""
 
-    optimizer: Optimizer
+    rule: Rule
     positions: list[int]
     decayed: int
 
@@ -38,12 +38,12 @@ class _Batch:
 def _batches(leaves: Sequence[Parameter], positions: Sequence[int]) -> Iterator[_Batch]:
     alike: dict[Any, list[int]] = {}
     for position in positions:
-        alike.setdefault((leaves[position].optimizer, leaves[position].value.dtype), []).append(position)
-    for (optimizer, _), members in alike.items():
+        alike.setdefault((leaves[position].rule, leaves[position].value.dtype), []).append(position)
+    for (rule, _), members in alike.items():
         for first in range(0, len(members), MAX_PARAMETERS):
             chosen = members[first : first + MAX_PARAMETERS]
             decayed = sum(1 << i for i, p in enumerate(chosen) if leaves[p].role is Role.WEIGHT)
-            yield _Batch(optimizer, chosen, decayed)
+            yield _Batch(rule, chosen, decayed)
 
 
 def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array]:
@@ -52,7 +52,7 @@ def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array
         position: jnp.asarray(new, leaf.value.dtype)
         for position, (leaf, new) in enumerate(zip(leaves, jax.tree.leaves(params), strict=True))
         if (leaf.role is Role.STATISTIC or leaf.is_bare)
-        and leaf.optimizer is not None
+        and leaf.rule is not None
         and new is not leaf.value
     }
 
@@ -65,7 +65,7 @@ def _clip_scale(
     squares = (
         GradientNorm(batch.decayed)(
             **numbered([{"gradient": gradients[p], "w": leaves[p].value} for p in batch.positions]),
-            **gradient_settings(batch.optimizer),
+            settings=batch.rule.settings,
             loss_scale=loss_scale,
         )["squares"]
         for batch in _batches(leaves, list(gradients))
@@ -77,11 +77,12 @@ def _counted(state: TrainState, finite: Array) -> dict[str, Array]:
     counters = {"step": state.step + 1, "skipped": state.skipped + ~finite}
     if not is_dynamic(state):
         return counters
-    doubles = state._good_steps + 1 >= _GOOD_STEPS_TO_DOUBLE
+    good_steps = state._progress[GOOD_STEPS] + 1
+    doubles = good_steps >= _GOOD_STEPS_TO_DOUBLE
     scale = state.loss_scale * jnp.where(finite, jnp.where(doubles, 2, 1), 0.5)
     return counters | {
         "loss_scale": jnp.clip(scale, 1, _LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
-        "_good_steps": jnp.where(finite & ~doubles, state._good_steps + 1, 0),
+        "_progress": state._progress.at[GOOD_STEPS].set(jnp.where(finite & ~doubles, good_steps, 0)),
     }
 
 
@@ -114,24 +115,22 @@ def take_step(
         "finite": finite,
     }
     settings = {
-        optimizer: shared
-        | gradient_settings(optimizer)
-        | step_settings(optimizer)
-        | {"learning_rate": rate_at(optimizer, lambda: state.step - state.skipped)}
-        for optimizer in dict.fromkeys(leaves[p].optimizer for p in itertools.chain(products, stored))
-        if optimizer is not None
+        rule: shared
+        | {"settings": rule.settings, "learning_rate": rule.scheduled_rate(state.step, state.skipped)}
+        for rule in dict.fromkeys(leaves[p].rule for p in itertools.chain(products, stored))
+        if rule is not None
     }
 
     for p, factors in products.items():
-        optimizer = leaves[p].optimizer
-        assert optimizer is not None
-        fused = ProductUpdate(getattr(optimizer, "nesterov", False), factors.exact)
-        new = fused(a=factors.a, b=factors.b, w=values[p], moments=moments[p], **settings[optimizer])
+        rule = leaves[p].rule
+        assert rule is not None
+        fused = ProductUpdate(rule.moment_count, rule.nesterov, factors.exact)
+        new = fused(a=factors.a, b=factors.b, w=values[p], moments=moments[p], **settings[rule])
         values[p], moments[p] = new["new_w"], new.get("new_moments")
     for batch in _batches(leaves, list(stored)):
         members = [{"gradient": stored[p], "w": values[p], "moments": moments[p]} for p in batch.positions]
-        op = Update(getattr(batch.optimizer, "nesterov", False), batch.decayed)
-        new = op(**numbered(members), **settings[batch.optimizer])
+        op = Update(batch.rule.moment_count, batch.rule.nesterov, batch.decayed)
+        new = op(**numbered(members), **settings[batch.rule])
         for i, p in enumerate(batch.positions):
             values[p], moments[p] = new[f"new_w{i}"], new.get(f"new_moments{i}")
 

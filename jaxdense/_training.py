@@ -123,7 +123,8 @@ def _mean_loss(loss: Any, outputs: Any, targets: Any, weights: Any, axes: tuple[
 
 
 def _step_key(state: TrainState) -> Array | None:
-    return None if state.key is None else jax.random.fold_in(state.key, state.step)
+    key = state.key
+    return None if key is None else jax.random.fold_in(key, state.step)
 
 
 def _network_step(

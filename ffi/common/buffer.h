@@ -98,12 +98,16 @@ struct Buffer {
   }
 };
 
-// A group's float32 or float64 scalar, or `otherwise` if the operand is absent.
+// The first element of a float32 or float64 view.
+template <class Real>
+JAXDENSE_INLINE Real ScalarAt(View view) {
+  return view.dtype == DType::kF64 ? Real(*view.as<double>()) : Real(*view.as<float>());
+}
+
+// A group's scalar, or `otherwise` if the operand is absent.
 template <class Real>
 JAXDENSE_INLINE Real ScalarOr(const Buffer& buffer, int64_t group, Real otherwise) {
-  if (!buffer) return otherwise;
-  const View view = buffer[group];
-  return view.dtype == DType::kF64 ? Real(*view.as<double>()) : Real(*view.as<float>());
+  return buffer ? ScalarAt<Real>(buffer[group]) : otherwise;
 }
 
 }  // namespace jaxdense

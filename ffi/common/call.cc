@@ -14,9 +14,17 @@ constexpr int64_t kMaxGroups = INT32_MAX;
   Refuse("'" + std::string(name) + "' " + problem);
 }
 
+// The last eight characters, which tell most names apart in one comparison.
+uint64_t Digest(std::string_view name) {
+  uint64_t digest = 0;
+  for (const char letter : name) digest = digest << 8 | static_cast<uint8_t>(letter);
+  return digest;
+}
+
 const void* FindAttribute(const XLA_FFI_Attrs* all, std::string_view name, XLA_FFI_AttrType type) {
   for (int64_t i = 0; i < all->size; ++i) {
-    if (std::string_view(all->names[i]->ptr, all->names[i]->len) != name) continue;
+    const std::string_view other(all->names[i]->ptr, all->names[i]->len);
+    if (other.size() != name.size() || other.back() != name.back() || other != name) continue;
     if (all->types[i] != type) RefuseNamed(name, "is an attribute of the wrong type");
     return all->attrs[i];
   }
@@ -42,6 +50,7 @@ Call::Call(std::vector<Argument> arguments, const XLA_FFI_Attrs* attributes)
   std::string_view names = Text("names");
   for (Argument& argument : arguments_) {
     argument.name = names.substr(0, names.find(' '));
+    argument.digest = Digest(argument.name);
     if (argument.name.empty()) RefuseNamed("names", "lists fewer buffers than the call has");
     names.remove_prefix(Min(names.size(), argument.name.size() + 1));
     if (argument.rank < group_axes_) RefuseNamed(argument.name, "lacks the group axes");
@@ -56,8 +65,9 @@ Call::Call(std::vector<Argument> arguments, const XLA_FFI_Attrs* attributes)
 }
 
 const Call::Argument* Call::Find(std::string_view name) const {
+  const uint64_t digest = Digest(name);
   for (const Argument& argument : arguments_) {
-    if (argument.name == name) return &argument;
+    if (argument.digest == digest && argument.name == name) return &argument;
   }
   return nullptr;
 }

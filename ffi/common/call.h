@@ -51,7 +51,8 @@ class Call {
     const int64_t* dims;
     int64_t rank;
     bool is_result;
-    std::string_view name;
+    std::string_view name = {};
+    uint64_t digest = 0;
   };
 
   // The attributes "names" (operands, then results) and "group_axes" say how to read `arguments`.

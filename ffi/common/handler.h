@@ -43,7 +43,7 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
     for (int64_t i = 0; i < count; ++i) {
       const auto& buffer = *static_cast<XLA_FFI_Buffer*>(buffers[i]);
       arguments.push_back(
-          {buffer.data, FromXla(buffer.dtype), buffer.dims, buffer.rank, is_result, {}});
+          {buffer.data, FromXla(buffer.dtype), buffer.dims, buffer.rank, is_result});
     }
   };
   append(frame.args.args, frame.args.size, false);

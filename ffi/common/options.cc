@@ -24,23 +24,16 @@ DropoutOptions DropoutOptions::Parse(Call& call, const char* suffix) {
 
 OptimizerOptions OptimizerOptions::ParseGradientTerms(Call& call) {
   OptimizerOptions options{};
-  options.l1 = call.Input("l1", 1, kWideFloating);
-  options.l2 = call.Input("l2", 1, kWideFloating);
-  options.clip_value = call.OptionalInput("clip_value", 1, kWideFloating);
+  options.settings = call.Input("settings", kSettings, kWideFloating);
   options.loss_scale = call.OptionalInput("loss_scale", 1, kWideFloating);
   return options;
 }
 
 OptimizerOptions OptimizerOptions::Parse(Call& call) {
   OptimizerOptions options = ParseGradientTerms(call);
-  options.learning_rate = call.Input("learning_rate", 1, kWideFloating);
+  options.learning_rate = call.OptionalInput("learning_rate", 1, kWideFloating);
   options.lr_scale = call.Input("lr_scale", 1, kWideFloating);
-  options.weight_decay = call.Input("weight_decay", 1, kWideFloating);
-  options.b1 = call.OptionalInput("b1", 1, kWideFloating);
-  if (options.b1 && call.Has("b2")) {
-    options.b2 = call.Input("b2", 1, kWideFloating);
-    options.eps = call.Input("eps", 1, kWideFloating);
-  }
+  options.moments = call.Integer("moment_count", 0, 2);
   options.clip_scale = call.OptionalInput("clip_scale", 1, kWideFloating);
   options.step = call.Input("step", 1, DType::kS32);
   options.skipped = call.Input("skipped", 1, DType::kS32);

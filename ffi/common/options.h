@@ -34,18 +34,25 @@ struct DropoutOptions {
   static DropoutOptions Parse(Call& call, const char* suffix = "");
 };
 
-// The numeric settings are scalar operands, so that changing one compiles nothing.
+// The positions in the operand "settings". SGD's momentum is b1.
+enum Setting { kLearningRate, kL1, kL2, kWeightDecay, kClipValue, kB1, kB2, kEps, kSettings };
+
+// The numbers are operands, so that changing one compiles nothing.
 struct OptimizerOptions {
-  Buffer learning_rate, lr_scale;
-  Buffer b1, b2, eps;  // Adam has all three, SGD with momentum only b1, plain SGD none
-  Buffer l1, l2, weight_decay, clip_value;
+  Buffer settings;
+  Buffer learning_rate;  // a schedule's value, which takes the place of the setting
+  Buffer lr_scale;
   Buffer loss_scale;     // gradients are divided by it first
   Buffer clip_scale;     // and multiplied by this last
   Buffer step, skipped;  // their difference counts the steps applied so far
   Buffer finite;         // false leaves everything as it is
+  int moments;           // 2 for Adam, 1 for SGD with momentum, else 0
   bool nesterov;
 
-  JAXDENSE_INLINE int moments() const { return b2 ? 2 : b1 ? 1 : 0; }
+  template <class Real>
+  JAXDENSE_INLINE Real Get(Setting setting, int64_t group) const {
+    return ScalarAt<Real>(settings[group] + setting);
+  }
   // Only what shapes a gradient before the global clip.
   static OptimizerOptions ParseGradientTerms(Call& call);
   static OptimizerOptions Parse(Call& call);

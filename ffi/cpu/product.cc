@@ -1,5 +1,4 @@
 #include "cpu/product.h"
-#include <stdlib.h>
 
 namespace jaxdense::JAXDENSE_TARGET {
 namespace {
@@ -9,33 +8,37 @@ int64_t EvenBlock(int64_t total, int64_t limit, int64_t granule) {
   limit = Max(granule, limit / granule * granule);
   return RoundUp(CeilDiv(total, CeilDiv(total, limit)), granule);
 }
-int64_t Knob(const char* name, int64_t d) { const char* v = getenv(name); return v ? atoi(v) : d; }
 
 }  // namespace
 
 Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads) {
   const int64_t tile_columns = kTileVectors * kVectorBytes / element_bytes;
   const int64_t depth = CeilDiv(shape.k, shape.splits);
-  const int64_t budget = SecondLevelCacheBytes() / element_bytes * Knob("BUD", 50) / 100;
+  // Packed B takes half of the second-level cache, and the unfinished sums may take as much.
+  const int64_t budget = SecondLevelCacheBytes() / element_bytes / 2;
 
   Blocking blocking{};
+  // Packing repays itself over a few rows of tiles. With fewer, B streams from where it lies.
   blocking.b_in_place = shape.stream_b && shape.m <= 2 * kTileRows;
   if (blocking.b_in_place) {
-    blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : Knob("SD", 16));
+    // The hardware prefetches about 16 long rows at a time.
+    blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : 16);
     blocking.columns = EvenBlock(shape.n, 4096 / element_bytes, tile_columns);
   } else {
-    blocking.depth = EvenBlock(depth, Knob("KC", 512), 16);
-    blocking.columns = EvenBlock(shape.n, Min(Knob("NC", 1024), budget / blocking.depth), tile_columns);
+    // A tile's six rows of A then fill a third of the first-level cache, and so do its finished rows.
+    blocking.depth = EvenBlock(depth, 2048 / element_bytes, 16);
+    blocking.columns = EvenBlock(shape.n, Min(2048 / element_bytes, budget / blocking.depth), tile_columns);
   }
   const bool carried = blocking.depth < depth;
-  blocking.rows = EvenBlock(shape.m, carried ? budget * Knob("MC", 100) / 100 / blocking.columns : shape.m + kTileRows, kTileRows);
+  blocking.rows = EvenBlock(shape.m, carried ? budget / blocking.columns : shape.m + kTileRows, kTileRows);
 
-  const int64_t wanted = threads == 1 ? 1 : Knob("TPT", 4) * threads;
+  // Four tasks for each thread even out a thread that starts late.
+  const int64_t wanted = threads == 1 ? 1 : 4 * threads;
   for (;;) {
     const int64_t across = CeilDiv(shape.n, blocking.columns);
     const int64_t down = CeilDiv(shape.m, blocking.rows);
     if (shape.groups * shape.splits * across * down >= wanted) return blocking;
-    if (blocking.columns > tile_columns && blocking.columns * Knob("ASP", 2) >= blocking.rows) {
+    if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows) {
       blocking.columns = RoundUp(blocking.columns / 2, tile_columns);
     } else if (blocking.rows > kStripRows) {
       blocking.rows = RoundUp(blocking.rows / 2, kTileRows);

@@ -16,10 +16,10 @@ class GradientTerms {
  public:
   JAXDENSE_FORMULA GradientTerms(const OptimizerOptions& options, int64_t group, bool decayed)
       : unscale_(1 / ScalarOr<Real>(options.loss_scale, group, 1)),
-        l1_(decayed ? ScalarOr<Real>(options.l1, group, 0) : 0),
-        twice_l2_(decayed ? 2 * ScalarOr<Real>(options.l2, group, 0) : 0),
-        limit_(ScalarOr<Real>(options.clip_value, group, kInfinity<Real>)),
-        plain_(l1_ == 0 && twice_l2_ == 0 && !options.clip_value) {}
+        l1_(decayed ? options.Get<Real>(kL1, group) : 0),
+        twice_l2_(decayed ? 2 * options.Get<Real>(kL2, group) : 0),
+        limit_(options.Get<Real>(kClipValue, group)),
+        plain_(l1_ == 0 && twice_l2_ == 0 && limit_ == kInfinity<Real>) {}
 
   JAXDENSE_FORMULA bool only_unscales() const { return plain_; }
 
@@ -41,15 +41,15 @@ class OptimizerStep {
  public:
   JAXDENSE_FORMULA OptimizerStep(const OptimizerOptions& options, int64_t group, bool decayed)
       : terms_(options, group, decayed),
-        moments_(options.moments()),
+        moments_(options.moments),
         nesterov_(options.nesterov),
-        rate_(ScalarOr<Real>(options.learning_rate, group, 0) *
+        rate_(ScalarOr(options.learning_rate, group, options.Get<Real>(kLearningRate, group)) *
               ScalarOr<Real>(options.lr_scale, group, 1)),
-        decay_(decayed ? ScalarOr<Real>(options.weight_decay, group, 0) : 0),
+        decay_(decayed ? options.Get<Real>(kWeightDecay, group) : 0),
         clip_scale_(ScalarOr<Real>(options.clip_scale, group, 1)),
-        b1_(ScalarOr<Real>(options.b1, group, 0)),
-        b2_(ScalarOr<Real>(options.b2, group, 0)),
-        eps_(ScalarOr<Real>(options.eps, group, 0)) {
+        b1_(options.Get<Real>(kB1, group)),
+        b2_(options.Get<Real>(kB2, group)),
+        eps_(options.Get<Real>(kEps, group)) {
     if (moments_ < 2) return;
     const Real count =
         Real(*options.step[group].as<int32_t>() - *options.skipped[group].as<int32_t>()) + 1;

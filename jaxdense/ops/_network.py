@@ -22,9 +22,9 @@ from ._product import Product, wants_exact_products
 
 MAX_LAYERS = 16
 MAX_WIDTH = 1024
-# Every tile of rows reads all weights, and in training adds to all their gradients. These many
-# bytes of weights leave room for that in a second-level cache of 512 KiB.
-_MAX_WEIGHT_BYTES = {"training": int(__import__("os").environ.get("NW",160)) << 10, "inference": int(__import__("os").environ.get("NI",384)) << 10}
+# Every tile of rows reads all weights, and in training adds to all their gradients. That stops
+# paying when they are a few times the size of a second-level cache.
+_MAX_WEIGHT_BYTES = {"training": 640 << 10, "inference": 1280 << 10}
 
 _TRAINED = ("w", "shift", "scale", "bias")
 _LOSS_OPERANDS = ("labels", "targets", "weights")
@@ -135,7 +135,10 @@ class NetworkGradient(Network):
         return self._by_differentiation
 
     def scratch(self, site: Site, x: Spec, **operands: Spec) -> Spec | None:
-        """The loss and the gradients of each part of the batch."""
+        """The loss and the gradients of each part of the batch but the first."""
         size = sum(math.prod(spec.shape) for spec in self.results(x, **operands).values())
-        parts = min(max(matrix_shape(x)[0] // 256, min(2, matrix_shape(x)[0] // 24)), math.ceil(16 / site.groups))
-        return Spec((parts, size), x.dtype) if parts > 1 else None
+        rows, _ = matrix_shape(x)
+        # A second thread pays early. Each further part costs a pass over the gradients.
+        parts = max(min(2, rows // 12), 2 * (rows // 768))
+        parts = min(parts, math.ceil(16 / site.groups))
+        return Spec((parts - 1, size), x.dtype) if parts > 1 else None

@@ -1,6 +1,6 @@
 """The optimiser's step, on stored gradients or straight from a weight gradient's product.
 
-The optimiser's settings are scalar operands; ``ffi/common/options.h`` lists them.
+``OptimizerOptions`` in ``ffi/common/options.h`` describes the operands that all parameters share.
 """
 
 import dataclasses
@@ -16,6 +16,8 @@ from ._product import WeightGradient, fusion_pays, split_scratch
 
 # As many as fit the arguments of a CUDA kernel.
 MAX_PARAMETERS = 32
+# The operand `settings`. SGD's momentum is b1.
+SETTINGS = ("learning_rate", "l1", "l2", "weight_decay", "clip_value", "b1", "b2", "eps")
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -24,7 +26,8 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def _settings(operands: Arrays, dtype: Any) -> Arrays:
-    scalars = {name: array for name, array in operands.items() if array.ndim == 0}
+    scalars = dict(zip(SETTINGS, operands["settings"], strict=True))
+    scalars |= {name: array for name, array in operands.items() if array.ndim == 0}
     return {name: a if name == "finite" else a.astype(dtype) for name, a in scalars.items()}
 
 
@@ -34,9 +37,7 @@ def _shaped(gradient: Array, w: Array, settings: Arrays, decayed: bool) -> Array
         gradient /= settings["loss_scale"]
     if decayed:
         gradient += settings["l1"] * jnp.sign(w) + 2 * settings["l2"] * w
-    if "clip_value" in settings:
-        gradient = jnp.clip(gradient, -settings["clip_value"], settings["clip_value"])
-    return gradient
+    return jnp.clip(gradient, -settings["clip_value"], settings["clip_value"])
 
 
 def _debiased(moment: Array, decay: Array, count: Array) -> Array:
@@ -51,7 +52,7 @@ def _step(
     s = _settings(operands, w.dtype)
     gradient = _shaped(jnp.where(s["finite"], gradient, 0), w, s, decayed) * s.get("clip_scale", 1)
     direction, kept = gradient, []
-    if moments is not None and "b2" in s:
+    if moments is not None and len(moments) == 2:
         first = s["b1"] * moments[0] + (1 - s["b1"]) * gradient
         second = s["b2"] * moments[1] + (1 - s["b2"]) * jnp.square(gradient)
         count = (operands["step"] - operands["skipped"] + 1).astype(w.dtype)
@@ -74,6 +75,7 @@ def _count(operands: Collection[str]) -> int:
 class _InPlaceStep(Op):
     """Each `w` and `moments` operand is overwritten by the result "new_" + its name."""
 
+    moment_count: int
     nesterov: bool
 
     def in_place(self, operands: Collection[str]) -> dict[str, str]:
@@ -117,7 +119,7 @@ class ProductUpdate(_InPlaceStep):
         """The same through a stored gradient. ``run(op, **operands)`` applies an op."""
         gradient = run(WeightGradient(operands["w"].dtype, self.exact), a=a, b=b)["y"]
         members = {f"{old}0": operands.pop(old) for old in self.in_place(operands).values()}
-        results = run(Update(self.nesterov, decayed=1), gradient0=gradient, **members, **operands)
+        results = run(Update(self.moment_count, self.nesterov, decayed=1), gradient0=gradient, **members, **operands)
         return {name.removesuffix("0"): array for name, array in results.items()}
 
     def reference(self, **operands: Array) -> Arrays:

@@ -20,23 +20,20 @@ bool IsPlain(const NormalizeOptions& after) {
 template <class Real>
 class Pass {
  public:
-  Pass(const Network& network, int64_t group, int64_t rows, bool training)
-      : network_(network), group_(group) {
+  // `gradients` says where each layer's weight gradient goes; null for inference.
+  Pass(const Network& network, int64_t group, int64_t rows, Real* const* gradients)
+      : network_(network), group_(group), keeps_panels_(rows > kBatchTile) {
     const int64_t tile = Min(rows, kBatchTile);
-    const int64_t size = Arrange(nullptr, tile, training);
-    Arrange(Workspace<Real>(WorkspaceUse::kTask, size), tile, training);
+    const int64_t size = Arrange(nullptr, tile, gradients);
+    Arrange(Workspace<Real>(WorkspaceUse::kTask, size), tile, gradients);
     for (int i = 0; i < network.count; ++i) {
       const NetworkLayer& layer = network.layers[i];
-      Stage& stage = stages_[i];
+      const Stage& stage = stages_[i];
       const Range in{0, layer.inputs}, out{0, layer.outputs};
-      const auto factor = [&](bool transposed) {
-        return MatrixFactors<Real>{{}, {layer.w[group], layer.outputs, transposed}, layer.inputs};
-      };
-      // Packing repays itself over a few tiles.
-      stage.w = factor(false).LoadB(in, out, rows <= 2 * kTileRows, stage.packed);
-      if (training && i > 0) stage.w_transposed = factor(true).LoadB(out, in, false, stage.packed_transposed);
+      if (keeps_panels_) PackPanels(Weights(i, false).b, in, out, stage.panels[0]);
+      if (keeps_panels_ && gradients && i > 0) PackPanels(Weights(i, true).b, out, in, stage.panels[1]);
       if (layer.after.shift) CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
-      if (training) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
+      if (gradients) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
     }
   }
 
@@ -46,8 +43,7 @@ class Pass {
       const NetworkLayer& layer = network_.layers[i];
       const Stage& stage = stages_[i];
       const bool plain = IsPlain(layer.after);
-      MultiplyInCache<Real>(rows.size(), layer.outputs, layer.inputs, InputOf(i, rows), stage.w,
-                            plain && layer.after.shift ? stage.bias : nullptr, 0, stage.z, stage.stride);
+      MultiplyByWeights(i, false, rows.size(), InputOf(i, rows), plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride);
       if (!plain) {
         NormalizeRows<Real>(layer.after, PatchOf(i, rows), {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
       } else if (layer.after.activation.kind != Activation::kIdentity) {
@@ -74,10 +70,9 @@ class Pass {
       }
       const Rows<Real> x = InputOf(i, rows);
       MultiplyInCache<Real>(layer.inputs, layer.outputs, rows.size(), {x.data, 1, x.row_stride, kTileRows},
-                            {dz, stage.stride, 1}, is_first ? nullptr : stage.dw, stage.stride, stage.dw, stage.stride);
+                            {dz, stage.stride, 1}, is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw, stage.dw_stride);
       if (i == 0) break;
-      MultiplyInCache<Real>(rows.size(), layer.inputs, layer.outputs, RowsAt(dz, stage.stride), stage.w_transposed,
-                            nullptr, 0, gradients_[(i - 1) % 2], stages_[i - 1].stride);
+      MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr, gradients_[(i - 1) % 2], stages_[i - 1].stride);
     }
   }
 
@@ -87,8 +82,8 @@ class Pass {
   // Copies layer i's summed weight gradient, or one of its column sums, without the padding.
   void StoreWeightGradient(int i, Real* to) const {
     const NetworkLayer& layer = network_.layers[i];
-    for (int64_t row = 0; row < layer.inputs; ++row) {
-      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].stride), ViewOf(to + row * layer.outputs), layer.outputs);
+    for (int64_t row = 0; to != stages_[i].dw && row < layer.inputs; ++row) {
+      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].dw_stride), ViewOf(to + row * layer.outputs), layer.outputs);
     }
   }
   void StoreColumnSum(int i, int which, Real* to) const {
@@ -98,13 +93,14 @@ class Pass {
  private:
   // Rows are padded to whole vectors. What the padding holds never reaches a real column.
   struct Stage {
-    int64_t stride;
-    PanelsOfB<Real> w, w_transposed;
-    Real *packed, *packed_transposed, *bias, *z, *y, *dw, *sums;
+    int64_t stride, dw_stride;
+    Real* panels[2];  // of the weights and of their transpose
+    Real *bias, *z, *y, *dw, *sums;
   };
 
   // Places every buffer behind `memory`, and returns their size.
-  int64_t Arrange(Real* memory, int64_t tile, bool training) {
+  int64_t Arrange(Real* memory, int64_t tile, Real* const* gradients) {
+    const bool training = gradients;
     int64_t used = 0, widest = 0;
     const auto take = [&](int64_t size) {
       Real* const place = memory ? memory + used : nullptr;
@@ -117,19 +113,44 @@ class Pass {
       // A stride of many lines would put a column in few cache sets.
       stage.stride = layer.outputs > 64 ? StripStride<Real>(layer.outputs) : RoundUp(layer.outputs, kLanes<Real>);
       widest = Max(widest, stage.stride);
-      stage.packed = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
+      if (keeps_panels_) stage.panels[0] = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
       stage.bias = take(stage.stride);
       // The backward pass of a ReLU can read its result in place of its input.
       const bool keeps_z = training && !(IsPlain(layer.after) && layer.after.activation.kind <= Activation::kRelu);
       stage.y = take(tile * stage.stride);
       stage.z = keeps_z ? take(tile * stage.stride) : stage.y;
       if (!training) continue;
-      stage.packed_transposed = take(i > 0 ? layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>) : 0);
-      stage.dw = take(layer.inputs * stage.stride);
+      if (keeps_panels_ && i > 0) stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
+      stage.dw_stride = RoundUp(layer.outputs, kLanes<Real>);
+      stage.dw = stage.dw_stride == layer.outputs ? gradients[i] : take(layer.inputs * stage.dw_stride);
       stage.sums = take(kColumnSums * stage.stride);
     }
     for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
     return used;
+  }
+
+  MatrixFactors<Real> Weights(int i, bool transposed) const {
+    const NetworkLayer& layer = network_.layers[i];
+    return {{}, {layer.w[group_], layer.outputs, transposed}, layer.inputs};
+  }
+
+  // c = bias + a w, or a w^T. A pass of a single tile packs each panel just before its only use.
+  void MultiplyByWeights(int i, bool transposed, int64_t rows, Rows<Real> a, const Real* bias, Real* c, int64_t c_stride) const {
+    const NetworkLayer& layer = network_.layers[i];
+    const int64_t k = transposed ? layer.outputs : layer.inputs, n = transposed ? layer.inputs : layer.outputs;
+    if (keeps_panels_) {
+      const PanelsOfB<Real> b{stages_[i].panels[transposed], kTileColumns<Real>, k};
+      return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride);
+    }
+    constexpr int64_t kColumns = 32;  // two cache lines from each row of the weights
+    static_assert(kColumns % kTileColumns<Real> == 0 || kTileColumns<Real> % kColumns == 0);
+    const int64_t step = Max<int64_t>(kColumns, kTileColumns<Real>);
+    Real* const panel = Workspace<Real>(WorkspaceUse::kProduct, k * step);
+    for (int64_t first = 0; first < n; first += step) {
+      const Range columns{first, Min(n, first + step)};
+      const PanelsOfB<Real> b = Weights(i, transposed).LoadB({0, k}, columns, rows <= 2 * kTileRows, panel);
+      MultiplyInCache<Real>(rows, columns.size(), k, a, b, bias ? bias + first : nullptr, 0, c + first, c_stride);
+    }
   }
 
   Rows<Real> InputOf(int i, Range rows) const {
@@ -150,6 +171,7 @@ class Pass {
 
   const Network& network_;
   int64_t group_;
+  bool keeps_panels_;
   Stage stages_[kMaxLayers] = {};
   Real* gradients_[2] = {};
 };
@@ -182,12 +204,21 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
   const Network& network = args.network;
   const Range batch = Part(network.rows, args.parts, part);
   const int64_t width = network.layers[network.count - 1].outputs;
-  const View partials = args.scratch[group] + part * (args.scratch.size / args.parts);
+  // The first part writes the results themselves.
+  const int64_t size = args.scratch.size / Max<int64_t>(1, args.parts - 1);
+  const View partials = part > 0 ? args.scratch[group] + (part - 1) * size : View{};
   if (batch.size() == 0) {
-    __builtin_memset(partials.data, 0, args.scratch.size / args.parts * sizeof(Real));
+    __builtin_memset(partials.data, 0, size * sizeof(Real));
     return;
   }
-  Pass<Real> pass(network, group, batch.size(), /*training=*/true);
+  const auto place = [&](const Buffer& result, int64_t offset) {
+    return (partials ? partials + offset : result[group]).template as<Real>();
+  };
+  Real* gradients[kMaxLayers];
+  ForEachGradient(args, [&](const Buffer& result, int64_t offset, int layer, int which) {
+    if (which == kColumnSums) gradients[layer] = place(result, offset);
+  });
+  Pass<Real> pass(network, group, batch.size(), gradients);
   Real value = 0;
   for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
     const Range rows{first, Min(batch.end, first + kBatchTile)};
@@ -200,9 +231,6 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
     value += of_tile;
     pass.Backward(rows, first == batch.begin);
   }
-  const auto place = [&](const Buffer& result, int64_t offset) {
-    return (partials ? partials + offset : result[group]).template as<Real>();
-  };
   *place(args.value, 0) = value;
   ForEachGradient(args, [&](const Buffer& result, int64_t offset, int layer, int which) {
     if (which == kColumnSums) return pass.StoreWeightGradient(layer, place(result, offset));
@@ -212,14 +240,15 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
 
 template <class Real>
 void SumParts(const NetworkGradientArgs& args, const Threads& threads) {
-  const int64_t size = args.scratch.size / args.parts;
+  const int64_t others = args.parts - 1, size = args.scratch.size / others;
   ForEachSpan<Real>(threads, args.network.groups, size, 4 * args.parts, [&](int64_t group, Range span) {
     const Real* partials = args.scratch[group].as<Real>();
     const auto sum_into = [&](const Buffer& result, int64_t offset, auto...) {
       const Range mine{Max(span.begin, offset), Min(span.end, offset + result.size)};
       Real* const to = result[group].as<Real>();
       ForVectors<Real>(mine, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
-        Store(to + (i - offset), SumOfParts(partials + i, args.parts, size, count), count);
+        Real* const sum = to + (i - offset);
+ Store(sum, Load(sum, count) + SumOfParts(partials + i, others, size, count), count);
       });
     };
     sum_into(args.value, 0);
@@ -241,7 +270,7 @@ void Run(const NetworkArgs& args, const Threads& threads) {
     ParallelFor(threads, network.groups * parts, cost, [&](int64_t item) {
       const Range batch = Part(network.rows, parts, item % parts);
       if (batch.size() == 0) return;
-      Pass<Real> pass(network, item / parts, batch.size(), /*training=*/false);
+      Pass<Real> pass(network, item / parts, batch.size(), nullptr);
       for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
         const Range rows{first, Min(batch.end, first + kBatchTile)};
         const Real* outputs = pass.Forward(rows);

@@ -51,8 +51,8 @@ NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
     gradients.columns[kBiasSum] = gradient_of(layer.after.bias, "dbias");
     gradients.columns[kShiftSum] = gradient_of(layer.after.shift, "dshift");
   }
-  args.parts = 1;
   if (call.Has("scratch")) args.scratch = call.Scratch(total, network.real, &args.parts);
+  ++args.parts;
   return args;
 }
 

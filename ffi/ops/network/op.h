@@ -40,7 +40,7 @@ struct NetworkGradientArgs {
   Buffer value;
   LayerGradients gradients[kMaxLayers];
   int64_t parts;
-  Buffer scratch;  // for each part of the batch, all results one after another; absent for one part
+  Buffer scratch;  // all results one after another, for each part of the batch but the first
 
   static NetworkGradientArgs Parse(Call& call);
 };

@@ -27,7 +27,7 @@ UpdateArgs UpdateArgs::Parse(Call& call) {
   for (int i = 0; i < list.count; ++i) {
     Parameter& member = list.members[i];
     member.w = call.InPlace(Numbered("w", i), member.gradient.size, list.real);
-    if (const int moments = list.optimizer.moments()) {
+    if (const int moments = list.optimizer.moments) {
       member.moments = call.InPlace(Numbered("moments", i), moments * member.w.size, list.real);
     }
   }
