@@ -84,13 +84,13 @@ def _learns_statistics(block: "DenseBlock") -> bool:
     return block.norm == "batch" and not block.use_running_stats
 
 
-def as_network(blocks: Stack, training: bool) -> tuple[Network, Arrays] | None:
+def as_network(blocks: Stack, x: Array, training: bool) -> tuple[Network, Arrays] | None:
     """The blocks as one op and its parameters, if they are narrow enough for that."""
     dtype = blocks[0].dtype
     uniform = all(block.dtype == block.w.dtype == dtype for block in blocks)
     if not uniform or (training and any(map(_learns_statistics, blocks))):
         return None
-    if not fits_network([block.w for block in blocks], training):
+    if not fits_network(x, [block.w for block in blocks], training):
         return None
     layers = tuple(_pass_of(block, position, training) for position, block in enumerate(blocks))
     return Network(layers), numbered([_operands_of(block) for block in blocks])
@@ -98,7 +98,7 @@ def as_network(blocks: Stack, training: bool) -> tuple[Network, Arrays] | None:
 
 def infer(blocks: Stack, x: Any) -> Array:
     x = checked_input(blocks, x)
-    if network := as_network(blocks, training=False):
+    if network := as_network(blocks, x, training=False):
         op, operands = network
         return op(x=x.astype(blocks[0].dtype), **operands)["y"]
     for position, block in enumerate(blocks):

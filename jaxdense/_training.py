@@ -133,7 +133,7 @@ def _network_step(
     """The step through one kernel, for blocks that are narrow enough."""
     blocks = as_stack(state.params)
     x = _stack.checked_input(blocks, x).astype(blocks[0].dtype)
-    network = _stack.as_network(blocks, training=True)
+    network = _stack.as_network(blocks, x, training=True)
     if network is None or active_loss_scale(state) is not None or varying_axes(x, targets):
         return None
     op, operands = network

@@ -19,6 +19,9 @@
 
 namespace jaxdense::JAXDENSE_TARGET {
 
+// Tiles of less depth are over too soon to prefetch anything.
+inline constexpr int kShallowDepth = 32;
+
 // Rows of A as tiles read them.
 template <class Real>
 struct Rows {
@@ -149,10 +152,12 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
           const int64_t count = Min<int64_t>(kColumns, columns.size() - column);
           const void* lines[kMaxHints];
  Hints hints = lines;
+          if (ks.size() >= kShallowDepth) {
           next_a.Deal(hints);
           next_b.Deal(hints);
           const int64_t left = columns.begin + column;
           if (last) problem.PrefetchC(tile_rows, {left, left + count}, hints);
+          }
           MultiplyTile(Tile<Real>{static_cast<int>(tile_rows.size()),
                                   static_cast<int>(CeilDiv(count, kLanes<Real>)), ks.size(),
                                   a.data + (row - first) / kTileRows * a.tile_stride, a.row_stride, a.depth_stride,

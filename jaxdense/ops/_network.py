@@ -21,23 +21,25 @@ from ._parts import matrix_shape
 from ._product import Product, wants_exact_products
 
 MAX_LAYERS = 16
-MAX_WIDTH = 1024
+MAX_WIDTH = 4096
 # Every tile of rows reads all weights, and in training adds to all their gradients. That stops
-# paying when they are a few times the size of a second-level cache.
-_MAX_WEIGHT_BYTES = {"training": 640 << 10, "inference": 1280 << 10}
+# paying when they are a few times the size of a second-level cache: sooner for a small batch,
+# whose step is mostly the optimiser's pass over memory.
+_MAX_WEIGHT_BYTES = 1280 << 10
+_SMALL_BATCH = 256
 
 _TRAINED = ("w", "shift", "scale", "bias")
 _LOSS_OPERANDS = ("labels", "targets", "weights")
 
 
-def fits_network(weights: Sequence[Shaped], training: bool) -> bool:
+def fits_network(x: Shaped, weights: Sequence[Shaped], training: bool) -> bool:
     dtype = weights[0].dtype
     size = sum(math.prod(w.shape) for w in weights) * dtype.itemsize
     return (
         dtype == arithmetic_type(dtype)
         and 1 < len(weights) <= MAX_LAYERS
         and max(max(w.shape) for w in weights) <= MAX_WIDTH
-        and size <= _MAX_WEIGHT_BYTES["training" if training else "inference"]
+        and size <= _MAX_WEIGHT_BYTES // (2 if training and matrix_shape(x)[0] < _SMALL_BATCH else 1)
     )
 
 

@@ -9,8 +9,14 @@
 namespace jaxdense::JAXDENSE_TARGET {
 namespace {
 
-// Enough rows that adding a tile's weight gradient to the sum is a small share of forming it.
-constexpr int64_t kBatchTile = 96;
+// 96 rows make adding a tile's weight gradient to the sum a small share of forming it. Wide layers
+// take fewer, so that a tile's activations stay near 256 KiB.
+int64_t TileRowsOf(const Network& network) {
+  int64_t width = 0;
+  for (int i = 0; i < network.count; ++i) width += network.layers[i].outputs;
+  const int64_t fitting = (256 << 10) / (width * ByteWidth(network.real));
+  return Min<int64_t>(96, Max<int64_t>(24, fitting / kTileRows * kTileRows));
+}
 
 // Whether a layer has no more than a bias and an activation, which need not know of rows.
 bool IsPlain(const NormalizeOptions& after) {
@@ -22,8 +28,8 @@ class Pass {
  public:
   // `gradients` says where each layer's weight gradient goes; null for inference.
   Pass(const Network& network, int64_t group, int64_t rows, Real* const* gradients)
-      : network_(network), group_(group), keeps_panels_(rows > kBatchTile) {
-    const int64_t tile = Min(rows, kBatchTile);
+      : network_(network), group_(group), keeps_panels_(rows > TileRowsOf(network)) {
+    const int64_t tile = Min(rows, TileRowsOf(network));
     const int64_t size = Arrange(nullptr, tile, gradients);
     Arrange(Workspace<Real>(WorkspaceUse::kTask, size), tile, gradients);
     for (int i = 0; i < network.count; ++i) {
@@ -219,9 +225,10 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
     if (which == kColumnSums) gradients[layer] = place(result, offset);
   });
   Pass<Real> pass(network, group, batch.size(), gradients);
+  const int64_t tile = TileRowsOf(network);
   Real value = 0;
-  for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
-    const Range rows{first, Min(batch.end, first + kBatchTile)};
+  for (int64_t first = batch.begin; first < batch.end; first += tile) {
+    const Range rows{first, Min(batch.end, first + tile)};
     const Real* outputs = pass.Forward(rows);
     Real of_tile = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -264,15 +271,16 @@ void Run(const NetworkArgs& args, const Threads& threads) {
     using Real = decltype(zero);
     const double cost = CostOfForward<Real>(network);
     // Nothing is summed across rows here, so the parts may follow the threads.
+    const int64_t tile = TileRowsOf(network);
     const int helpers = threads.For(cost);
-    const int64_t parts = helpers == 1 ? 1 : Min<int64_t>(Max<int64_t>(helpers, network.rows / (4 * kBatchTile)), 4 * helpers);
+    const int64_t parts = helpers == 1 ? 1 : Min<int64_t>(Max<int64_t>(helpers, network.rows / (4 * tile)), 4 * helpers);
     const int64_t width = network.layers[network.count - 1].outputs;
     ParallelFor(threads, network.groups * parts, cost, [&](int64_t item) {
       const Range batch = Part(network.rows, parts, item % parts);
       if (batch.size() == 0) return;
       Pass<Real> pass(network, item / parts, batch.size(), nullptr);
-      for (int64_t first = batch.begin; first < batch.end; first += kBatchTile) {
-        const Range rows{first, Min(batch.end, first + kBatchTile)};
+      for (int64_t first = batch.begin; first < batch.end; first += tile) {
+        const Range rows{first, Min(batch.end, first + tile)};
         const Real* outputs = pass.Forward(rows);
         for (int64_t row = rows.begin; row < rows.end; ++row, outputs += pass.output_stride()) {
           Convert<Real>(ViewOf(outputs), args.y[item / parts] + row * width, width);

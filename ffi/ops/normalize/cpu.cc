@@ -180,6 +180,9 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, 
   const Dropout<Real> dropout(options.dropout, patch.group);
   const bool activates = options.activation.kind != Activation::kIdentity;
   const bool normalizes = !OnlyActivates(options);
+  // Without a norm, the stages below leave only the bias gradient to do.
+  const bool ends_early = !normalizes && !at.dpre_norm && !at.dresidual &&
+                          (!at.dx || ((activates || dropout.active()) && (!at.sums || at.dx.dtype == kTypeOf<Real>)));
   const bool couples_columns = IsRowNorm(options.norm), centred = options.norm == Norm::kLayer;
   const bool has_scale = options.scale || options.var, has_shift = options.shift || options.mean;
   Real* const sums = static_cast<Real*>(at.sums);
@@ -210,12 +213,20 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, 
       });
     }
     View from = dy;
-    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, dy, from = buffers[1]);
+    const View to = ends_early && dx ? dx : buffers[1];
+    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, dy, from = activates ? buffers[1] : to);
     if (activates) {
       const View input = normalizes ? buffers[2] : x;
       ActivateRunBackward<Real>(options.activation, columns.size(), input + columns.begin,
-                                from + columns.begin, buffers[1] + columns.begin);
-      from = buffers[1];
+                                from + columns.begin, to + columns.begin);
+      from = to;
+    }
+    if (ends_early) {
+      if (!sums) continue;
+      ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+        add_to(kBiasSum, j, Load<Real>(from, j, count), count);
+      });
+      continue;
     }
 
     V sum_g{}, sum_g_normalized{};
