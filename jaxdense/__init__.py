@@ -3,6 +3,7 @@
 from . import ops
 from ._block import DenseBlock, mlp
 from ._ffi import use_backend
+from ._ffi.modules import ffi_targets
 from ._forward import forward, forward_train
 from ._optimizers import SGD, Adam
 from ._parameters import trainable_mask
@@ -17,6 +18,7 @@ __all__ = [
     "Adam",
     "DenseBlock",
     "TrainState",
+    "ffi_targets",
     "forward",
     "forward_train",
     "init_state",

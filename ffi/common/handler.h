@@ -107,4 +107,9 @@ nanobind::capsule HandlerCapsule() {
   return nanobind::capsule(reinterpret_cast<void*>(&Handler<Platform, Args>));
 }
 
+inline void Publish(nanobind::module_& module, const nanobind::dict& handlers) {
+  module.attr("handlers") = handlers;
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+}
+
 }  // namespace jaxdense

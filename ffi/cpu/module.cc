@@ -30,8 +30,7 @@ NB_MODULE(_cpu, module) {
   nanobind::dict handlers;
 #define ADD_HANDLER(name, Args) handlers[#name] = HandlerCapsule<Cpu, Args>();
   JAXDENSE_CPU_TARGETS(ADD_HANDLER)
-  module.attr("handlers") = handlers;
-  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  Publish(module, handlers);
   module.def("available_instruction_sets", AvailableInstructionSets);
   module.def("select_instruction_set", SelectInstructionSet);
   module.def("selected_instruction_set", SelectedInstructionSet);

@@ -81,6 +81,38 @@ cpu = _load_cpu()
 cuda = load("_cuda")
 
 
+def ffi_targets() -> tuple[str, ...]:
+    """The names of this build's custom calls, which ``jax.export`` must be told to allow.
+
+    Their signatures are private: an exported program needs the release that exported it.
+    """
+    built = {name: module for name in _TARGETS if (module := load(name))}
+    return tuple(sorted({target_name(name, k) for name, m in built.items() for k in m.handlers}))
+
+
+def cuda_release(version: int) -> str:
+    """CUDA numbers its release 12.9 as 12090."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def why_unusable(runtime: int, driver: int, capability: tuple[int, int]) -> str | None:
+    """Why a GPU cannot run the CUDA module."""
+    built, has = cuda_release(runtime), cuda_release(driver)
+    # Machine code runs on any driver of its major version, but PTX needs one at least as new.
+    needs_ptx = capability[0] > 9
+    if driver < (runtime if needs_ptx else runtime // 1000 * 1000):
+        return (
+            f"the kernels were built with CUDA {built}, but the driver has CUDA {has}. "
+            f"Upgrade the driver, or install jaxdense again with nvcc {has} or older"
+        )
+    if capability < (8, 0):
+        return (
+            f"the GPU has compute capability {capability[0]}.{capability[1]}, but the kernels need "
+            "8.0. Use an Ampere or newer GPU, or set JAXDENSE_BACKEND=reference"
+        )
+    return None
+
+
 @functools.cache
 def why_not_native(platform: str) -> str | None:
     """Why the platform has no kernels here, and the remedy; None if it has."""
@@ -94,5 +126,5 @@ def why_not_native(platform: str) -> str | None:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None  # compiling for a GPU that another machine has
-    problems = (cuda.why_unusable(device.local_hardware_id) for device in devices)
+    problems = (why_unusable(cuda.runtime_version, *cuda.describe_device(d.local_hardware_id)) for d in devices)
     return next(filter(None, problems), None)

@@ -58,7 +58,7 @@ class Moments(Op):
         return (lambda x: Moments(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None
 
     def scratch(self, site: Site, x: Spec) -> Spec:
-        return Spec((row_parts(site, x), 2, x.shape[-1]), arithmetic_type(x.dtype))
+        return Spec((row_parts(site, x, least_rows=256 if site.kernels == "cuda" else 32), 2, x.shape[-1]), arithmetic_type(x.dtype))
 
     def merge(self, partials: Arrays, axes: tuple[int, ...]) -> Arrays:
         mean, var = _pooled(partials["mean"], partials["var"], lambda a: a.mean(axes, keepdims=True))

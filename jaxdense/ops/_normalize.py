@@ -163,7 +163,8 @@ class NormalizeBackward(Op):
     def scratch(self, site: Site, x: Spec, dy: Spec, **_: Spec) -> Spec | None:
         if set(self.wanted).isdisjoint(_COLUMN_OPERANDS):
             return None
-        return Spec((row_parts(site, x), 3, x.shape[-1]), arithmetic_type(x.dtype, dy.dtype))
+        parts = row_parts(site, x, least_rows=2 if site.kernels == "cuda" else 32)
+        return Spec((parts, 3, x.shape[-1]), arithmetic_type(x.dtype, dy.dtype))
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
         return self, _mask.numbered_from(operands, first_rows)

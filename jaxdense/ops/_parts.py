@@ -23,10 +23,10 @@ def parts_of(site: Site, elements: int, *, at_most: int, beside: int = 1) -> int
     return max(1, min(wanted, at_most, elements // _TASK_ELEMENTS[site.kernels]))
 
 
-def row_parts(site: Site, x: Shaped) -> int:
+def row_parts(site: Site, x: Shaped, least_rows: int) -> int:
     """Parts for the column sums of x. Each has enough rows to keep the partial sums small."""
     rows, columns = matrix_shape(x)
-    return parts_of(site, rows * columns, at_most=rows // (32 if site.kernels == "cpu" else 2))
+    return parts_of(site, rows * columns, at_most=rows // least_rows)
 
 
 def list_scratch(site: Site, arrays: list[Spec]) -> Spec:

@@ -1,0 +1,22 @@
+# The CUDA module. Its runtime is static, so it needs nothing but the driver.
+
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(WARNING "nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12: building for the CPU only")
+  return()
+endif()
+
+add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" ${cuda_sources})
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all)
+if(JAXDENSE_STRICT)
+  list(APPEND cuda_flags --Werror=all-warnings -Xptxas=-warn-spills,-Werror)
+endif()
+target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")

@@ -1,0 +1,72 @@
+// The one way in which kernels start: on XLA's stream, with no wait and no allocation, so that a
+// CUDA graph can capture them.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "common/call.h"
+#include "cuda/scalar_math.h"
+
+// Without the second bound, the compiler spills registers to reach an occupancy of its own choice.
+#define JAXDENSE_KERNEL(max_threads) __global__ void __launch_bounds__(max_threads, 1)
+
+namespace jaxdense::cuda {
+
+inline constexpr int kWarp = 32;
+// For kernels that have no reason for another size.
+inline constexpr int kThreads = 256;
+
+// Grids have one axis, the only one that may exceed 65,535.
+struct Grid {
+  int64_t blocks;
+  int threads = kThreads;
+  int shared_bytes = 0;
+};
+
+inline void Check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Arguments>
+void Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, const Arguments&... arguments) {
+  if (grid.blocks > INT32_MAX) Refuse("the call needs more than 2^31 - 1 thread blocks");
+  if (grid.shared_bytes > 48 << 10) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// Takes the block's number apart, from the fastest axis to the slowest.
+class BlockNumber {
+ public:
+  JAXDENSE_FORMULA uint32_t Take(int64_t size) {
+    const uint32_t index = rest_ % static_cast<uint32_t>(size);
+    rest_ /= static_cast<uint32_t>(size);
+    return index;
+  }
+  JAXDENSE_FORMULA uint32_t rest() const { return rest_; }
+
+ private:
+  uint32_t rest_ = blockIdx.x;
+};
+
+template <class Body>
+JAXDENSE_KERNEL(kThreads) ForEachItem(const __grid_constant__ Body body, int64_t items) {
+  BlockNumber block;
+  const int64_t item = int64_t{block.Take(CeilDiv(items, kThreads))} * kThreads + threadIdx.x;
+  if (item < items) body(block.rest(), item);
+}
+
+// Calls body(group, item) in a thread of its own for each item of each group.
+template <class Body>
+void LaunchItems(const Body& body, int64_t groups, int64_t items, cudaStream_t stream) {
+  Launch(ForEachItem<Body>, {groups * CeilDiv(items, kThreads)}, stream, body, items);
+}
+
+}  // namespace jaxdense::cuda

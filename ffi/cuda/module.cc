@@ -1,0 +1,35 @@
+// jaxdense._cuda: hands the CUDA handlers to Python. It imports without a GPU or a driver.
+#include "cuda/kernels.h"
+
+namespace jaxdense {
+namespace {
+
+// XLA makes the buffers' device current before it calls a handler, so no handler chooses one.
+struct Cuda {
+  using Context = ffi::PlatformStream<cudaStream_t>;
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
+
+  template <class Args>
+  static void Run(const Args& args, cudaStream_t stream) {
+    cuda::Run(args, stream);
+  }
+};
+
+// The driver's CUDA version and the device's compute capability; zeros where they cannot be read.
+nanobind::tuple DescribeDevice(int ordinal) {
+  int driver = 0, major = 0, minor = 0;
+  cudaDriverGetVersion(&driver);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, ordinal);
+  return nanobind::make_tuple(driver, nanobind::make_tuple(major, minor));
+}
+
+}  // namespace
+
+NB_MODULE(_cuda, module) {
+  cuda::AddHandlers<Cuda>(module);
+  module.attr("runtime_version") = CUDART_VERSION;
+  module.def("describe_device", DescribeDevice);
+}
+
+}  // namespace jaxdense

@@ -1,0 +1,113 @@
+// The tiled matrix product, with its sources and its epilogue as parameters.
+//
+// A block owns a 64 x 64 tile of C. Asynchronous copies fill two stages of shared memory while it
+// multiplies a third. The finished tile passes through shared memory, so that the epilogue sees
+// whole quads of a row whatever the layout of the sums was.
+//
+// A problem is a class with these members:
+//   template <class T> Source A(group) const, and B;
+//   template <class Real> Epilogue Finish(group) const, where epilogue(row, Place, Quad<Real>).
+#pragma once
+
+#include "cuda/accumulators.h"
+
+namespace jaxdense::cuda {
+
+inline constexpr int kStages = 3;
+inline constexpr int kProductSharedBytes = kStages * 2 * kStageBytes;
+
+struct ProductShape {
+  int64_t groups, m, n, k;
+  int64_t splits = 1;
+  Buffer scratch = {};  // [splits, m, n]
+};
+
+// Sums `depth` for one tile, and calls finish(row, place, quad) on the part that lies within C.
+template <class Sums, class SourceA, class SourceB, class Finish>
+JAXDENSE_FORMULA void MultiplyTile(const SourceA& a, const SourceB& b, Range rows, Range columns, Range depth, const Finish& finish) {
+  using T = typename Sums::Element;
+  using Real = typename Sums::Real;
+  using A = Stage<T, SourceA::kDepthInner>;
+  using B = Stage<T, SourceB::kDepthInner>;
+  const auto stage = [](int index, int side) {
+    return reinterpret_cast<T*>(SharedMemory() + (index * 2 + side) * kStageBytes);
+  };
+
+  Sums sums;
+  int filled = 0;  // the stage that the next copy goes to; the one after it is complete
+#pragma unroll 1
+  for (int64_t k = depth.begin; k < depth.end + (kStages - 1) * A::kDepth; k += A::kDepth) {
+    WaitForCopies<kStages - 2>();
+    __syncthreads();  // all copies of one stage have landed, and nobody still reads the one to refill
+    if (k < depth.end) {
+      A{stage(filled, 0)}.Fill(a, rows.begin, k, depth.end);
+      B{stage(filled, 1)}.Fill(b, columns.begin, k, depth.end);
+    }
+    CommitCopies();
+    filled = filled + 1 == kStages ? 0 : filled + 1;
+    if (k >= depth.begin + (kStages - 1) * A::kDepth) sums.Add(A{stage(filled, 0)}, B{stage(filled, 1)});
+  }
+
+  constexpr int kPitch = kTile + 8;
+  Real* const tile = reinterpret_cast<Real*>(SharedMemory());
+  __syncthreads();
+  sums.template Visit<A, B>([&](int row, int column, Real sum) { tile[row * kPitch + column] = sum; });
+  __syncthreads();
+  const int column = threadIdx.x % (kTile / 4) * 4;
+  const Place place(columns.begin + column, columns.end);
+  if (place.count == 0) return;
+#pragma unroll 1
+  for (int row = threadIdx.x / (kTile / 4); row < rows.size(); row += kTileThreads / (kTile / 4)) {
+    finish(rows.begin + row, place, Load<Real>(ViewOf(tile + row * kPitch), Place(column, kTile)));
+  }
+}
+
+template <class Sums, class Problem>
+JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape shape, const __grid_constant__ Problem problem) {
+  using T = typename Sums::Element;
+  using Real = typename Sums::Real;
+  BlockNumber block;
+  const Range columns = Slice(shape.n, kTile, block.Take(CeilDiv(shape.n, kTile)));
+  const Range rows = Slice(shape.m, kTile, block.Take(CeilDiv(shape.m, kTile)));
+  const int64_t split = block.Take(shape.splits), group = block.rest();
+  // Splits begin at whole stages, which keeps their copies aligned.
+  const Range depth = Part(shape.k, shape.splits, split, Stage<T, true>::kDepth);
+  const auto epilogue = problem.template Finish<Real>(group);
+  MultiplyTile<Sums>(problem.template A<T>(group), problem.template B<T>(group), rows, columns, depth,
+                     [&](int64_t row, Place place, const Quad<Real>& sums) {
+                       if (shape.splits == 1) return epilogue(row, place, sums);
+                       Store(shape.scratch[group] + (split * shape.m + row) * shape.n, place, sums);
+                     });
+}
+
+// Adds the splits' partial products in their order, and finishes the sums.
+template <class Real, class Problem>
+struct SumSplits {
+  ProductShape shape;
+  Problem problem;
+
+  JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
+    const int64_t quads = CeilDiv(shape.n, 4), row = item / quads;
+    const Place place(item % quads * 4, shape.n);
+    Quad<Real> sums{};
+#pragma unroll 4
+    for (int64_t split = 0; split < shape.splits; ++split) {
+      const Quad<Real> partial = Load<Real>(shape.scratch[group] + (split * shape.m + row) * shape.n, place);
+      JAXDENSE_FOR_QUAD(i) sums[i] += partial[i];
+    }
+    problem.template Finish<Real>(group)(row, place, sums);
+  }
+};
+
+template <class Problem>
+void Multiply(const ProductShape& shape, DType type, bool exact, const Problem& problem, cudaStream_t stream) {
+  const int64_t tiles = CeilDiv(shape.m, kTile) * CeilDiv(shape.n, kTile);
+  WithSums(type, exact, [&](auto sums) {
+    using Sums = decltype(sums);
+    Launch(MultiplyTiles<Sums, Problem>, {shape.groups * shape.splits * tiles, kTileThreads, kProductSharedBytes}, stream, shape, problem);
+    if (shape.splits == 1) return;
+    LaunchItems(SumSplits<typename Sums::Real, Problem>{shape, problem}, shape.groups, shape.m * CeilDiv(shape.n, 4), stream);
+  });
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,78 @@
+// Every instruction that plain C++ cannot express. The emulator has its own file of this name.
+#pragma once
+
+#include "cuda/scalar_math.h"
+
+namespace jaxdense::cuda {
+
+JAXDENSE_FORMULA char* SharedMemory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+JAXDENSE_FORMULA uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying 16 bytes from global to shared memory, or writing zeros if `bytes` is 0.
+JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+JAXDENSE_FORMULA void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are unfinished.
+template <int kPending>
+JAXDENSE_FORMULA void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four 8 x 16-byte matrices. Lane i names row i % 8 of matrix i / 8, and receives word i % 4
+// of row i / 4 of each; kTransposed first transposes them as 8 x 8 halves.
+template <bool kTransposed>
+JAXDENSE_FORMULA void LoadMatrices(uint32_t (&to)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(SharedAddress(row)) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(SharedAddress(row)) : "memory");
+  }
+}
+
+JAXDENSE_FORMULA uint32_t RoundToTf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// c[16, 8] += a[16, k] b[k, 8] across a warp, where k elements fill 32 bytes. kF32 means TF32.
+template <DType kType>
+JAXDENSE_FORMULA void MultiplyFragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define JAXDENSE_MMA(shape, type)                                                       \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                   \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == DType::kF32) JAXDENSE_MMA("m16n8k8", "tf32");
+  if constexpr (kType == DType::kF16) JAXDENSE_MMA("m16n8k16", "f16");
+  if constexpr (kType == DType::kBF16) JAXDENSE_MMA("m16n8k16", "bf16");
+#undef JAXDENSE_MMA
+}
+
+// Two 16-bit numbers in a word, the first in its low half.
+JAXDENSE_FORMULA void WidenF16Pair(uint32_t pair, float& first, float& second) {
+  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(first), "=f"(second) : "r"(pair));
+}
+
+JAXDENSE_FORMULA uint32_t NarrowPair(DType type, float first, float second) {
+  uint32_t pair;
+  if (type == DType::kF16) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+}  // namespace jaxdense::cuda

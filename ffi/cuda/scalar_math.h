@@ -1,0 +1,38 @@
+// What the formulas in math/ need, for one number in a CUDA thread.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include "common/buffer.h"
+
+#define JAXDENSE_TARGET cuda
+#define JAXDENSE_FORMULA __device__ __forceinline__
+
+namespace jaxdense::cuda {
+
+template <class V>
+using ScalarOf = V;
+
+template <class V>
+JAXDENSE_FORMULA V Splat(V value) {
+  return value;
+}
+
+template <class V>
+JAXDENSE_FORMULA V FromBits24(uint32_t bits) {
+  return V(static_cast<int32_t>(bits));
+}
+
+#define JAXDENSE_FROM_LIBM(Name, name)                     \
+  JAXDENSE_FORMULA float Name(float x) { return name##f(x); } \
+  JAXDENSE_FORMULA double Name(double x) { return name(x); }
+JAXDENSE_FROM_LIBM(Abs, fabs)
+JAXDENSE_FROM_LIBM(Sqrt, sqrt)
+JAXDENSE_FROM_LIBM(Exp, exp)
+JAXDENSE_FROM_LIBM(Expm1, expm1)
+JAXDENSE_FROM_LIBM(Log, log)
+JAXDENSE_FROM_LIBM(Log1p, log1p)
+#undef JAXDENSE_FROM_LIBM
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,76 @@
+// One factor's tile in shared memory, and its copy from global memory.
+//
+// A source is a class with these members. It is a matrix, or gathers one on the fly.
+//   kDepthInner: whether consecutive k lie side by side, or else consecutive rows (columns of B).
+//   const T* At(outer, inner) const: null where the factor is zero or has ended.
+//   bool vectorized: every 16 bytes along `inner` are aligned, and either all there or all null.
+#pragma once
+
+#include "cuda/quad.h"
+
+namespace jaxdense::cuda {
+
+// Four warps take 32 x 32 elements each. A larger tile would leave most of a GPU idle at the sizes
+// where fusion pays.
+inline constexpr int kTile = 64, kTileThreads = 128;
+
+// Each row is padded by 16 bytes, or 32 for float32 along the rows. Then the eight rows that a
+// fragment reads at once begin in different banks.
+template <class T, bool kDepthInner>
+struct Stage {
+  static constexpr int kDepth = 128 / sizeof(T), kChunk = 16 / sizeof(T);
+  static constexpr int kOuter = kDepthInner ? kTile : kDepth, kInner = kDepthInner ? kDepth : kTile;
+  static constexpr int kPitch = kInner + (!kDepthInner && sizeof(T) == 4 ? 8 : kChunk);
+
+  T* data;
+
+  JAXDENSE_FORMULA T* At(int index, int k) const {
+    return data + (kDepthInner ? index * kPitch + k : k * kPitch + index);
+  }
+
+  // Copies kTile rows from `first` on, and the depth from `k` to at most `k_end`.
+  template <class Source>
+  JAXDENSE_FORMULA void Fill(const Source& source, int64_t first, int64_t k, int64_t k_end) const {
+    const auto address = [&](int outer, int inner) -> const T* {
+      if (k + (kDepthInner ? inner : outer) >= k_end) return nullptr;
+      return kDepthInner ? source.At(first + outer, k + inner) : source.At(k + outer, first + inner);
+    };
+    if (source.vectorized) {
+      constexpr int kChunks = kInner / kChunk;
+#pragma unroll
+      for (int i = 0; i < kOuter * kChunks / kTileThreads; ++i) {
+        const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks), inner = threadIdx.x % kChunks * kChunk;
+        const T* from = address(outer, inner);
+        CopyAsync(data + outer * kPitch + inner, from ? from : source.data, from ? 16 : 0);
+      }
+    } else {
+#pragma unroll 4
+      for (int i = 0; i < kOuter * kInner / kTileThreads; ++i) {
+        const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner), inner = threadIdx.x % kInner;
+        const T* from = address(outer, inner);
+        data[outer * kPitch + inner] = from ? *from : T{};
+      }
+    }
+  }
+};
+
+// The largest stage of any type and layout.
+inline constexpr int kStageBytes = 9216;
+
+template <class T, bool kInner>
+struct MatrixSource {
+  static constexpr bool kDepthInner = kInner;
+  const T* data;
+  int64_t rows, columns, stride;
+  bool vectorized;
+
+  JAXDENSE_FORMULA MatrixSource(View view, int64_t rows, int64_t columns, int64_t stride)
+      : data(view.as<T>()), rows(rows), columns(columns), stride(stride),
+        vectorized(IsAligned(data, 16) && (columns | stride) * sizeof(T) % 16 == 0) {}
+
+  JAXDENSE_FORMULA const T* At(int64_t row, int64_t column) const {
+    return row < rows && column < columns ? data + row * stride + column : nullptr;
+  }
+};
+
+}  // namespace jaxdense::cuda

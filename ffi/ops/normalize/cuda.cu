@@ -1,0 +1,265 @@
+// A team takes a row; see cuda/rows.h. Where columns are independent, a block takes only as many as
+// its teams can hold.
+#include "cuda/rows.h"
+#include "math/dropout.h"
+#include "math/norm.h"
+
+namespace jaxdense::cuda {
+namespace {
+
+template <class Args>
+JAXDENSE_INLINE int64_t SegmentOf(const Args& args, const Teams& teams) {
+  return IsRowNorm(args.options.norm) ? args.columns : teams.held_columns();
+}
+
+template <class Real>
+class RowNorm {
+ public:
+  JAXDENSE_FORMULA RowNorm(const NormalizeOptions& options, int64_t group)
+      : options_(options), group_(group), dropout_(options.dropout, group) {}
+
+  JAXDENSE_FORMULA Quad<Real> Shifted(Quad<Real> x, Place place) const { return Plus(x, options_.shift, place); }
+
+  template <class Row>
+  JAXDENSE_FORMULA void Measure(const Teams& teams, Range columns, int64_t width, const Row& row) {
+    if (!IsRowNorm(options_.norm)) return;
+    if (options_.norm == Norm::kLayer) mean_ = SumOver<Real>(teams, columns, row, [](Real x) { return x; }) / Real(width);
+    const Real squares = SumOver<Real>(teams, columns, row, [&](Real x) { return (x - mean_) * (x - mean_); });
+    inverse_ = InverseDeviation(squares / Real(width), options_.eps);
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Inverse(Place place) const {
+    Quad<Real> inverse{inverse_, inverse_, inverse_, inverse_};
+    if (!options_.var) return inverse;
+    const Quad<Real> var = Column(options_.var, place);
+    JAXDENSE_FOR_QUAD(i) inverse[i] = InverseDeviation(var[i], options_.eps);
+    return inverse;
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Normalized(Quad<Real> x, Place place) const {
+    const Quad<Real> mean = options_.mean ? Column(options_.mean, place) : Quad<Real>{mean_, mean_, mean_, mean_};
+    const Quad<Real> inverse = Inverse(place);
+    JAXDENSE_FOR_QUAD(i) x[i] = i < place.count ? (x[i] - mean[i]) * inverse[i] : 0;
+    return x;
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Scaled(Quad<Real> x, Place place) const {
+    if (!options_.scale) return x;
+    const Quad<Real> scale = Column(options_.scale, place);
+    JAXDENSE_FOR_QUAD(i) x[i] *= scale[i];
+    return x;
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Affine(const Quad<Real>& normalized, Place place) const {
+    return Plus(Scaled(normalized, place), options_.bias, place);
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Dropped(Quad<Real> x, int64_t row, Place place) const {
+    if (!dropout_.active()) return x;
+    const auto key = dropout_.Row(row);
+    JAXDENSE_FOR_QUAD(i) x[i] = dropout_.Apply(x[i], key, static_cast<uint32_t>(place.first + i));
+    return x;
+  }
+
+ private:
+  JAXDENSE_FORMULA Quad<Real> Column(const Buffer& vector, Place place) const {
+    return Load<Real>(ViewOf(vector[group_].as<Real>()), place);
+  }
+
+  JAXDENSE_FORMULA Quad<Real> Plus(Quad<Real> x, const Buffer& vector, Place place) const {
+    if (!vector) return x;
+    const Quad<Real> terms = Column(vector, place);
+    JAXDENSE_FOR_QUAD(i) x[i] += terms[i];
+    return x;
+  }
+
+  const NormalizeOptions& options_;
+  int64_t group_;
+  Dropout<Real> dropout_;
+  Real mean_ = 0, inverse_ = 1;
+};
+
+template <class Real>
+JAXDENSE_KERNEL(kMaxTeam) Normalize(const __grid_constant__ NormalizeArgs args, Teams teams, int64_t segments) {
+  BlockNumber block;
+  const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
+  const TeamRow at(args, teams, block);
+  const Range columns{segment.begin, Min(segment.end, at.columns.end)};
+  const View x = at.In(args.x), residual = at.In(args.residual), pre_norm = at.In(args.pre_norm), y = at.In(args.y);
+  RowNorm<Real> norm(args.options, at.group);
+  const auto row = Hold<Real>(teams, columns, [&](Place place) {
+    Quad<Real> sum = Load<Real>(x, place);
+    if (residual) {
+      const Quad<Real> other = Load<Real>(residual, place);
+      JAXDENSE_FOR_QUAD(i) sum[i] = RoundedTo(residual.dtype, sum[i] + other[i]);
+      Store(pre_norm, place, sum);
+    }
+    return norm.Shifted(sum, place);
+  });
+  norm.Measure(teams, columns, args.columns, row);
+  teams.ForAll(columns, [&](int slot, Place place) {
+    const Quad<Real> affine = norm.Affine(norm.Normalized(row.At(slot, place), place), place);
+    Store(y, place, norm.Dropped(Activated(args.options.activation, affine), at.index, place));
+  });
+}
+
+// One block's sums over its rows. Those of held columns stay in registers. The others go straight
+// to the scratch buffer: they exist only where the block is one team, so each has one owner.
+template <class Real>
+class BlockSums {
+ public:
+  JAXDENSE_FORMULA BlockSums(View partials, int64_t width) : partials_(partials), width_(width) {}
+
+  JAXDENSE_FORMULA void Add(ColumnSum which, int slot, Place place, Quad<Real> terms, bool is_first_row) {
+    if (slot != kStreamed) {
+      JAXDENSE_FOR_QUAD(i) held_[slot][which][i] += terms[i];
+    } else if (partials_) {
+      const Quad<Real> before = is_first_row ? Quad<Real>{} : Load<Real>(partials_ + which * width_, place);
+      JAXDENSE_FOR_QUAD(i) terms[i] += before[i];
+      Store(partials_ + which * width_, place, terms);
+    }
+  }
+
+  // Adds the teams' held sums in their order, and stores them.
+  JAXDENSE_FORMULA void Finish(const Teams& teams, Range columns) const {
+    if (!partials_) return;
+    Quad<Real>* const shared = reinterpret_cast<Quad<Real>*>(SharedMemory());
+    teams.ForHeld(columns, [&](int slot, Place place) {
+#pragma unroll
+      for (int which = 0; which < kColumnSums; ++which) {
+        Quad<Real> total = held_[slot][which];
+        __syncthreads();
+        shared[threadIdx.x] = total;
+        __syncthreads();
+        if (teams.index() > 0) continue;
+        for (int team = 1; team < teams.per_block; ++team) {
+          JAXDENSE_FOR_QUAD(i) total[i] += shared[team * teams.size + threadIdx.x][i];
+        }
+        Store(partials_ + which * width_, place, total);
+      }
+    });
+  }
+
+ private:
+  View partials_;
+  int64_t width_;
+  Quad<Real> held_[kHeld][kColumnSums] = {};
+};
+
+// Doubles need the registers of twice as many threads.
+template <class Real>
+inline constexpr int kMaxBackwardTeam = sizeof(Real) == 8 ? kThreads : kMaxTeam;
+
+// A block takes one of `parts` runs of rows.
+template <class Real>
+JAXDENSE_KERNEL(kMaxBackwardTeam<Real>) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args, Teams teams, int64_t segments, int64_t parts) {
+  BlockNumber block;
+  const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
+  const int64_t part = block.Take(parts), group = block.rest();
+  const Range rows = Part(args.rows, parts, part);
+  const NormalizeOptions& options = args.options;
+  RowNorm<Real> norm(options, group);
+  BlockSums<Real> sums(args.scratch[group] + part * kColumnSums * args.columns, args.columns);
+
+  for (int64_t first = rows.begin; first < rows.end; first += teams.per_block) {
+    const int64_t index = first + teams.index();
+    const Range columns{segment.begin, index < rows.end ? segment.end : 0};
+    const auto in = [&](const Buffer& buffer) { return buffer[group] + index * args.columns; };
+    const auto row = Hold<Real>(teams, columns, [&](Place place) { return norm.Shifted(Load<Real>(in(args.x), place), place); });
+    const auto dy = Hold<Real>(teams, columns, [&](Place place) { return Load<Real>(in(args.dy), place); });
+    norm.Measure(teams, columns, args.columns, row);
+    // The gradient before the activation.
+    const auto gradient_at = [&](int slot, Place place, const Quad<Real>& normalized) {
+      const Quad<Real> g = norm.Dropped(dy.At(slot, place), index, place);
+      if (options.activation.kind == Activation::kIdentity) return g;
+      return ActivateQuadBackward(options.activation.kind, Real(options.activation.negative_slope), norm.Affine(normalized, place), g);
+    };
+
+    Quad<Real> held[kHeld];
+    RowCorrection<Real> correction{};
+    teams.ForAll(columns, [&](int slot, Place place) {
+      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place);
+      Quad<Real> g = gradient_at(slot, place, normalized), product;
+      JAXDENSE_FOR_QUAD(i) product[i] = g[i] * normalized[i];
+      sums.Add(kBiasSum, slot, place, g, first == rows.begin);
+      sums.Add(kScaleSum, slot, place, product, first == rows.begin);
+      g = norm.Scaled(g, place);
+      if (slot != kStreamed) held[slot] = g;
+      JAXDENSE_FOR_QUAD(i) {
+        correction.mean_g += g[i];
+        correction.mean_g_normalized += g[i] * normalized[i];
+      }
+    });
+    const bool couples_columns = IsRowNorm(options.norm);
+    correction.mean_g = options.norm == Norm::kLayer ? teams.Sum(correction.mean_g) / Real(args.columns) : 0;
+    if (couples_columns) correction.mean_g_normalized = teams.Sum(correction.mean_g_normalized) / Real(args.columns);
+
+    teams.ForAll(columns, [&](int slot, Place place) {
+      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place), inverse = norm.Inverse(place);
+      Quad<Real> g = slot == kStreamed ? norm.Scaled(gradient_at(slot, place, normalized), place) : held[slot];
+      JAXDENSE_FOR_QUAD(i) {
+        g[i] = i >= place.count ? 0 : couples_columns ? correction.Apply(g[i], normalized[i], inverse[i]) : g[i] * inverse[i];
+      }
+      sums.Add(kShiftSum, slot, place, g, first == rows.begin);
+      const Quad<Real> direct = LoadOr<Real>(in(args.dpre_norm), place, 0);
+      JAXDENSE_FOR_QUAD(i) g[i] += direct[i];
+      if (args.dx) Store(in(args.dx), place, g);
+      if (args.dresidual) Store(in(args.dresidual), place, g);
+    });
+  }
+  sums.Finish(teams, segment);
+}
+
+template <class Real>
+struct ColumnTotals {
+  Real sums[kColumnSums];
+
+  JAXDENSE_FORMULA void Merge(const ColumnTotals& other) {
+#pragma unroll
+    for (int i = 0; i < kColumnSums; ++i) sums[i] += other.sums[i];
+  }
+};
+
+template <class Real>
+JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs args, ColumnStrips strips, int64_t parts) {
+  BlockNumber block;
+  const int64_t strip = block.Take(strips.count), group = block.rest();
+  const Real* partials = args.scratch[group].as<Real>();
+  strips.Reduce<ColumnTotals<Real>>(
+      strip, {0, parts}, args.columns,
+      [&](int64_t part, int64_t column) {
+        const Real* first = partials + part * kColumnSums * args.columns + column;
+        return ColumnTotals<Real>{{first[0], first[args.columns], first[2 * args.columns]}};
+      },
+      [&](int64_t column, const ColumnTotals<Real>& total) {
+        StoreColumnGradients(args, group, total.sums, [&](View from) { return from.as<Real>()[column]; },
+                             [&](View to, Real value) { to.as<Real>()[column] = value; });
+      });
+}
+
+}  // namespace
+
+void Run(const NormalizeArgs& args, cudaStream_t stream) {
+  const Teams teams(args.columns, IsRowNorm(args.options.norm) ? kMaxTeam : kThreads);
+  const int64_t segments = CeilDiv(args.columns, SegmentOf(args, teams));
+  WithReal(args.real, [&](auto zero) {
+    Launch(Normalize<decltype(zero)>, teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block) * segments), stream, args, teams, segments);
+  });
+}
+
+void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
+  WithReal(args.real, [&](auto zero) {
+    using Real = decltype(zero);
+    const Teams teams(args.columns, IsRowNorm(args.options.norm) ? kMaxBackwardTeam<Real> : kThreads);
+    const int64_t segments = CeilDiv(args.columns, SegmentOf(args, teams));
+    // Leaves out the parts that would get no row.
+    const int64_t rows_per_part = args.scratch ? CeilDiv(args.rows, args.parts) : teams.per_block;
+    const int64_t parts = CeilDiv(args.rows, rows_per_part);
+    Launch(NormalizeBackward<Real>, teams.GridOf(args.groups * parts * segments, kMaxTeam * sizeof(Quad<Real>)), stream, args, teams, segments, parts);
+    if (!args.scratch) return;
+    const ColumnStrips strips(parts, args.columns);
+    Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips, parts);
+  });
+}
+
+}  // namespace jaxdense::cuda

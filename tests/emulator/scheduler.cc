@@ -1,0 +1,193 @@
+// Runs a launch on the calling thread: block after block, with a fibre for each CUDA thread.
+//
+// Each warp runs as far ahead of the others as the block's barriers allow, and shared memory starts
+// as NaN, so a missing barrier or a read of unwritten memory spoils the result. Races between
+// blocks stay unseen.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+
+#include <cuda_runtime.h>
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+// The limits of the smallest supported GPU, compute capability 8.6.
+constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff;
+constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
+constexpr size_t kGuardBytes = 4096, kStackBytes = 64 << 10;
+
+enum class Waits { kNothing, kWarp, kBlock, kFinished };
+
+struct Copy {
+  void* to;
+  char bytes[16];
+  int group;
+};
+
+struct Fibre {
+  jmp_buf context;
+  std::unique_ptr<char[]> stack;
+  Waits waits;
+  int exchanges, committed;
+  std::vector<Copy> copies;
+};
+
+struct Machine {
+  jmp_buf scheduler;
+  std::vector<Fibre> fibres = std::vector<Fibre>(kMaxThreads);
+  const std::function<void()>* thread;
+  Position position;
+  const char* error;
+  std::map<const void*, size_t> allowed_shared_bytes;
+  // Two sets take turns, so that a lane may offer again before the last has read.
+  char offers[2][kWarp * kOfferBytes];
+  alignas(16) char shared[kMaxSharedBytes + kGuardBytes];
+
+  Fibre& current() { return fibres[position.thread.x]; }
+};
+
+Machine& TheMachine() {
+  thread_local const auto machine = std::make_unique<Machine>();
+  return *machine;
+}
+
+void Yield(Waits waits) {
+  Machine& machine = TheMachine();
+  machine.current().waits = waits;
+  if (!_setjmp(machine.current().context)) _longjmp(machine.scheduler, 1);
+}
+
+// A fibre outlives its launch, since making one takes a system call.
+void FibreMain() {
+  for (;;) {
+    (*TheMachine().thread)();
+    Yield(Waits::kFinished);
+  }
+}
+
+[[noreturn]] void StartFibre(Fibre& fibre) {
+  fibre.stack.reset(new char[kStackBytes]);
+  static thread_local ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fibre.stack.get(), 0, kStackBytes};
+  makecontext(&context, FibreMain, 0);
+  setcontext(&context);
+  __builtin_unreachable();
+}
+
+__attribute__((noinline)) Waits Resume(Machine& machine, unsigned thread) {
+  machine.position.thread.x = thread;
+  if (_setjmp(machine.scheduler)) return machine.current().waits;
+  if (machine.current().stack) _longjmp(machine.current().context, 1);
+  StartFibre(machine.current());
+}
+
+// Runs a warp to its next block barrier or its end. Returns whether any lane has not finished.
+bool RunWarp(Machine& machine, unsigned first, unsigned end) {
+  for (;;) {
+    unsigned at_warp = 0, at_block = 0;
+    for (unsigned thread = first; thread < end && !machine.error; ++thread) {
+      if (machine.fibres[thread].waits == Waits::kFinished) continue;
+      const Waits waits = Resume(machine, thread);
+      at_warp += waits == Waits::kWarp;
+      at_block += waits == Waits::kBlock;
+    }
+    if (machine.error || at_warp == 0) return at_block > 0;
+    if (at_warp != kWarp) machine.error = "only part of a warp reached a warp-wide instruction";
+  }
+}
+
+void RunBlock(Machine& machine, unsigned threads, size_t shared_bytes) {
+  std::memset(machine.shared, 0xff, shared_bytes + kGuardBytes);
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    Fibre& fibre = machine.fibres[thread];
+    fibre.waits = Waits::kNothing;
+    fibre.exchanges = fibre.committed = 0;
+    fibre.copies.clear();
+  }
+  for (bool running = true; running && !machine.error;) {
+    running = false;
+    for (unsigned first = 0; first < threads; first += kWarp) {
+      running |= RunWarp(machine, first, std::min(threads, first + kWarp));
+    }
+    const auto finished = [](const Fibre& fibre) { return fibre.waits == Waits::kFinished; };
+    if (running && !machine.error && std::any_of(&machine.fibres[0], &machine.fibres[0] + threads, finished)) {
+      machine.error = "only part of a block reached a barrier";
+    }
+  }
+  const char* guard = machine.shared + shared_bytes;
+  if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes) machine.error = "a write past the end of shared memory";
+}
+
+}  // namespace
+
+const Position& CurrentPosition() { return TheMachine().position; }
+char* SharedMemory() { return TheMachine().shared; }
+void BlockBarrier() { Yield(Waits::kBlock); }
+
+void Fail(const char* message) {
+  TheMachine().error = message;
+  _longjmp(TheMachine().scheduler, 1);
+}
+
+const char* Exchange(const void* offer, int bytes) {
+  Machine& machine = TheMachine();
+  char* const offers = machine.offers[machine.current().exchanges++ % 2];
+  std::memcpy(offers + machine.position.thread.x % kWarp * kOfferBytes, offer, bytes);
+  Yield(Waits::kWarp);
+  return offers;
+}
+
+void StartCopy(void* to, const void* from, int bytes) {
+  CheckAligned(to, 16);
+  CheckAligned(from, 16);
+  Fibre& fibre = TheMachine().current();
+  fibre.copies.push_back({to, {}, fibre.committed});
+  std::memcpy(fibre.copies.back().bytes, from, bytes);
+  std::memset(to, 0xff, 16);  // the old contents may go at any time
+}
+
+void CommitCopies() { ++TheMachine().current().committed; }
+
+void WaitForCopies(int pending) {
+  Fibre& fibre = TheMachine().current();
+  auto copy = fibre.copies.begin();
+  for (; copy != fibre.copies.end() && copy->group < fibre.committed - pending; ++copy) {
+    std::memcpy(copy->to, copy->bytes, sizeof(copy->bytes));
+  }
+  fibre.copies.erase(fibre.copies.begin(), copy);
+}
+
+cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
+  if (static_cast<size_t>(bytes) > kMaxSharedBytes) return "too much shared memory";
+  TheMachine().allowed_shared_bytes[kernel] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread) {
+  Machine& machine = TheMachine();
+  const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
+  if (blocks == 0 || blocks > kMaxBlocks) return "invalid number of blocks";
+  if (threads == 0 || threads > kMaxThreads) return "invalid number of threads";
+  if (config.dynamicSmemBytes > std::max(kDefaultSharedBytes, machine.allowed_shared_bytes[kernel])) {
+    return "too much shared memory";
+  }
+  machine.thread = &thread;
+  machine.error = nullptr;
+  for (unsigned block = 0; block < blocks && !machine.error; ++block) {
+    machine.position.block.x = block;
+    RunBlock(machine, threads, config.dynamicSmemBytes);
+  }
+  // After an error the fibres stand in the middle of the kernel.
+  for (unsigned i = 0; machine.error && i < threads; ++i) machine.fibres[i].stack.reset();
+  return machine.error;
+}
+
+}  // namespace emulator

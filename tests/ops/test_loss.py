@@ -1,0 +1,89 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxdense as jd
+
+from ..support import assert_close, assert_kernels_give, normal
+
+LOGITS = 5 * normal(2, 3, 11)
+LABELS = np.arange(6).reshape(2, 3)
+SOFT = np.asarray(jax.nn.softmax(normal(2, 3, 11, seed=1)))
+WEIGHTS = np.float32([[1, 0, 2], [0.5, 3, 1]])
+
+
+def value_and_grad(*args, **options):
+    return jax.value_and_grad(lambda z: jd.loss(z, *args, **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets", "smoothing", "of_rows"),
+    [
+        ("cross_entropy", LABELS, 0, lambda z: optax.softmax_cross_entropy_with_integer_labels(z, LABELS)),
+        ("cross_entropy", SOFT, 0.2, lambda z: optax.softmax_cross_entropy(z, 0.8 * SOFT + 0.2 / 11)),
+        ("binary_cross_entropy", SOFT > 0.1, 0.2, lambda z: optax.sigmoid_binary_cross_entropy(z, 0.8 * (SOFT > 0.1) + 0.1).mean(-1)),
+        ("mse", SOFT, 0, lambda z: optax.squared_error(z, SOFT).mean(-1)),
+    ],
+)
+def test_matches_optax(kind, targets, smoothing, of_rows):
+    for weights in (None, WEIGHTS):
+        expected = jax.value_and_grad(lambda z, w=weights: jax.numpy.average(of_rows(z), weights=w))(LOGITS)
+        ours = value_and_grad(targets, kind, weights=weights, label_smoothing=smoothing)
+        assert_kernels_give(expected, ours, LOGITS)
+    rows = jd.loss(LOGITS, targets, kind, weights=WEIGHTS, label_smoothing=smoothing, reduction="none")
+    assert_close(rows, WEIGHTS * of_rows(LOGITS))
+
+
+@pytest.mark.parametrize("targets", [1, np.float32([0, 1, 0])])
+def test_masked_logits(targets):
+    expected = 0.693147, np.array([0, -0.5, 0.5])
+    assert_kernels_give(expected, value_and_grad(targets, "cross_entropy"), np.float32([-np.inf, 0, 0]))
+
+
+@pytest.mark.parametrize("label", [-1, 2, 2**40])
+@pytest.mark.usefixtures("x64")
+def test_a_stray_label_spoils_its_row_alone(label):
+    expected = np.nan, np.array([[np.nan, np.nan], [-0.25, 0.25]])
+    assert_kernels_give(expected, value_and_grad(np.array([label, 0]), "cross_entropy"), np.zeros((2, 2), np.float32))
+
+
+@pytest.mark.parametrize("kind", ["cross_entropy", "binary_cross_entropy", "mse"])
+def test_a_row_of_weight_zero_counts_for_nothing(kind):
+    value, gradient = value_and_grad(SOFT, kind, weights=WEIGHTS)(LOGITS)
+    z, targets = LOGITS.copy(), SOFT.copy()
+    z[0, 1], targets[0, 1] = np.inf, np.nan
+    assert_kernels_give((value, gradient), value_and_grad(targets, kind, weights=WEIGHTS), z)
+    assert_kernels_give((0, 0 * LOGITS), value_and_grad(targets, kind, weights=0 * WEIGHTS), z)
+
+
+def test_gradients_of_targets_and_weights():
+    def of(loss):
+        return jax.grad(loss, (0, 1))(SOFT, WEIGHTS)
+
+    expected = of(lambda t, w: (w * optax.softmax_cross_entropy(LOGITS, t)).sum() / w.sum())
+    assert_close(of(lambda t, w: jd.loss(LOGITS, t, "cross_entropy", weights=w)), expected)
+
+
+def test_the_result_is_float32_for_16_bit_outputs():
+    assert jd.loss(np.float16([[300.0]]), np.float16([[0.0]]), "mse") == 90000
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "error", "message"),
+    [
+        ((LOGITS, LABELS, "hinge"), {}, ValueError, "'hinge'.*'cross_entropy'"),
+        ((LOGITS, LABELS, "mse"), {}, ValueError, "never broadcasts"),
+        ((LOGITS, LABELS.T, "cross_entropy"), {}, ValueError, r"expected labels \(2, 3\)"),
+        ((LOGITS, WEIGHTS, "cross_entropy"), {}, TypeError, "integer labels"),
+        ((LOGITS[..., :1], LABELS, "cross_entropy"), {}, ValueError, "binary_cross_entropy"),
+        ((LOGITS[:0], SOFT[:0], "mse"), {}, ValueError, "at least one row"),
+        ((LOGITS, SOFT, "mse"), {"weights": SOFT}, ValueError, "weights has shape"),
+        ((LOGITS, SOFT, "mse"), {"reduction": "max"}, ValueError, "'mean', 'sum', 'none'"),
+        ((LOGITS, SOFT, "mse"), {"label_smoothing": 0.1}, ValueError, "no labels"),
+        ((LOGITS, SOFT, "cross_entropy"), {"label_smoothing": 2}, ValueError, "label_smoothing is 2"),
+    ],
+)
+def test_mistakes(args, options, error, message):
+    with pytest.raises(error, match=message):
+        jd.loss(*args, **options)

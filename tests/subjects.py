@@ -1,0 +1,51 @@
+"""What the transformation and sharding suites run: every op, and the functions on blocks."""
+
+import functools
+
+import jax
+import pytest
+
+import jaxdense as jd
+from jaxdense._samples import SAMPLES, Sample
+
+from .support import KEY
+
+
+@functools.cache
+def _blocks(norm):
+    with jax.ensure_compile_time_eval():
+        blocks = jd.mlp(KEY, [5, 6, 3], norm=norm, activation="silu", dropout=0.2)
+    return jax.device_get(blocks)
+
+
+def model(w, norm):
+    first, last = _blocks(norm)
+    return first.replace(w=w), last
+
+
+def forward_train(x, w):
+    y, blocks = jd.forward_train(model(w, "batch"), x, KEY)
+    return y, blocks[0].running_var
+
+
+def update(w, gradient):
+    state = jd.init_state(w, jd.Adam(0.1, weight_decay=0.1), clip_norm=1.0)
+    return jd.update(jd.update(state, gradient), w).params
+
+
+def train_step(norm, x, w):
+    state = jd.init_state(model(w, norm), jd.SGD(0.1, momentum=0.9), KEY)
+    state, value = jd.train_step(state, x, x[..., :3], loss="mse")
+    return state.params[0].w, value
+
+
+_SHAPES = (("rows", "width"), ("width", 6))
+SUBJECTS = (
+    *SAMPLES,
+    Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, ("product",)),
+    Sample("forward_train", forward_train, _SHAPES, ("product", "moments_backward"), False),
+    Sample("update", update, (("width", 6),) * 2, ("update",), False),
+    Sample("train_step-narrow", functools.partial(train_step, "rms"), _SHAPES, ("update",), False),
+    Sample("train_step-fused", functools.partial(train_step, "batch"), _SHAPES, ("update",), False),
+)
+every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
