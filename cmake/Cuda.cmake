@@ -15,7 +15,7 @@ endif()
 
 add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set(cuda_flags --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
 if(JAXDENSE_STRICT)
   list(APPEND cuda_flags --Werror=all-warnings -Xptxas=-warn-spills,-Werror)
 endif()

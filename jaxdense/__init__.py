@@ -4,6 +4,10 @@ from . import ops
 from ._block import DenseBlock, mlp
 from ._ffi import use_backend
 from ._ffi.modules import ffi_targets
+from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
+from ._fit import History, Plateau, fit
+from ._recurrent import rnn
+from ._rnn import RNN
 from ._forward import forward, forward_train
 from ._optimizers import SGD, Adam
 from ._parameters import trainable_mask
@@ -14,7 +18,7 @@ from .ops._loss import loss
 __version__ = "0.1.0"
 
 __all__ = [
-    "SGD",
+    "SGD", "RNN", "CheckpointError", "History", "Plateau", "fit", "load", "load_state", "read_metadata", "rnn", "save",
     "Adam",
     "DenseBlock",
     "TrainState",

@@ -10,6 +10,8 @@ import numpy as np
 
 from . import ops
 from ._arguments import arithmetic_type
+from ._recurrent import rnn
+from ._rnn import RNN, Weights
 from .ops._loss import loss
 
 # The largest error, as a share of the largest exact value. Each is a few roundings of its type.
@@ -79,6 +81,35 @@ def _batch_norm(training: bool) -> Callable[..., Any]:
     )
 
 
+def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
+    return lambda x, w, b: ops.conv(
+        x, w, b, activation="silu", algorithm=algorithm, groups=x.shape[-1] // w.shape[-2], **options
+    )
+
+
+def _rnn(cell: str, algorithm: str) -> Callable[..., Any]:
+    def run(x: Any, h: Any, w_ih: Any, w_hh: Any, b: Any) -> Any:
+        sizes = {"in_features": len(w_ih), "hidden_size": len(w_hh), "layers": 1, "dropout": 0.0}
+        options = {"bidirectional": True, "skip_input": False, "dtype": x.dtype, "param_dtype": b.dtype}
+        weights = ((Weights(w_ih, w_hh, b, -2 * b),) * 2,)
+        h = jnp.stack([h, h / 2])
+        net = RNN(weights=weights, cell=cell, **sizes, **options)
+        y, final = rnn(net, x, initial=(h, -h) if cell == "lstm" else h, algorithm=algorithm)
+        return y, [state.swapaxes(0, 1) for state in jax.tree.leaves(final)]
+
+    return run
+
+
+def _recurrent(cell: str, algorithm: str, gates: int) -> Sample:
+    shapes = ("rows", 3, "width"), ("rows", 9), ("width", 9 * gates), (9, 9 * gates), (9 * gates,)
+    kernels = ("product", "normalize_backward", "recurrence", "recurrence_backward")
+    return Sample(f"rnn-{cell}", _rnn(cell, algorithm), shapes, kernels)
+
+
+_IMAGE = ("rows", 5, 4, "width")
+_CONV_SHAPES = _IMAGE, (3, 3, "width", 8), (8,)
+_CONV = ("conv", "conv_data", "conv_filter", "normalize_backward")
+_POOL = ("pool", "pool_backward")
 _X, _V, _W = ("rows", "width"), ("width",), ("width", 21)
 _NORMALIZE = ("normalize", "normalize_backward")
 _SOFTMAX = ("softmax", "softmax_backward")
@@ -104,4 +135,13 @@ SAMPLES = (
     Sample("cross_entropy", lambda z: loss(z, _labels(z), "cross_entropy", label_smoothing=0.125, reduction="none"), (_X,), ("loss",)),
     Sample("binary_cross_entropy", lambda z: loss(z, _ramp(z), "binary_cross_entropy", reduction="sum"), (_X,), ("loss",), False),
     Sample("mse", lambda z: loss(z, _ramp(z), "mse", reduction="sum"), (_X,), ("loss",), False),
+    Sample("conv-implicit_gemm", _conv("implicit_gemm", strides=(2, 1), padding="SAME"), _CONV_SHAPES, _CONV),
+    Sample("conv-gemm", _conv("gemm", padding=((2, 0), (-1, 1))), _CONV_SHAPES, _CONV),
+    Sample("conv-winograd", _conv("winograd"), _CONV_SHAPES, _CONV),
+    Sample("conv-direct", _conv("direct", padding=1), (_IMAGE, (2, 3, 1, "width"), _V), _CONV),
+    Sample("max_pool", lambda x: ops.max_pool(x, 2, strides=(2, 1), ceil_mode=True), (_IMAGE,), _POOL),
+    Sample("avg_pool", lambda x: ops.avg_pool(x, 3, strides=2, padding=1), (_IMAGE,), _POOL),
+    Sample("lrn", lambda x: ops.lrn(x, 4, alpha=0.5), (_X,), ("lrn", "lrn_backward")),
+    _recurrent("lstm", "persistent", 4),
+    _recurrent("gru", "standard", 3),
 )

@@ -52,9 +52,7 @@ def mask_operands(blocks: Stack, x: Array, key: Any) -> Arrays:
             f"key is None, but block {dropping[0]} has dropout. "
             "Give a PRNG key to forward_train, or to init_state for train_step and fit."
         )
-    seed = _mask.seed_of(key)
-    first_row = _mask.first_row_of(x, _mask.batch_axes(x, blocks[0].w))
-    return {"seed": seed} if first_row is None else {"seed": seed, "first_row": first_row}
+    return _mask.operands(x, key, blocks[0].w)
 
 
 def _pass_of(block: "DenseBlock", position: int, training: bool) -> Normalize:

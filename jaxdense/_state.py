@@ -1,6 +1,7 @@
 """`TrainState`: everything that a training run carries from step to step."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -73,7 +74,7 @@ class TrainState:
         check_option_names("TrainState.replace", changes, (*plain, *_RULE_FIELDS, "key"))
         fields = {name: value for name, value in changes.items() if name in plain}
         if "key" in changes:
-            fields |= _key_fields(changes["key"])
+            fields |= key_fields(changes["key"])
         for name in changes.keys() & {"step", "skipped", "lr_scale"}:
             old = getattr(self, name)
             value = as_setting(name, changes[name]) if name == "lr_scale" else changes[name]
@@ -155,7 +156,7 @@ def _scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
     return {"_scaling": scaling, "loss_scale": jnp.array(value, jnp.float32)}
 
 
-def _key_fields(key: Any) -> dict[str, Any]:
+def key_fields(key: Any) -> dict[str, Any]:
     if key is None:
         return {"_key_data": None, "_key_impl": None}
     is_typed = jax.dtypes.issubdtype(as_key("key", key).dtype, jax.dtypes.prng_key)
@@ -210,13 +211,44 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
             )
 
 
-def _zero_moments(parameter: Parameter) -> Array | None:
+def zero_moments(position: int, parameter: Parameter) -> Array | None:
     if parameter.rule is None or not parameter.is_trained:
         return None
-    _check_trainable(parameter)
     count = parameter.rule.moment_count
     # Stacking, unlike a new array, keeps the parameter's sharding.
     return jnp.stack([jnp.zeros_like(parameter.value)] * count) if count else None
+
+
+def state_around(
+    params: Any,
+    optimizer: Any,
+    moments_of: Callable[[int, Parameter], Array | None],
+    key: Array | None = None,
+    norm_optimizer: Any = None,
+    clip_norm: Any = None,
+    loss_scale: Any = None,
+) -> TrainState:
+    """A state at step 0 that owns `params`."""
+    rules, norm_rules = as_rules("optimizer", optimizer), as_rules("norm_optimizer", norm_optimizer)
+    if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
+        key = jax.random.key(0)
+    leaves = parameters_of(params, rules, norm_rules)
+    for leaf in leaves:
+        if leaf.is_trained:
+            _check_trainable(leaf)
+    return TrainState(
+        params=params,
+        clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
+        step=jnp.zeros((), jnp.int32),
+        skipped=jnp.zeros((), jnp.int32),
+        lr_scale=jnp.ones((), jnp.float32),
+        _rules=rules,
+        _norm_rules=norm_rules,
+        _moments=tuple(moments_of(position, leaf) for position, leaf in enumerate(leaves)),
+        _progress=jnp.array([0, np.inf, 0], jnp.float32),
+        **key_fields(key),
+        **_scale_fields(loss_scale, params),
+    )
 
 
 def init_state(
@@ -245,20 +277,5 @@ def init_state(
         raise TypeError("params is a TrainState, expected a model. Pass state.params.")
     if not jax.tree.leaves(params):
         raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
-    rules, norm_rules = as_rules("optimizer", optimizer), as_rules("norm_optimizer", norm_optimizer)
-    if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
-        key = jax.random.key(0)
-    params = _own_copy(params)
-    return TrainState(
-        params=params,
-        clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
-        step=jnp.zeros((), jnp.int32),
-        skipped=jnp.zeros((), jnp.int32),
-        lr_scale=jnp.ones((), jnp.float32),
-        _rules=rules,
-        _norm_rules=norm_rules,
-        _moments=tuple(map(_zero_moments, parameters_of(params, rules, norm_rules))),
-        _progress=jnp.array([0, np.inf, 0], jnp.float32),
-        **_key_fields(key),
-        **_scale_fields(loss_scale, params),
-    )
+    options = {"norm_optimizer": norm_optimizer, "clip_norm": clip_norm, "loss_scale": loss_scale}
+    return state_around(_own_copy(params), optimizer, zero_moments, key=key, **options)

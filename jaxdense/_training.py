@@ -114,7 +114,7 @@ def _data_axes(state: TrainState, *batch: Any) -> tuple[Any, ...]:
     )
 
 
-def _mean_loss(loss: Any, outputs: Any, targets: Any, weights: Any, axes: tuple[Any, ...]) -> Array:
+def mean_loss(loss: Any, outputs: Any, targets: Any, weights: Any = None, axes: tuple[Any, ...] = ()) -> Array:
     if callable(loss):
         return jax.lax.pmean(loss(outputs, targets), axes) if axes else loss(outputs, targets)
     outputs = as_floating("the model's outputs", outputs)
@@ -196,7 +196,7 @@ def train_step(
             raise TypeError(f"apply returned a {type(result).__name__}, expected (outputs, params).")
         returned = _matching_leaves("the params that apply returned", result[1], leaves)
         changed = {p: new for p, new in enumerate(returned) if new is not given[p]}
-        value = _mean_loss(loss, result[0], targets, weights, axes)
+        value = mean_loss(loss, result[0], targets, weights, axes)
         return _scaled(value, scale), (value, changed)
 
     with recording_factors() as factors:

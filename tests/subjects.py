@@ -29,7 +29,7 @@ def forward_train(x, w):
 
 
 def update(w, gradient):
-    state = jd.init_state(w, jd.Adam(0.1, weight_decay=0.1), clip_norm=1.0)
+    state = jd.init_state(w, jd.Adam(0.1, weight_decay=0.1, eps=0.1), clip_norm=1.0)
     return jd.update(jd.update(state, gradient), w).params
 
 
@@ -46,6 +46,6 @@ SUBJECTS = (
     Sample("forward_train", forward_train, _SHAPES, ("product", "moments_backward"), False),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),
     Sample("train_step-narrow", functools.partial(train_step, "rms"), _SHAPES, ("update",), False),
-    Sample("train_step-fused", functools.partial(train_step, "batch"), _SHAPES, ("update",), False),
+    Sample("train_step-fused", functools.partial(train_step, "batch"), _SHAPES, ("product_update",), False),
 )
 every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)

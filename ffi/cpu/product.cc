@@ -36,11 +36,12 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
 
   // Four tasks for each thread even out a thread that starts late.
   const int64_t wanted = threads == 1 ? 1 : 4 * threads;
+  const bool prefers_long_rows = depth < kShallowDepth || shape.a_is_costly;
   for (;;) {
     const int64_t across = CeilDiv(shape.n, blocking.columns);
     const int64_t down = CeilDiv(shape.m, blocking.rows);
     if (shape.groups * shape.splits * across * down >= wanted) return blocking;
-    if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows && (depth >= kShallowDepth || blocking.rows <= kStripRows)) {
+    if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows && (!prefers_long_rows || blocking.rows <= kStripRows)) {
       blocking.columns = RoundUp(blocking.columns / 2, tile_columns);
     } else if (blocking.rows > kStripRows) {
       blocking.rows = RoundUp(blocking.rows / 2, kTileRows);

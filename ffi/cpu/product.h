@@ -104,6 +104,7 @@ struct ProductShape {
   int64_t splits = 1;
   Buffer scratch = {};  // [splits, m, n]
   bool stream_b = false;  // B can be read where it lies, row after row
+  bool a_is_costly = false;  // to load, so tasks should not repeat that
 };
 
 // The sizes of a task's blocks. They change no bit of the result, so they may follow the machine.

@@ -18,6 +18,7 @@
 #include "math/half.h"
 
 #define JAXDENSE_FORMULA JAXDENSE_INLINE
+#define JAXDENSE_OUTLINED __attribute__((noinline))
 
 namespace jaxdense::JAXDENSE_TARGET {
 
@@ -183,7 +184,7 @@ JAXDENSE_INLINE LanesOf<uint16_t, Real> Narrow(LanesOf<float, Real> v, DType typ
 
 // Any storage type in any arithmetic. The rare mixes stay out of line, to keep kernels small.
 template <class Real>
-__attribute__((noinline)) Vec<Real> LoadMixed(View from, int count) {
+JAXDENSE_OUTLINED Vec<Real> LoadMixed(View from, int count) {
   using Wide = LanesOf<double, Real>;
   LanesOf<float, Real> floats{};
   LanesOf<uint16_t, Real> halves{};
@@ -195,7 +196,7 @@ __attribute__((noinline)) Vec<Real> LoadMixed(View from, int count) {
 }
 
 template <class Real>
-__attribute__((noinline)) void StoreMixed(View to, Vec<Real> v, int count) {
+JAXDENSE_OUTLINED void StoreMixed(View to, Vec<Real> v, int count) {
   const auto write = [&](const auto& v) { __builtin_memcpy(to.data, &v, count * sizeof(v[0])); };
   if (to.dtype == DType::kF64) return write(__builtin_convertvector(v, LanesOf<double, Real>));
   const auto floats = __builtin_convertvector(v, LanesOf<float, Real>);

@@ -100,4 +100,15 @@ JAXDENSE_INLINE V Log1p(V x) {
   return sum * s;
 }
 
+// For positive normal numbers and infinity: the exponent, and Log1p of the mantissa's fraction.
+template <class V>
+JAXDENSE_INLINE V Log(V x) {
+  using Real = ScalarOf<V>;
+  constexpr int kMantissa = kIsDouble<V> ? 52 : 23, kBias = kIsDouble<V> ? 1023 : 127;
+  const BitsOf<V> bits = (BitsOf<V>)x, exponent = bits >> kMantissa;
+  const V mantissa = (V)(bits - ((exponent - kBias) << kMantissa));
+  const V power = FromBits24<V>(__builtin_convertvector(exponent, LanesOf<uint32_t, Real>)) - kBias;
+  return x < Real(__builtin_huge_val()) ? power * Real(0.6931471805599453) + Log1p(mantissa - 1) : x;
+}
+
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -22,44 +22,63 @@ struct ProductShape {
   Buffer scratch = {};  // [splits, m, n]
 };
 
-// Sums `depth` for one tile, and calls finish(row, place, quad) on the part that lies within C.
-template <class Sums, class SourceA, class SourceB, class Finish>
-JAXDENSE_FORMULA void MultiplyTile(const SourceA& a, const SourceB& b, Range rows, Range columns, Range depth, const Finish& finish) {
+// A tile's whole depth of B, which stays in shared memory from one product to the next.
+template <class T, bool kInner>
+struct Resident {
+  static constexpr bool kDepthInner = kInner;
+  char* memory;
+
+  static JAXDENSE_INLINE int64_t Bytes(int64_t depth) { return CeilDiv(depth, Stage<T, kInner>::kDepth) * kStageBytes; }
+
+  JAXDENSE_FORMULA Stage<T, kInner> At(int64_t k) const { return {reinterpret_cast<T*>(memory + Bytes(k))}; }
+
+  template <class Source>
+  JAXDENSE_FORMULA void Fill(const Source& source, int64_t first, int64_t depth) const {
+    for (int64_t k = 0; k < depth; k += Stage<T, kInner>::kDepth) At(k).Fill(source, first, k, depth);
+  }
+};
+
+inline constexpr int kSumsPitch = kTile + 8;
+// A's stages, and the finished tile that takes their place.
+template <class Sums>
+inline constexpr int kBytesBeforeResident = Max<int>(kStages * kStageBytes, kTile * kSumsPitch * sizeof(typename Sums::Real));
+
+// Sums `depth` for one tile, and returns it in shared memory, with rows kSumsPitch apart.
+template <class Sums, class SourceA, class SourceB>
+JAXDENSE_FORMULA const typename Sums::Real* SumTile(const SourceA& a, const SourceB& b, int64_t row, int64_t column, Range depth) {
   using T = typename Sums::Element;
   using Real = typename Sums::Real;
   using A = Stage<T, SourceA::kDepthInner>;
   using B = Stage<T, SourceB::kDepthInner>;
-  const auto stage = [](int index, int side) {
-    return reinterpret_cast<T*>(SharedMemory() + (index * 2 + side) * kStageBytes);
-  };
+  constexpr bool kResident = std::is_same_v<SourceB, Resident<T, SourceB::kDepthInner>>;
+  constexpr int kLead = (kStages - 1) * A::kDepth;
+  const auto stage = [](int index) { return reinterpret_cast<T*>(SharedMemory() + index * kStageBytes); };
 
   Sums sums;
   int filled = 0;  // the stage that the next copy goes to; the one after it is complete
 #pragma unroll 1
-  for (int64_t k = depth.begin; k < depth.end + (kStages - 1) * A::kDepth; k += A::kDepth) {
+  for (int64_t k = depth.begin; k < depth.end + kLead; k += A::kDepth) {
     WaitForCopies<kStages - 2>();
     __syncthreads();  // all copies of one stage have landed, and nobody still reads the one to refill
     if (k < depth.end) {
-      A{stage(filled, 0)}.Fill(a, rows.begin, k, depth.end);
-      B{stage(filled, 1)}.Fill(b, columns.begin, k, depth.end);
+      A{stage(filled)}.Fill(a, row, k, depth.end);
+      if constexpr (!kResident) B{stage(kStages + filled)}.Fill(b, column, k, depth.end);
     }
     CommitCopies();
     filled = filled + 1 == kStages ? 0 : filled + 1;
-    if (k >= depth.begin + (kStages - 1) * A::kDepth) sums.Add(A{stage(filled, 0)}, B{stage(filled, 1)});
+    if (k < depth.begin + kLead) continue;
+    if constexpr (kResident) {
+      sums.Add(A{stage(filled)}, b.At(k - kLead));
+    } else {
+      sums.Add(A{stage(filled)}, B{stage(kStages + filled)});
+    }
   }
 
-  constexpr int kPitch = kTile + 8;
   Real* const tile = reinterpret_cast<Real*>(SharedMemory());
   __syncthreads();
-  sums.template Visit<A, B>([&](int row, int column, Real sum) { tile[row * kPitch + column] = sum; });
+  sums.template Visit<A, B>([&](int i, int j, Real sum) { tile[i * kSumsPitch + j] = sum; });
   __syncthreads();
-  const int column = threadIdx.x % (kTile / 4) * 4;
-  const Place place(columns.begin + column, columns.end);
-  if (place.count == 0) return;
-#pragma unroll 1
-  for (int row = threadIdx.x / (kTile / 4); row < rows.size(); row += kTileThreads / (kTile / 4)) {
-    finish(rows.begin + row, place, Load<Real>(ViewOf(tile + row * kPitch), Place(column, kTile)));
-  }
+  return tile;
 }
 
 template <class Sums, class Problem>
@@ -72,12 +91,21 @@ JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape
   const int64_t split = block.Take(shape.splits), group = block.rest();
   // Splits begin at whole stages, which keeps their copies aligned.
   const Range depth = Part(shape.k, shape.splits, split, Stage<T, true>::kDepth);
+  const Real* tile = SumTile<Sums>(problem.template A<T>(group), problem.template B<T>(group), rows.begin, columns.begin, depth);
+
+  const int column = threadIdx.x % (kTile / 4) * 4;
+  const Place place(columns.begin + column, columns.end);
+  if (place.count == 0) return;
   const auto epilogue = problem.template Finish<Real>(group);
-  MultiplyTile<Sums>(problem.template A<T>(group), problem.template B<T>(group), rows, columns, depth,
-                     [&](int64_t row, Place place, const Quad<Real>& sums) {
-                       if (shape.splits == 1) return epilogue(row, place, sums);
-                       Store(shape.scratch[group] + (split * shape.m + row) * shape.n, place, sums);
-                     });
+#pragma unroll 1
+  for (int row = threadIdx.x / (kTile / 4); row < rows.size(); row += kTileThreads / (kTile / 4)) {
+    const Quad<Real> sums = Load<Real>(ViewOf(tile + row * kSumsPitch), Place(column, kTile));
+    if (shape.splits == 1) {
+      epilogue(rows.begin + row, place, sums);
+    } else {
+      Store(shape.scratch[group] + (split * shape.m + rows.begin + row) * shape.n, place, sums);
+    }
+  }
 }
 
 // Adds the splits' partial products in their order, and finishes the sums.

@@ -43,7 +43,7 @@ JAXDENSE_FORMULA void WidenPair(DType type, uint32_t pair, float& first, float& 
 
 template <class Real>
 JAXDENSE_FORMULA Real LoadOne(View from, int64_t index) {
-  if (sizeof(Real) == 8 && from.dtype == DType::kF64) return Real(from.as<double>()[index]);
+  if (from.dtype == DType::kF64) return Real(from.as<double>()[index]);
   if (from.dtype == DType::kF32) return from.as<float>()[index];
   float value, unused;
   WidenPair(from.dtype, from.as<uint16_t>()[index], value, unused);
@@ -63,7 +63,7 @@ JAXDENSE_FORMULA void StoreOne(View to, int64_t index, Real value) {
 
 // Out of line, to keep the kernels small.
 template <class Real>
-__device__ __noinline__ Quad<Real> LoadRagged(View from, int count) {
+JAXDENSE_OUTLINED Quad<Real> LoadRagged(View from, int count) {
   Quad<Real> quad{};
   JAXDENSE_FOR_QUAD(i) {
     if (i < count) quad[i] = LoadOne<Real>(from, i);
@@ -72,7 +72,7 @@ __device__ __noinline__ Quad<Real> LoadRagged(View from, int count) {
 }
 
 template <class Real>
-__device__ __noinline__ void StoreRagged(View to, Quad<Real> quad, int count) {
+JAXDENSE_OUTLINED void StoreRagged(View to, Quad<Real> quad, int count) {
   JAXDENSE_FOR_QUAD(i) {
     if (i < count) StoreOne(to, i, quad[i]);
   }
@@ -142,13 +142,13 @@ JAXDENSE_FORMULA Real RoundedTo(DType type, Real value) {
 
 // Eight activations are too much code to repeat wherever a loop is unrolled.
 template <class Real>
-__device__ __noinline__ Quad<Real> ActivateQuad(Activation activation, Real negative_slope, Quad<Real> x) {
+JAXDENSE_OUTLINED Quad<Real> ActivateQuad(Activation activation, Real negative_slope, Quad<Real> x) {
   WithActivation(activation, [&](auto kind) { JAXDENSE_FOR_QUAD(i) x[i] = Activate(kind, x[i], negative_slope); });
   return x;
 }
 
 template <class Real>
-__device__ __noinline__ Quad<Real> ActivateQuadBackward(Activation activation, Real negative_slope, Quad<Real> x, Quad<Real> dy) {
+JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real negative_slope, Quad<Real> x, Quad<Real> dy) {
   WithActivation(activation, [&](auto kind) {
     JAXDENSE_FOR_QUAD(i) dy[i] = ActivateBackward(kind, x[i], dy[i], negative_slope);
   });

@@ -10,7 +10,7 @@
 
 namespace jaxdense::cuda {
 
-// Two quads for each of 512 threads hold 4,096 columns, and leave registers for a backward pass.
+// Two quads for each of 512 threads hold 4,096 columns.
 inline constexpr int kHeld = 2, kMaxTeam = 512;
 // The slot of a quad that is not held.
 inline constexpr int kStreamed = -1;

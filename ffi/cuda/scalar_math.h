@@ -8,6 +8,7 @@
 
 #define JAXDENSE_TARGET cuda
 #define JAXDENSE_FORMULA __device__ __forceinline__
+#define JAXDENSE_OUTLINED __device__ __noinline__
 
 namespace jaxdense::cuda {
 

@@ -6,6 +6,9 @@ sums are kept in float32 (float64 for float64).
 
 from ._batch_norm import batch_norm
 from ._combine import add, cast, fill
+from ._conv import conv, conv_workspace_size, find_conv_algorithm
+from ._lrn import lrn
+from ._pool import avg_pool, max_pool
 from ._normalize import activation, add_layer_norm, add_rms_norm, dropout, layer_norm, rms_norm
 from ._product import dense, matmul
 from ._softmax import log_softmax, softmax
@@ -17,6 +20,7 @@ __all__ = [
     "add_rms_norm",
     "batch_norm",
     "cast",
+    "avg_pool", "conv", "conv_workspace_size", "find_conv_algorithm", "lrn", "max_pool",
     "dense",
     "dropout",
     "fill",

@@ -54,7 +54,7 @@ class Loss(Op):
         if "labels" in given:
             targets = jax.nn.one_hot(given["labels"], z.shape[-1], dtype=z.dtype)
             stray = (given["labels"] < 0) | (given["labels"] >= z.shape[-1])
-            factor = jnp.where(stray & (factor != 0), jnp.nan, factor)
+            targets = jnp.where(stray[..., None], jnp.nan, targets)
         else:
             targets = given["targets"].astype(z.dtype)
         if "weights" in given:

@@ -48,11 +48,13 @@ def batch_axes(x: Array, *shared: Any) -> tuple[Any, ...]:
     return in_mesh_order(varying_axes(x) - varying_axes(*shared))
 
 
-def first_row_of(x: Array, axes: tuple[Any, ...]) -> Array | None:
-    """The number of this device's first row in the whole batch."""
-    if not axes:
-        return None
-    return jax.lax.axis_index(axes).astype(jnp.uint32) * jnp.uint32(math.prod(x.shape[:-1]))
+def operands(x: Array, key: Any, *shared: Any) -> Arrays:
+    """The seed, and inside ``shard_map`` the number of this device's first row in the whole batch."""
+    seed = seed_of(key)
+    if not (axes := batch_axes(x, seed, *shared)):
+        return {"seed": seed}
+    first_row = jax.lax.axis_index(axes).astype(jnp.uint32) * jnp.uint32(math.prod(x.shape[:-1]))
+    return {"seed": seed, "first_row": first_row}
 
 
 def numbered_from(operands: Arrays, first_rows: Array) -> Arrays:

@@ -282,9 +282,7 @@ def dropout(x: ArrayLike, rate: float, key: Array) -> Array:
         rate: in ``[0, 1)``.
         key: a PRNG key.
     """
-    x, rate, seed = as_floating("x", x), as_dropout_rate("rate", rate), _mask.seed_of(key)
-    if rate == 0:
-        return x
+    x, rate = as_floating("x", x), as_dropout_rate("rate", rate)
     rows = jnp.atleast_1d(x)
-    first_row = _mask.first_row_of(rows, _mask.batch_axes(rows, seed))
-    return Normalize(dropout=rate)(x=rows, seed=seed, first_row=first_row)["y"].reshape(x.shape)
+    mask = _mask.operands(rows, key)
+    return Normalize(dropout=rate)(x=rows, **mask)["y"].reshape(x.shape) if rate else x

@@ -27,7 +27,7 @@ def valid_calls():
         patch.setattr(launch._custom_call, "bind", record)
         jax.clear_caches()
         for subject in SUBJECTS:
-            for function in (subject.function, subject.both_passes)[: 1 if "update" in subject.kernels else 2]:
+            for function in (subject.function, subject.both_passes)[: 1 if "update" in subject.kernels[0] else 2]:
                 jax.jit(function).lower(*subject.arrays(np.float32))
     return calls
 

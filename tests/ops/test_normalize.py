@@ -84,9 +84,10 @@ def test_activations_match_jax_nn_element_by_element(kind, dtype):
         return lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x))
 
     expected = value_and_slope(getattr(jax.nn, kind))(x.astype(np.float64))
-    limit = 8 * np.finfo(dtype).eps
+    # In float64, jax.nn.gelu's own slope loses two digits to 1 - tanh(u)**2.
+    limit = 8 * np.finfo(dtype).eps if dtype == "float32" else 1e-13
     for result in on_every_kernel(value_and_slope(lambda x: jd.ops.activation(x, kind)), x).values():
-        np.testing.assert_allclose(result, expected, rtol=limit, atol=limit * (1 if dtype == "float32" else 8))
+        np.testing.assert_allclose(result, expected, rtol=limit, atol=limit)
 
 
 def test_activations_keep_nan():

@@ -146,13 +146,9 @@ class BlockSums {
   Quad<Real> held_[kHeld][kColumnSums] = {};
 };
 
-// Doubles need the registers of twice as many threads.
-template <class Real>
-inline constexpr int kMaxBackwardTeam = sizeof(Real) == 8 ? kThreads : kMaxTeam;
-
 // A block takes one of `parts` runs of rows.
 template <class Real>
-JAXDENSE_KERNEL(kMaxBackwardTeam<Real>) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args, Teams teams, int64_t segments, int64_t parts) {
+JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args, Teams teams, int64_t segments, int64_t parts) {
   BlockNumber block;
   const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
   const int64_t part = block.Take(parts), group = block.rest();
@@ -250,12 +246,12 @@ void Run(const NormalizeArgs& args, cudaStream_t stream) {
 void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
-    const Teams teams(args.columns, IsRowNorm(args.options.norm) ? kMaxBackwardTeam<Real> : kThreads);
+    const Teams teams(args.columns, kThreads);
     const int64_t segments = CeilDiv(args.columns, SegmentOf(args, teams));
     // Leaves out the parts that would get no row.
     const int64_t rows_per_part = args.scratch ? CeilDiv(args.rows, args.parts) : teams.per_block;
     const int64_t parts = CeilDiv(args.rows, rows_per_part);
-    Launch(NormalizeBackward<Real>, teams.GridOf(args.groups * parts * segments, kMaxTeam * sizeof(Quad<Real>)), stream, args, teams, segments, parts);
+    Launch(NormalizeBackward<Real>, teams.GridOf(args.groups * parts * segments, kThreads * sizeof(Quad<Real>)), stream, args, teams, segments, parts);
     if (!args.scratch) return;
     const ColumnStrips strips(parts, args.columns);
     Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips, parts);

@@ -1,0 +1,55 @@
+// The CPU's side of a kernel that is written once for both platforms; see math/portable.h.
+#pragma once
+
+#include "cpu/tasks.h"
+#include "cpu/vector_math.h"
+
+#define JAXDENSE_LAMBDA
+#define JAXDENSE_FOR_QUAD(i) _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i)
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+using Context = const Threads&;
+
+template <class Real, class Count>
+struct Lanes {
+  using V = Vec<Real>;
+  int64_t first;
+  Count count;
+
+  JAXDENSE_INLINE V Get(View from) const { return Load<Real>(from, first, count); }
+  JAXDENSE_INLINE void Set(View to, V value) const { Store(to, first, value, count); }
+  JAXDENSE_INLINE static V GetOne(View from) { return Splat<V>(Load<Real>(from, 0, 1)[0]); }
+
+  JAXDENSE_INLINE V GetShifted(View from, int64_t shift, int64_t channels) const {
+    const int64_t start = first + shift;
+    if (start >= 0 && start + kLanes<Real> <= channels) return Load<Real>(from, start, count);
+    V values{};
+    for (int64_t i = Max<int64_t>(0, -start); i < Min<int64_t>(kLanes<Real>, channels - start); ++i) {
+      values[i] = GetOne(from + (start + i))[0];
+    }
+    return values;
+  }
+};
+
+template <class Real>
+struct Channels {
+  Range range;
+
+  template <class Body>
+  JAXDENSE_INLINE void ForEach(const Body& body) const {
+    ForVectors<Real>(range, [&](int64_t first, auto count) JAXDENSE_INLINE_LAMBDA { body(Lanes<Real, decltype(count)>{first, count}); });
+  }
+};
+
+template <class Real, class Body>
+void ForEachPoint(Context threads, int64_t groups, int64_t points, int64_t channels, double cost, const Body& body) {
+  // An item of about 50,000 instructions.
+  const int64_t per_item = Max<int64_t>(1, 50'000 / (cost * CeilDiv(channels, kLanes<Real>)));
+  Patches{groups, points, channels, CeilDiv(points, per_item), channels}.ForEach<Real>(threads, cost, [&](const Patch& patch) {
+    const Body own = body;  // a copy, which its stores cannot be taken to change
+    for (int64_t point = patch.rows.begin; point < patch.rows.end; ++point) own(patch.group, point, Channels<Real>{patch.columns});
+  });
+}
+
+}  // namespace jaxdense::JAXDENSE_TARGET

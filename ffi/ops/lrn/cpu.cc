@@ -1,0 +1,1 @@
+#include "ops/lrn/kernel.h"

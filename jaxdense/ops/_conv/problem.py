@@ -1,0 +1,86 @@
+"""A convolution's sizes, which algorithms fit them, and what each needs."""
+
+import dataclasses
+import math
+
+from ..._ffi import Site
+from .._parts import parts_of
+from .._windows import Windows
+
+PASSES = ("forward", "data", "filter")
+NATIVE = ("implicit_gemm", "gemm", "direct", "winograd")
+ALGORITHMS = (*NATIVE, "fft", "xla")
+
+# A chunk of unfolded windows or of Winograd's planes: within a CPU's last cache, and enough to fill a GPU.
+_CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    windows: Windows
+    inputs: int  # channels, of all groups together
+    outputs: int
+    groups: int
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.inputs == self.outputs
+
+    @property
+    def one_group(self) -> "Problem":
+        return Problem(self.windows, self.inputs // self.groups, self.outputs // self.groups, 1)
+
+    @property
+    def filter_shape(self) -> tuple[int, ...]:
+        return (*self.windows.window, self.inputs // self.groups, self.outputs)
+
+    def why_not(self, algorithm: str) -> str | None:
+        w = self.windows
+        if algorithm == "winograd" and (w.window, w.stride, w.dilation) != ((3, 3), (1, 1), (1, 1)):
+            return (
+                f"it needs a 3 x 3 filter with strides and dilation 1, but the filter is {w.window} "
+                f"with strides {w.stride} and dilation {w.dilation}"
+            )
+        return None
+
+    def runs_whole(self, algorithm: str) -> bool:
+        """Whether one call of the kernel takes all groups of channels."""
+        return self.groups == 1 or (algorithm == "direct" and self.is_depthwise)
+
+    def resolve(self, algorithm: str, which: str, site: Site, images: int) -> str:
+        """What runs a pass. "auto" looks at shapes alone; `make bench ARGS=conv` tests its rules."""
+        if algorithm != "auto":
+            return "implicit_gemm" if (algorithm, which) == ("winograd", "filter") else algorithm
+        if site.kernels == "cuda":
+            return "xla"
+        if self.is_depthwise:
+            return "direct"
+        group, strided = self.one_group, max(self.windows.stride) > 1
+        # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
+        many_tiles = images * math.prod(self.windows.output) >= 512
+        if which != "filter" and not self.why_not("winograd") and min(group.inputs, group.outputs) >= 32 and many_tiles:
+            return "winograd"
+        # Gathering dy would multiply mostly zeros if strided, or fill few lanes if the input is thin.
+        return "gemm" if which == "data" and (strided or group.inputs < 16) else "implicit_gemm"
+
+    def plan(self, algorithm: str, which: str, site: Site, images: int) -> tuple[int, int, int]:
+        """For one call of the kernel: its chunk, its splits, and its scratch buffer's elements."""
+        points, size = images * math.prod(self.windows.output), math.prod(self.filter_shape)
+        depth, budget, chunk = size // self.outputs, _CHUNK_ELEMENTS[site.kernels], 1
+        if algorithm == "winograd":
+            tiles = images * math.prod((n + 1) // 2 for n in (self.windows.input if which == "data" else self.windows.output))
+            # An odd count keeps the 16 planes in different cache sets.
+            chunk = min(tiles, max(192, budget // (16 * (self.inputs + self.outputs))) | 1)
+            return chunk, 1, 16 * (self.inputs * self.outputs + chunk * (self.inputs + self.outputs))
+        if algorithm == "gemm":
+            points = chunk = min(points, max(96, min(budget // depth, 1 << 20)))
+        unfolded = -(-chunk * depth // 4) * 4 if algorithm == "gemm" else 0
+        if which != "filter":
+            return chunk, 1, unfolded
+        if algorithm == "direct":  # each part's inputs are read once for every tap, from the cache
+            splits = max(1, min(points // 128, points // self.windows.output[-1], (1 << 21) // size, 1024))
+            return chunk, splits, splits * size
+        tiles = math.ceil(depth / (64 if site.kernels == "cuda" else 512)) * math.ceil(self.outputs / 64)
+        splits = parts_of(site, points * 4096, at_most=points // 512, beside=2 * tiles)
+        partials = splits + 1 if algorithm == "gemm" else splits * (splits > 1)
+        return chunk, splits, unfolded + partials * size
