@@ -3,6 +3,8 @@
 set(ffi_dir "${CMAKE_CURRENT_LIST_DIR}/../ffi")
 cmake_path(NORMAL_PATH ffi_dir)
 
+set(JAXDENSE_SANITIZE "" CACHE STRING "Sanitizers for the host code, as for -fsanitize")
+
 add_library(jaxdense_flags INTERFACE)
 target_include_directories(jaxdense_flags INTERFACE "${ffi_dir}")
 set(host_flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
@@ -46,7 +48,8 @@ endfunction()
 
 add_instruction_set(baseline 16 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 32 16 -mavx2 -mfma -mf16c)
+  set(JAXDENSE_AVX2_SHAPE 32 16 CACHE STRING "Bytes and registers; a test tries AVX-512's here")
+  add_instruction_set(avx2 ${JAXDENSE_AVX2_SHAPE} -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon 16 32)

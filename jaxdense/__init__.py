@@ -2,7 +2,7 @@
 
 from . import ops
 from ._block import DenseBlock, mlp
-from ._ffi import use_backend
+from ._ffi.backend import describe_backend, use_backend
 from ._ffi.modules import ffi_targets
 from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
 from ._fit import History, Plateau, fit
@@ -22,6 +22,7 @@ __all__ = [
     "Adam",
     "DenseBlock",
     "TrainState",
+    "describe_backend",
     "ffi_targets",
     "forward",
     "forward_train",

@@ -19,20 +19,6 @@ def _devices() -> list[Any]:
     return list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))
 
 
-def kernels_of(device: Any) -> str:
-    """What the current back end runs on the device, in words."""
-    platform = device.platform
-    if platform == "gpu":
-        platform = "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
-    if current_backend() == "reference":
-        return "the jax.numpy reference, as chosen"
-    if current_backend() == "cuda-emulated":
-        return "CUDA kernels under emulation"
-    if reason := modules.why_not_native(platform):
-        return f"the jax.numpy reference: {reason}"
-    return f"native {modules.cpu.selected_instruction_set() if platform == 'cpu' else 'CUDA'} kernels"
-
-
 def info() -> int:
     cuda = "not built (no nvcc 12 or newer at build time)"
     if modules.cuda is not None:
@@ -43,7 +29,7 @@ def info() -> int:
     print(f"CUDA emulator: {'built' if modules.load('_cuda_emulated') else 'not built'}")
     print(f"back end:      {current_backend()}")
     for device in _devices():
-        print(f"{device} ({device.device_kind}) runs {kernels_of(device)}")
+        print(f"{device} ({device.device_kind}) runs {jd.describe_backend(device)}")
     return 0
 
 
@@ -79,7 +65,7 @@ def check() -> int:
                 failures += 1
                 print(f"MISMATCH: {name} on {device} is off by {error:.2g}")
     for device in _devices():
-        print(f"{device} ran {kernels_of(device)}")
+        print(f"{device} ran {jd.describe_backend(device)}")
     print(f"{count - failures} of {count} checks agree with the reference")
     return 1 if failures else 0
 

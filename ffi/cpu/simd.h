@@ -154,7 +154,7 @@ JAXDENSE_INLINE LanesOf<float, Real> Widen(LanesOf<uint16_t, Real> half, DType t
 #if defined(__AVX512F__)
     if (type == DType::kF16) return _mm512_cvtph_ps((__m256i)half);
     return WidenBF16<Floats>((Words)_mm512_cvtepu16_epi32((__m256i)half));
-#elif defined(__F16C__)
+#elif defined(__F16C__) && JAXDENSE_VECTOR_BYTES == 32
     if (type == DType::kF16) return _mm256_cvtph_ps((__m128i)half);
     return WidenBF16<Floats>((Words)_mm256_cvtepu16_epi32((__m128i)half));
 #elif defined(__aarch64__)
@@ -173,7 +173,7 @@ JAXDENSE_INLINE LanesOf<uint16_t, Real> Narrow(LanesOf<float, Real> v, DType typ
   if constexpr (sizeof(v) == kVectorBytes) {
 #if defined(__AVX512F__)
     return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(__F16C__)
+#elif defined(__F16C__) && JAXDENSE_VECTOR_BYTES == 32
     return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__aarch64__)
     return (Halves)vcvt_f16_f32((float32x4_t)v);

@@ -29,7 +29,7 @@ template <class V>
 JAXDENSE_INLINE V Sqrt(V x) {
 #if defined(__AVX512F__)
   return kIsDouble<V> ? (V)_mm512_sqrt_pd((__m512d)x) : (V)_mm512_sqrt_ps((__m512)x);
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && JAXDENSE_VECTOR_BYTES == 32
   return kIsDouble<V> ? (V)_mm256_sqrt_pd((__m256d)x) : (V)_mm256_sqrt_ps((__m256)x);
 #else
   for (int i = 0; i < kLanes<ScalarOf<V>>; ++i) x[i] = Sqrt(ScalarOf<V>(x[i]));

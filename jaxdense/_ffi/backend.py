@@ -2,10 +2,12 @@
 
 import os
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 
 from .._arguments import one_of
+from . import modules
 
 BACKENDS = ("auto", "native", "reference", "cuda-emulated")
 
@@ -30,3 +32,23 @@ def use_backend(name: str) -> AbstractContextManager[None]:
             ``jax.numpy``. ``"cuda-emulated"`` runs the CUDA kernels on the host, in a test build.
     """
     return _choice(one_of("name", name, BACKENDS))
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+def describe_backend(device: Any = None) -> str:
+    """What the current choice runs on a device, in words for a log. By default on JAX's default."""
+    device = device or default_device()
+    platform = device.platform
+    if platform == "gpu":
+        platform = "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+    if current_backend() == "reference":
+        return "the jax.numpy reference, as chosen"
+    if current_backend() == "cuda-emulated":
+        return "CUDA kernels under emulation"
+    if reason := modules.why_not_native(platform):
+        return f"the jax.numpy reference: {reason}"
+    return f"native {modules.cpu.selected_instruction_set() if platform == 'cpu' else 'CUDA'} kernels"

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from ..._arguments import arithmetic_type, as_floating, one_of, per_feature, static_integer, static_number
 from ..._ffi import Site, current_backend, like
+from ..._ffi.backend import default_device
 from .._activations import as_activation
 from .._product import as_factor
 from .._windows import as_images, in_layout, windows_over
@@ -109,11 +110,6 @@ def conv(
     return in_layout(op(x=x, w=w, bias=per_feature("b", b, w.shape[-1], x.dtype))["y"], channels_first)
 
 
-def _default_platform() -> str:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(chosen, "platform", chosen) or jax.default_backend()
-
-
 @dataclasses.dataclass(frozen=True)
 class _Trial:
     """One pass by one algorithm, apart from any arrays."""
@@ -129,7 +125,7 @@ class _Trial:
 
     def workspace(self) -> int:
         problem, which, lead = self.op.problem, self.op.which, self.shapes[self.op.rows[0]]
-        on_cuda = current_backend() == "cuda-emulated" or _default_platform() == "gpu"
+        on_cuda = current_backend() == "cuda-emulated" or default_device().platform == "gpu"
         site, images = Site("cuda" if on_cuda else "cpu", 1, 1), lead.shape[0]
         algorithm = problem.resolve(self.op.algorithms[PASSES.index(which)], which, site, images)
         real = arithmetic_type(lead.dtype)

@@ -1,13 +1,17 @@
 """The examples' images: files in the format of MNIST, or scikit-learn's bundled digits."""
 
+import argparse
 import gzip
 import math
 import struct
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+
+import jaxdense as jd
 
 
 class Split(NamedTuple):
@@ -17,6 +21,13 @@ class Split(NamedTuple):
     @property
     def rows(self) -> np.ndarray:
         return self.images.reshape(len(self.images), -1)
+
+    @property
+    def classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    def batches(self, size: int) -> int:
+        return math.ceil(len(self.labels) / size)
 
 
 def _read_idx(folder: Path, stem: str, axes: int) -> np.ndarray:
@@ -59,3 +70,18 @@ def load(folder: Path | None) -> tuple[Split, Split]:
     images, labels = digits.images.astype(np.float32) / 16, digits.target.astype(np.int32)
     held_out = np.arange(len(labels)) % 5 == 0
     return Split(images[~held_out], labels[~held_out]), Split(images[held_out], labels[held_out])
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, help="a folder of MNIST-format files, gzipped or not")
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--at-least", type=float, default=0, help="fail below this test accuracy")
+    return parser
+
+
+def report(logits: Any, labels: np.ndarray, at_least: float) -> None:
+    accuracy = np.mean(np.argmax(logits, -1) == labels)
+    print(f"test accuracy {accuracy:.4f}, with {jd.describe_backend()} on {jax.devices()[0]}")
+    if accuracy < at_least:
+        raise SystemExit(f"That is less than {at_least}.")

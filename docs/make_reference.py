@@ -1,0 +1,54 @@
+"""Writes docs/reference.md from the docstrings. `make format` runs it, and a test keeps it current."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jaxdense as jd
+
+PAGE = Path(__file__).with_name("reference.md")
+
+
+def public_objects() -> Iterator[tuple[str, Any]]:
+    for prefix, module in (("jd", jd), ("jd.ops", jd.ops)):
+        for name in sorted(set(module.__all__) - {"ops"}, key=str.lower):
+            value = getattr(module, name)
+            yield f"{prefix}.{name}", value
+            for member in dir(value) if inspect.isclass(value) else ():
+                method = getattr(value, member)
+                if member[0] != "_" and str(getattr(method, "__module__", "")).startswith("jaxdense"):
+                    yield f"{prefix}.{name}.{member}", method
+
+
+def signature(value: Any) -> str:
+    """Without annotations. Empty for a class that users do not construct."""
+    if value in (jd.DenseBlock, jd.RNN, jd.TrainState, jd.History, jd.CheckpointError):
+        return ""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    return str(inspect.Signature(parameters)).replace("<class 'jax.numpy.float32'>", "jnp.float32")
+
+
+def _as_markdown(docstring: str) -> str:
+    def section(match: re.Match[str]) -> str:
+        body = textwrap.dedent(match[2])
+        if match[1] == "Returns":
+            return f"Returns {body[0].lower()}{body[1:]}"
+        entries = re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.MULTILINE)
+        return f"Raises:\n\n{entries}" if match[1] == "Raises" else entries
+
+    return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, docstring, flags=re.MULTILINE).replace("``", "`")
+
+
+def page() -> str:
+    parts = ["# API reference\n\nBuilt from the docstrings by `make format`. It assumes `import jaxdense as jd`."]
+    for name, value in public_objects():
+        call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
+        parts += [f"## {name}", *[f"```py\n{call}\n```"] * (call != name), _as_markdown(inspect.getdoc(value))]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
