@@ -45,7 +45,15 @@ class Tables:
 
     def training(self) -> None:
         peers = ("JAX+Optax", "PyTorch", "torch.compile")
-        header("A training step (ms)", "workload", "jaxdense", *peers, "over JAX+Optax", "over the fastest", "of peak")
+        header(
+            "A training step (ms)",
+            "workload",
+            "jaxdense",
+            *peers,
+            "over JAX+Optax",
+            "over the fastest",
+            "of peak",
+        )
         results, speedups = {}, []
         for workload in self._chosen(WORKLOADS):
             with Arena(self.rounds) as arena:  # new processes, to measure the handlers' memory
@@ -63,7 +71,14 @@ class Tables:
             line(workload.name, *map(ms, [ours, *theirs]), *map(times, speedups[-1]), share)
         line("geometric mean", "", "", "", "", *map(mean, zip(*speedups, strict=True)), "")
 
-        header("Its cost, beside JAX+Optax", "workload", "temporary MB", "ratio", "trace and compile (ms)", "ratio")
+        header(
+            "Its cost, beside JAX+Optax",
+            "workload",
+            "temporary MB",
+            "ratio",
+            "trace and compile (ms)",
+            "ratio",
+        )
         ratios = []
         for name, measured in results.items():
             pair = measured["jaxdense"], measured["JAX+Optax"]
@@ -81,7 +96,9 @@ class Tables:
         speedups = []
         with Arena(self.rounds) as arena:
             for row in self._chosen(rows):
-                measured = arena.compare({name: builder(where, row) for name, where in systems.items()})
+                measured = arena.compare(
+                    {name: builder(where, row) for name, where in systems.items()}
+                )
                 ours, *theirs = (measurement.seconds for measurement in measured.values())
                 speedups.append(min(theirs) / ours)
                 cell = times(speedups[-1])
@@ -93,10 +110,15 @@ class Tables:
             line("geometric mean", *[""] * len(systems), mean(speedups))
 
     def _steps(self, title: str, workloads: Iterable[Any]) -> None:
-        self._pairs(title, workloads, jaxdense="with_jax.jaxdense_step", Optax="with_jax.optax_step")
+        self._pairs(
+            title, workloads, jaxdense="with_jax.jaxdense_step", Optax="with_jax.optax_step"
+        )
 
     def composed(self) -> None:
-        systems = {"train_step": "with_jax.jaxdense_step", "composed": "with_jax.jaxdense_composed_step"}
+        systems = {
+            "train_step": "with_jax.jaxdense_step",
+            "composed": "with_jax.jaxdense_composed_step",
+        }
         self._pairs("train_step beside grad and update (ms)", WORKLOADS[:3], **systems)
 
     def forward(self) -> None:
@@ -105,7 +127,9 @@ class Tables:
             for workload in WORKLOADS
             for count in (1, workload.rows)
         ]
-        self._pairs("forward (ms)", rows, jaxdense="with_jax.jaxdense_forward", JAX="with_jax.jax_forward")
+        self._pairs(
+            "forward (ms)", rows, jaxdense="with_jax.jaxdense_forward", JAX="with_jax.jax_forward"
+        )
 
     def ensemble(self) -> None:
         self._steps("A step of an ensemble under vmap (ms)", [ENSEMBLE])
@@ -145,7 +169,9 @@ def main() -> None:
     limits = None if on_gpu else machine.measure_limits()
     print(machine.describe())
     if limits:
-        print(f"Peak {limits.gflops:.0f} GFLOP/s; a copy moves {limits.copy_gb_per_second:.1f} GB/s.")
+        print(
+            f"Peak {limits.gflops:.0f} GFLOP/s; a copy moves {limits.copy_gb_per_second:.1f} GB/s."
+        )
     tables = Tables(options.rounds, options.only, limits)
     for name in options.tables or usual:
         getattr(tables, name)()

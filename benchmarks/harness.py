@@ -99,8 +99,12 @@ class Arena:
     def compare(self, builders: Mapping[str, Callable[[], Runner]]) -> dict[str, Measurement]:
         """Each system's median time for one call."""
         facts = {system: self._ask(system, build) for system, build in builders.items()}
-        rounds = [{system: self._ask(system, "time") for system in builders} for _ in range(self._rounds)]
+        rounds = [
+            {system: self._ask(system, "time") for system in builders} for _ in range(self._rounds)
+        ]
         return {
-            system: Measurement(statistics.median(times[system] for times in rounds), *facts[system])
+            system: Measurement(
+                statistics.median(times[system] for times in rounds), *facts[system]
+            )
             for system in builders
         }

@@ -42,7 +42,8 @@ double BestSeconds(int threads, const Work& work) {
     std::vector<std::thread> pool;
     for (int i = 0; i < threads; ++i) pool.emplace_back(work, i);
     for (std::thread& thread : pool) thread.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return best;
 }

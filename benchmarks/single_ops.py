@@ -29,13 +29,28 @@ class Row:
 _TOKENS = (4096, 1024)
 _IMAGES = (32, 32, 32, 64)
 ROWS = (
-    Row("add_layer_norm 4096 x 1024", "add_layer_norm", (_TOKENS, _TOKENS, (1024,), (1024,)), passes=8),
+    Row(
+        "add_layer_norm 4096 x 1024",
+        "add_layer_norm",
+        (_TOKENS, _TOKENS, (1024,), (1024,)),
+        passes=8,
+    ),
     Row("add_rms_norm 4096 x 1024", "add_rms_norm", (_TOKENS, _TOKENS, (1024,)), passes=8),
     Row("softmax 4096 x 1000", "softmax", ((4096, 1000),), passes=5),
     Row("matmul 1024^3", "matmul", ((1024, 1024), (1024, 1024))),
     Row("conv 3 x 3", "conv", (_IMAGES, (3, 3, 64, 64)), (("padding", 1),)),
-    Row("conv 7 x 7, stride 2", "conv", ((8, 224, 224, 3), (7, 7, 3, 64)), (("padding", 3), ("strides", 2))),
-    Row("conv 3 x 3, depthwise", "conv", ((32, 32, 32, 128), (3, 3, 1, 128)), (("padding", 1), ("groups", 128))),
+    Row(
+        "conv 7 x 7, stride 2",
+        "conv",
+        ((8, 224, 224, 3), (7, 7, 3, 64)),
+        (("padding", 3), ("strides", 2)),
+    ),
+    Row(
+        "conv 3 x 3, depthwise",
+        "conv",
+        ((32, 32, 32, 128), (3, 3, 1, 128)),
+        (("padding", 1), ("groups", 128)),
+    ),
     Row("max_pool 2 x 2", "max_pool", (_IMAGES,), (("window", 2),)),
     Row("LSTM", "lstm", ((32, 100, 128),)),
     Row("GRU", "gru", ((32, 100, 128),)),
@@ -55,11 +70,15 @@ def _plain_jax(op: str) -> Callable[..., Any]:
 
     def add_rms_norm(x: Any, residual: Any, scale: Any) -> Any:
         total = x + residual
-        return total * jax.lax.rsqrt(jnp.square(total).mean(-1, keepdims=True) + 1e-6) * scale, total
+        return total * jax.lax.rsqrt(
+            jnp.square(total).mean(-1, keepdims=True) + 1e-6
+        ) * scale, total
 
     def conv(x: Any, w: Any, padding: int, strides: int = 1, groups: int = 1) -> Any:
         layouts = "NHWC", "HWIO", "NHWC"
-        return jax.lax.conv_general_dilated(x, w, [strides] * 2, [(padding, padding)] * 2, None, None, layouts, groups)
+        return jax.lax.conv_general_dilated(
+            x, w, [strides] * 2, [(padding, padding)] * 2, None, None, layouts, groups
+        )
 
     def max_pool(x: Any, window: int) -> Any:
         sizes = 1, window, window, 1
@@ -80,7 +99,10 @@ def _plain_jax(op: str) -> Callable[..., Any]:
 
     def gru(x: Any, w: Any) -> Any:
         def cell(h: Any, inputs: Any) -> Any:
-            (xr, xz, xn), (hr, hz, hn) = jnp.split(inputs, 3, -1), jnp.split(h @ w.w_hh + w.b_hh, 3, -1)
+            (xr, xz, xn), (hr, hz, hn) = (
+                jnp.split(inputs, 3, -1),
+                jnp.split(h @ w.w_hh + w.b_hh, 3, -1),
+            )
             fresh = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
             return (fresh + jax.nn.sigmoid(xz + hz) * (h - fresh),) * 2
 
@@ -136,7 +158,9 @@ def torch_runner(row: Row, function: Callable[[], Any], leaves: list[Any]) -> Ru
     if not row.backward:
         return Runner(torch.inference_mode()(function), wait)
     results = function()
-    cotangents = [torch.randn_like(r) for r in (results if isinstance(results, tuple) else [results])]
+    cotangents = [
+        torch.randn_like(r) for r in (results if isinstance(results, tuple) else [results])
+    ]
     return Runner(lambda: torch.autograd.grad(function(), leaves, cotangents), wait)
 
 
@@ -153,7 +177,9 @@ def in_jaxdense(row: Row) -> Runner:
 
     if row.op in _CELLS:
         return jax_runner(row, lambda x, net: jd.rnn(net, x)[0], [*row.arrays(), _net(row)])
-    return jax_runner(row, lambda *a: getattr(jd.ops, row.op)(*a, **dict(row.options)), row.arrays())
+    return jax_runner(
+        row, lambda *a: getattr(jd.ops, row.op)(*a, **dict(row.options)), row.arrays()
+    )
 
 
 def in_jax(row: Row) -> Runner:
@@ -169,10 +195,15 @@ def in_torch(row: Row) -> Runner:
     leaves = [torch.from_numpy(array).to(DEVICE) for array in row.arrays()]
     if leaves[0].ndim == 4:  # PyTorch's axes, with the channels last in memory, its faster layout
         orders = (0, 3, 1, 2), (3, 2, 0, 1)
-        leaves = [t.permute(o).contiguous(memory_format=torch.channels_last) for t, o in zip(leaves, orders, strict=False)]
+        leaves = [
+            t.permute(o).contiguous(memory_format=torch.channels_last)
+            for t, o in zip(leaves, orders, strict=False)
+        ]
     leaves = [leaf.requires_grad_() for leaf in leaves]
     if row.op in _CELLS:
-        net = getattr(torch.nn, row.op.upper())(row.shapes[0][-1], _HIDDEN, batch_first=True).to(DEVICE)
+        net = getattr(torch.nn, row.op.upper())(row.shapes[0][-1], _HIDDEN, batch_first=True).to(
+            DEVICE
+        )
         return torch_runner(row, lambda: net(leaves[0])[0], [*leaves, *net.parameters()])
     function = _plain_torch(row.op)
     return torch_runner(row, lambda: function(*leaves, **dict(row.options)), leaves)

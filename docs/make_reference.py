@@ -19,7 +19,9 @@ def public_objects() -> Iterator[tuple[str, Any]]:
             yield f"{prefix}.{name}", value
             for member in dir(value) if inspect.isclass(value) else ():
                 method = getattr(value, member)
-                if member[0] != "_" and str(getattr(method, "__module__", "")).startswith("jaxdense"):
+                if member[0] != "_" and str(getattr(method, "__module__", "")).startswith(
+                    "jaxdense"
+                ):
                     yield f"{prefix}.{name}.{member}", method
 
 
@@ -27,7 +29,11 @@ def signature(value: Any) -> str:
     """Without annotations. Empty for a class that users do not construct."""
     if value in (jd.DenseBlock, jd.RNN, jd.TrainState, jd.History, jd.CheckpointError):
         return ""
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(value).parameters.values()
+        if p.name != "self"
+    ]
     return str(inspect.Signature(parameters)).replace("<class 'jax.numpy.float32'>", "jnp.float32")
 
 
@@ -39,14 +45,22 @@ def _as_markdown(docstring: str) -> str:
         entries = re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.MULTILINE)
         return f"Raises:\n\n{entries}" if match[1] == "Raises" else entries
 
-    return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, docstring, flags=re.MULTILINE).replace("``", "`")
+    return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, docstring, flags=re.MULTILINE).replace(
+        "``", "`"
+    )
 
 
 def page() -> str:
-    parts = ["# API reference\n\nBuilt from the docstrings by `make format`. It assumes `import jaxdense as jd`."]
+    parts = [
+        "# API reference\n\nBuilt from the docstrings by `make format`. It assumes `import jaxdense as jd`."
+    ]
     for name, value in public_objects():
         call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
-        parts += [f"## {name}", *[f"```py\n{call}\n```"] * (call != name), _as_markdown(inspect.getdoc(value))]
+        parts += [
+            f"## {name}",
+            *[f"```py\n{call}\n```"] * (call != name),
+            _as_markdown(inspect.getdoc(value)),
+        ]
     return "\n\n".join(parts) + "\n"
 
 

@@ -15,7 +15,10 @@ BATCH_SIZE = 100
 
 def create(key: jax.Array, side: int, classes: int) -> dict[str, Any]:
     keys, he = jax.random.split(key, 3), jax.nn.initializers.he_normal()
-    filters = [(he(keys[0], (3, 3, 1, 32)), np.zeros(32)), (he(keys[1], (3, 3, 32, 64)), np.zeros(64))]
+    filters = [
+        (he(keys[0], (3, 3, 1, 32)), np.zeros(32)),
+        (he(keys[1], (3, 3, 32, 64)), np.zeros(64)),
+    ]
     head = jd.mlp(keys[2], [(side // 4) ** 2 * 64, 256, classes], norm="batch", dropout=0.3)
     return {"filters": filters, "head": head}
 
@@ -32,7 +35,9 @@ def objective(params: dict[str, Any], images: jax.Array, labels: jax.Array, key:
     return jd.loss(logits, labels, "cross_entropy", label_smoothing=0.05), params | {"head": head}
 
 
-def step(state: jd.TrainState, images: jax.Array, labels: jax.Array) -> tuple[jd.TrainState, jax.Array]:
+def step(
+    state: jd.TrainState, images: jax.Array, labels: jax.Array
+) -> tuple[jd.TrainState, jax.Array]:
     key = jax.random.fold_in(state.key, state.step)
     (value, params), grads = jd.value_and_grad(objective, state, images, labels, key, has_aux=True)
     return jd.update(state, grads, params=params), value

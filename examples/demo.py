@@ -19,7 +19,9 @@ def main() -> None:
     blocks = jd.mlp(key, sizes, norm="layer", activation="mish", dropout=0.1, dtype=options.dtype)
     schedule = optax.cosine_decay_schedule(2e-3, epochs * train.batches(batch_size))
     state = jd.init_state(blocks, jd.Adam(schedule, weight_decay=0.01), key)
-    state, _ = jd.fit(state, train.rows, train.labels, loss="cross_entropy", epochs=epochs, batch_size=batch_size)
+    state, _ = jd.fit(
+        state, train.rows, train.labels, loss="cross_entropy", epochs=epochs, batch_size=batch_size
+    )
     digits.report(jax.jit(jd.forward)(state.params, test.rows), test.labels, options.at_least)
 
 

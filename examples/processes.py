@@ -35,14 +35,25 @@ def main() -> None:
     if options.checkpoint.exists():
         state = jd.load_state(options.checkpoint, optimizer)
     else:
-        state = jd.init_state(jd.mlp(key, [64, 32, 10], norm="batch", activation="silu", dropout=0.1), optimizer, key)
+        state = jd.init_state(
+            jd.mlp(key, [64, 32, 10], norm="batch", activation="silu", dropout=0.1), optimizer, key
+        )
 
     def on_epoch(state: jd.TrainState, history: jd.History) -> None:
         jd.save(options.checkpoint, state)  # every process calls it, and the first one writes
         print(f"step {state.step}: loss {history['loss'][-1]:.4f}", flush=True)
 
     left = options.epochs - int(state.step) // train.batches(BATCH_SIZE)
-    jd.fit(state, train.rows, train.labels, loss="cross_entropy", epochs=left, batch_size=BATCH_SIZE, on_epoch=on_epoch, progress=False)
+    jd.fit(
+        state,
+        train.rows,
+        train.labels,
+        loss="cross_entropy",
+        epochs=left,
+        batch_size=BATCH_SIZE,
+        on_epoch=on_epoch,
+        progress=False,
+    )
 
 
 if __name__ == "__main__":

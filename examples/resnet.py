@@ -10,7 +10,6 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from torch.nn import functional
 
-
 import jaxdense as jd
 
 
@@ -54,7 +53,9 @@ class Torch:
 
 def resnet18(ops: Any, weights: dict[str, Any], x: Any) -> Any:
     def unit(x: Any, conv: str, norm: str, stride: int = 1) -> Any:
-        vectors = [weights[f"{norm}.{name}"] for name in ("weight", "bias", "running_mean", "running_var")]
+        vectors = [
+            weights[f"{norm}.{name}"] for name in ("weight", "bias", "running_mean", "running_var")
+        ]
         return ops.conv_norm(x, weights[f"{conv}.weight"], vectors, stride)
 
     x = ops.pool(ops.relu(unit(x, "conv1", "bn1", 2)))

@@ -35,8 +35,20 @@ def info() -> int:
 
 def _train(width: int, x: Any, w: Any, clip_norm: float | None = None) -> Any:
     """One step, which reaches the kernels that no single op does."""
-    first, *rest = jd.mlp(jax.random.key(0), [*w.shape, width, 3], norm="layer", dtype=x.dtype, init=jax.nn.initializers.normal(0.1), activation="silu")
-    state = jd.init_state([first.replace(w=w), *rest], jd.SGD(1.0, momentum=0.9), clip_norm=clip_norm, loss_scale=None if clip_norm is None else 4)
+    first, *rest = jd.mlp(
+        jax.random.key(0),
+        [*w.shape, width, 3],
+        norm="layer",
+        dtype=x.dtype,
+        init=jax.nn.initializers.normal(0.1),
+        activation="silu",
+    )
+    state = jd.init_state(
+        [first.replace(w=w), *rest],
+        jd.SGD(1.0, momentum=0.9),
+        clip_norm=clip_norm,
+        loss_scale=None if clip_norm is None else 4,
+    )
     state, value = jd.train_step(state, x, np.ones((len(x), 3)), loss="mse")
     return value, [block.w for block in state.params]
 
@@ -44,10 +56,22 @@ def _train(width: int, x: Any, w: Any, clip_norm: float | None = None) -> Any:
 def _trials() -> Iterator[tuple[str, Callable[..., Any], list[np.ndarray]]]:
     for dtype in ("float32", "float16", "bfloat16"):
         for sample in SAMPLES:
-            yield f"{sample.name} {dtype}", sample.both_passes, sample.arrays(jax.numpy.dtype(dtype), 37, 72)
+            yield (
+                f"{sample.name} {dtype}",
+                sample.both_passes,
+                sample.arrays(jax.numpy.dtype(dtype), 37, 72),
+            )
     arrays = SAMPLES[0].arrays(np.float32, 37, 72)
-    for name, width, clip_norm in (("narrow", 16, None), ("wide", 4100, None), ("clipped", 16, 1.0)):
-        yield f"train_step-{name} float32", functools.partial(_train, width, clip_norm=clip_norm), arrays
+    for name, width, clip_norm in (
+        ("narrow", 16, None),
+        ("wide", 4100, None),
+        ("clipped", 16, 1.0),
+    ):
+        yield (
+            f"train_step-{name} float32",
+            functools.partial(_train, width, clip_norm=clip_norm),
+            arrays,
+        )
 
 
 def check() -> int:

@@ -29,7 +29,9 @@ def as_array(name: str, value: Any) -> Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}.") from error
+        raise TypeError(
+            f"{name} must be an array of numbers, got {type(value).__name__}."
+        ) from error
 
 
 def as_floating(name: str, value: Any) -> Array:
@@ -88,8 +90,13 @@ def static_number(
     above = number >= low if ends[0] == "[" else number > low
     below = number <= high if ends[1] == "]" else number < high
     if not (above and below and math.isfinite(number)):
-        opening, closing = "(" if low == -math.inf else ends[0], ")" if high == math.inf else ends[1]
-        raise ValueError(f"{name} is {number}, expected a number in {opening}{low}, {high}{closing}.")
+        opening, closing = (
+            "(" if low == -math.inf else ends[0],
+            ")" if high == math.inf else ends[1],
+        )
+        raise ValueError(
+            f"{name} is {number}, expected a number in {opening}{low}, {high}{closing}."
+        )
     return number
 
 

@@ -122,7 +122,10 @@ class DenseBlock(Layer):
             dtype: the type of activations and products.
             param_dtype: the type of the leaves; by default float32, or float64 with that ``dtype``.
         """
-        shape = static_integer("in_features", in_features), static_integer("out_features", out_features)
+        shape = (
+            static_integer("in_features", in_features),
+            static_integer("out_features", out_features),
+        )
         types = layer_types(dtype, param_dtype)
         if init is None:
             relu_like = as_activation("activation", activation) in _RELU_LIKE
@@ -268,6 +271,4 @@ def mlp(
     options = [hidden] * (len(sizes) - 2) + [{**last, **(output or {})}]
     shapes = itertools.pairwise(static_integer("each of sizes", size) for size in sizes)
     keys = jax.random.split(as_key("key", key), len(options))
-    return tuple(
-        DenseBlock.create(keys[i], *shape, **options[i]) for i, shape in enumerate(shapes)
-    )
+    return tuple(DenseBlock.create(keys[i], *shape, **options[i]) for i, shape in enumerate(shapes))

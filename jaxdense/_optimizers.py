@@ -148,7 +148,9 @@ class Rule:
     @classmethod
     def of(cls, optimizer: Optimizer) -> "Rule":
         given = {_slot(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(optimizer)}
-        values = [given.get(i, np.inf if name == "clip_value" else 0.0) for i, name in enumerate(SETTINGS)]
+        values = [
+            given.get(i, np.inf if name == "clip_value" else 0.0) for i, name in enumerate(SETTINGS)
+        ]
         numpy: Any = jnp if any(isinstance(value, Array) for value in values) else np
         settings = jnp.array(numpy.stack(numpy.broadcast_arrays(*values), -1))
         return cls(settings, jax.tree.structure(optimizer))
@@ -160,7 +162,9 @@ class Rule:
     @property
     def optimizer(self) -> Optimizer:
         is_array = isinstance(self.settings, np.ndarray | Array)
-        return self._with_leaves(lambda slot: self.settings[..., slot] if is_array else self.settings)
+        return self._with_leaves(
+            lambda slot: self.settings[..., slot] if is_array else self.settings
+        )
 
     @functools.cached_property
     def _options(self) -> Any:
@@ -196,7 +200,9 @@ def as_rules(name: str, optimizers: Any) -> Any:
         return Rule.of(node)
 
     return jax.tree.map(
-        as_rule, optimizers, is_leaf=lambda node: isinstance(node, Optimizer) or hasattr(node, "init")
+        as_rule,
+        optimizers,
+        is_leaf=lambda node: isinstance(node, Optimizer) or hasattr(node, "init"),
     )
 
 

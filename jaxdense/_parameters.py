@@ -38,7 +38,9 @@ def _bare_role(leaf: Any) -> Role:
 def _roles(params: Any) -> list[tuple[Role, bool]]:
     roles = []
     for node in jax.tree.leaves(params, is_leaf=is_layer):
-        roles += [(r, False) for r in node._roles()] if is_layer(node) else [(_bare_role(node), True)]
+        roles += (
+            [(r, False) for r in node._roles()] if is_layer(node) else [(_bare_role(node), True)]
+        )
     return roles
 
 
@@ -69,7 +71,7 @@ def parameters_of(params: Any, rules: Any, norm_rules: Any) -> list[Parameter]:
         strict=True,
     )
     return [
-        Parameter(path, value, role, is_bare, own and (role is Role.NORM and for_norm or own))
+        Parameter(path, value, role, is_bare, own and ((role is Role.NORM and for_norm) or own))
         for (path, value), (role, is_bare), own, for_norm in columns
     ]
 

@@ -25,10 +25,14 @@ def _checked_initial(net: RNN, initial: Any, x: Array) -> Arrays:
     is_pair = isinstance(initial, tuple | list) and len(initial) == 2
     if len(names) == 2 and not is_pair:
         raise ValueError(f"initial must be a pair (h, c) for an lstm, each of shape {shape}.")
-    states = [as_floating("initial", state) for state in (initial if len(names) == 2 else [initial])]
+    states = [
+        as_floating("initial", state) for state in (initial if len(names) == 2 else [initial])
+    ]
     for state in states:
         if state.shape != shape:
-            raise ValueError(f"initial has shape {state.shape}, expected {shape}: [layers * directions, batch, hidden].")
+            raise ValueError(
+                f"initial has shape {state.shape}, expected {shape}: [layers * directions, batch, hidden]."
+            )
     return {name: state.astype(net.dtype) for name, state in zip(names, states, strict=True)}
 
 
@@ -42,10 +46,14 @@ def _checked_lengths(lengths: Any, x: Array) -> Array:
         raise ValueError(f"lengths has shape {given.shape}, expected ({batch},), one a row.")
     if is_known and (stray := np.flatnonzero((given < 0) | (given > time))).size:
         raise ValueError(f"lengths[{stray[0]}] is {given[stray[0]]}, outside [0, {time}].")
-    return jnp.minimum(given, min(time, jnp.iinfo(given.dtype).max) if given.size else 0).astype(jnp.int32)
+    return jnp.minimum(given, min(time, jnp.iinfo(given.dtype).max) if given.size else 0).astype(
+        jnp.int32
+    )
 
 
-def _direction(op: Recurrence, weights: Weights, x: Array, state: Arrays, lengths: Array | None) -> Arrays:
+def _direction(
+    op: Recurrence, weights: Weights, x: Array, state: Arrays, lengths: Array | None
+) -> Arrays:
     b_ih, b_hh = (b.astype(arithmetic_type(x.dtype)) for b in (weights.b_ih, weights.b_hh))
     # Only the GRU's reset gate tells the two biases apart.
     first, second = (b_ih, b_hh) if op.cell == "gru" else (b_ih + b_hh, None)
@@ -53,7 +61,9 @@ def _direction(op: Recurrence, weights: Weights, x: Array, state: Arrays, length
         inputs = Normalize()(x=jnp.concatenate([x] * GATES[op.cell], -1), bias=first)["y"]
     else:
         inputs = Product()(a=x, b=as_factor(weights.w_ih, x.dtype), bias=first)["y"]
-    return op(inputs=inputs, w=as_factor(weights.w_hh, x.dtype), bias=second, lengths=lengths, **state)
+    return op(
+        inputs=inputs, w=as_factor(weights.w_hh, x.dtype), bias=second, lengths=lengths, **state
+    )
 
 
 def rnn(
@@ -87,7 +97,10 @@ def rnn(
     if x.ndim != 3 or x.shape[-1] != net.in_features:
         raise ValueError(f"x has shape {x.shape}, expected [batch, time, {net.in_features}].")
     one_of("algorithm", algorithm, ("auto", "standard", "persistent"))
-    states, drops = _checked_initial(net, initial, x), static_flag("training", training) and net.dropout > 0 and net.layers > 1
+    states, drops = (
+        _checked_initial(net, initial, x),
+        static_flag("training", training) and net.dropout > 0 and net.layers > 1,
+    )
     if drops and key is None:
         raise ValueError("key is None, but the network has dropout and training is True.")
     if lengths is not None:
@@ -98,10 +111,16 @@ def rnn(
     finals: list[Arrays] = []
     for layer, directions in enumerate(net.weights):
         if drops and layer > 0:
-            x = Normalize(dropout=net.dropout, stream=layer)(x=x, **_mask.operands(x, key, directions[0].w_hh))["y"]
+            x = Normalize(dropout=net.dropout, stream=layer)(
+                x=x, **_mask.operands(x, key, directions[0].w_hh)
+            )["y"]
         for reverse, weights in enumerate(directions):
             state = {name: stacked[len(finals)] for name, stacked in states.items()}
-            finals.append(_direction(Recurrence(net.cell, bool(reverse), algorithm), weights, x, state, lengths))
+            finals.append(
+                _direction(
+                    Recurrence(net.cell, bool(reverse), algorithm), weights, x, state, lengths
+                )
+            )
         x = jnp.concatenate([results["y"] for results in finals[-len(directions) :]], -1)
     final = tuple(jnp.stack([results[f"final_{name}"] for results in finals]) for name in states)
     return x, final if net.cell == "lstm" else final[0]

@@ -18,7 +18,17 @@ from .ops._normalize import as_dropout_rate
 from .ops._recurrence import GATES
 
 _TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
-_OPTIONS = ("cell", "in_features", "hidden_size", "layers", "bidirectional", "dropout", "skip_input", "dtype", "param_dtype")
+_OPTIONS = (
+    "cell",
+    "in_features",
+    "hidden_size",
+    "layers",
+    "bidirectional",
+    "dropout",
+    "skip_input",
+    "dtype",
+    "param_dtype",
+)
 
 
 @jax.tree_util.register_dataclass
@@ -75,12 +85,24 @@ class RNN(Layer):
             skip_input: feeds ``x`` to every gate of the first layer, with no ``w_ih``.
             dtype: and ``param_dtype`` as for `DenseBlock.create`.
         """
-        values = cell, in_features, hidden_size, layers, bidirectional, dropout, skip_input, dtype, param_dtype
+        values = (
+            cell,
+            in_features,
+            hidden_size,
+            layers,
+            bidirectional,
+            dropout,
+            skip_input,
+            dtype,
+            param_dtype,
+        )
         key, counter = as_key("key", key), itertools.count()
 
         def draw(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
             own, bound = jax.random.fold_in(key, next(counter)), hidden_size**-0.5
-            return jax.random.uniform(own, shape, arithmetic_type(dtype), -bound, bound).astype(dtype)
+            return jax.random.uniform(own, shape, arithmetic_type(dtype), -bound, bound).astype(
+                dtype
+            )
 
         return _build(dict(zip(_OPTIONS, values, strict=True)), draw)
 
@@ -92,7 +114,9 @@ class RNN(Layer):
         """
         for name in ("weight_hh_l0", "weight_ih_l0"):
             if name not in arrays:
-                raise ValueError(f"arrays is missing {name}. It has {', '.join(arrays) or 'nothing'}.")
+                raise ValueError(
+                    f"arrays is missing {name}. It has {', '.join(arrays) or 'nothing'}."
+                )
         unread = {name: as_floating(name, _as_numpy(array)) for name, array in arrays.items()}
         w_hh, has_bias = unread["weight_hh_l0"], any(name.startswith("bias") for name in unread)
         hidden, first = w_hh.shape[-1] if w_hh.ndim else 1, unread["weight_ih_l0"]
@@ -115,19 +139,28 @@ class RNN(Layer):
             if name not in unread:
                 raise ValueError(f"arrays is missing {name}.")
             if unread[name].shape != shape[::-1]:
-                raise ValueError(f"{name} has shape {unread[name].shape}, expected {shape[::-1]} for a {cell}.")
+                raise ValueError(
+                    f"{name} has shape {unread[name].shape}, expected {shape[::-1]} for a {cell}."
+                )
             return unread.pop(name).T.astype(dtype)
 
         net = _build(options, take)
         if unread:
-            raise ValueError(f"arrays has the extra name {min(unread)}, which a {cell} does not use.")
+            raise ValueError(
+                f"arrays has the extra name {min(unread)}, which a {cell} does not use."
+            )
         return net
 
     def to_state_dict(self) -> dict[str, np.ndarray]:
         """NumPy arrays under PyTorch's names and shapes. ``skip_input`` becomes identity matrices."""
-        identities = np.tile(np.eye(self.hidden_size if self.skip_input else 0, dtype=self.param_dtype), GATES[self.cell])
+        identities = np.tile(
+            np.eye(self.hidden_size if self.skip_input else 0, dtype=self.param_dtype),
+            GATES[self.cell],
+        )
         return {
-            _torch_name(leaf, layer, direction): np.array((identities if array is None else array).T, order="C")
+            _torch_name(leaf, layer, direction): np.array(
+                (identities if array is None else array).T, order="C"
+            )
             for layer, directions in enumerate(self.weights)
             for direction, weights in enumerate(directions)
             for leaf, array in vars(weights).items()
@@ -138,9 +171,13 @@ class RNN(Layer):
         check_option_names("RNN.replace", changes, ("weights", "dropout", "dtype", "param_dtype"))
         leaves = jax.tree.leaves(changes.pop("weights", self.weights))
         if len(leaves) != len(jax.tree.leaves(self)):
-            raise ValueError(f"weights has {len(leaves)} leaves, expected {len(jax.tree.leaves(self))}.")
+            raise ValueError(
+                f"weights has {len(leaves)} leaves, expected {len(jax.tree.leaves(self))}."
+            )
         if changes.keys() & {"dtype", "param_dtype"}:
-            changes |= layer_types(changes.get("dtype", self.dtype), changes.get("param_dtype"), self.param_dtype)
+            changes |= layer_types(
+                changes.get("dtype", self.dtype), changes.get("param_dtype"), self.param_dtype
+            )
 
         def take(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
             leaf = as_floating(name, leaves.pop(0))
@@ -174,28 +211,49 @@ def _torch_name(leaf: str, layer: int, direction: int) -> str:
     return f"{_TORCH_NAMES[leaf]}_l{layer}{'_reverse' * direction}"
 
 
-def _build(options: Mapping[str, Any], leaf_of: Callable[[str, tuple[int, ...], np.dtype], Any]) -> RNN:
+def _build(
+    options: Mapping[str, Any], leaf_of: Callable[[str, tuple[int, ...], np.dtype], Any]
+) -> RNN:
     """A checked network. ``leaf_of(PyTorch's name, our shape, dtype)`` gives each leaf in order."""
     checked: dict[str, Any] = {
         "cell": one_of("cell", options["cell"], GATES),
         "dropout": as_dropout_rate("dropout", options["dropout"]),
-        **{name: static_integer(name, options[name]) for name in ("in_features", "hidden_size", "layers")},
+        **{
+            name: static_integer(name, options[name])
+            for name in ("in_features", "hidden_size", "layers")
+        },
         **{name: static_flag(name, options[name]) for name in ("bidirectional", "skip_input")},
         **layer_types(options["dtype"], options["param_dtype"]),
     }
-    features, hidden, directions = checked["in_features"], checked["hidden_size"], 1 + checked["bidirectional"]
+    features, hidden, directions = (
+        checked["in_features"],
+        checked["hidden_size"],
+        1 + checked["bidirectional"],
+    )
     if checked["skip_input"] and features != hidden:
-        raise ValueError(f"skip_input needs in_features == hidden_size, but they are {features} and {hidden}.")
+        raise ValueError(
+            f"skip_input needs in_features == hidden_size, but they are {features} and {hidden}."
+        )
     width = GATES[checked["cell"]] * hidden
 
     def weights_of(layer: int, direction: int) -> Weights:
-        shapes = {"w_ih": (directions * hidden if layer else features, width), "w_hh": (hidden, width), "b_ih": (width,), "b_hh": (width,)}
+        shapes = {
+            "w_ih": (directions * hidden if layer else features, width),
+            "w_hh": (hidden, width),
+            "b_ih": (width,),
+            "b_hh": (width,),
+        }
         if layer == 0 and checked["skip_input"]:
             del shapes["w_ih"]
-        leaves = {leaf: leaf_of(_torch_name(leaf, layer, direction), shape, checked["param_dtype"]) for leaf, shape in shapes.items()}
+        leaves = {
+            leaf: leaf_of(_torch_name(leaf, layer, direction), shape, checked["param_dtype"])
+            for leaf, shape in shapes.items()
+        }
         return Weights(**{"w_ih": None} | leaves)
 
-    weights = tuple(tuple(weights_of(layer, d) for d in range(directions)) for layer in range(checked["layers"]))
+    weights = tuple(
+        tuple(weights_of(layer, d) for d in range(directions)) for layer in range(checked["layers"])
+    )
     return RNN(weights=weights, **checked)
 
 

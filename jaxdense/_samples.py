@@ -83,14 +83,25 @@ def _batch_norm(training: bool) -> Callable[..., Any]:
 
 def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
     return lambda x, w, b: ops.conv(
-        x, w, b, activation="silu", algorithm=algorithm, groups=x.shape[-1] // w.shape[-2], **options
+        x,
+        w,
+        b,
+        activation="silu",
+        algorithm=algorithm,
+        groups=x.shape[-1] // w.shape[-2],
+        **options,
     )
 
 
 def _rnn(cell: str, algorithm: str) -> Callable[..., Any]:
     def run(x: Any, h: Any, w_ih: Any, w_hh: Any, b: Any) -> Any:
         sizes = {"in_features": len(w_ih), "hidden_size": len(w_hh), "layers": 1, "dropout": 0.0}
-        options = {"bidirectional": True, "skip_input": False, "dtype": x.dtype, "param_dtype": b.dtype}
+        options = {
+            "bidirectional": True,
+            "skip_input": False,
+            "dtype": x.dtype,
+            "param_dtype": b.dtype,
+        }
         weights = ((Weights(w_ih, w_hh, b, -2 * b),) * 2,)
         h = jnp.stack([h, h / 2])
         net = RNN(weights=weights, cell=cell, **sizes, **options)
@@ -116,10 +127,28 @@ _SOFTMAX = ("softmax", "softmax_backward")
 
 SAMPLES = (
     Sample("matmul", ops.matmul, (_X, _W), ("product",)),
-    Sample("matmul-nt", lambda a, b: ops.matmul(a, b, transpose_b=True), (_X, (70, "width")), ("product",)),
-    Sample("matmul-tn", lambda a, b: ops.matmul(a, b, transpose_a=True), (_X, ("rows", 8)), ("product",), False),
-    Sample("dense", lambda x, w, b: ops.dense(x, w, b, activation="gelu"), (_X, _W, (21,)), ("product", "normalize_backward")),
-    Sample("add", lambda a, b, alpha: ops.add(a, b, alpha=alpha, beta=-2), (_X, _X, ()), ("combine",)),
+    Sample(
+        "matmul-nt",
+        lambda a, b: ops.matmul(a, b, transpose_b=True),
+        (_X, (70, "width")),
+        ("product",),
+    ),
+    Sample(
+        "matmul-tn",
+        lambda a, b: ops.matmul(a, b, transpose_a=True),
+        (_X, ("rows", 8)),
+        ("product",),
+        False,
+    ),
+    Sample(
+        "dense",
+        lambda x, w, b: ops.dense(x, w, b, activation="gelu"),
+        (_X, _W, (21,)),
+        ("product", "normalize_backward"),
+    ),
+    Sample(
+        "add", lambda a, b, alpha: ops.add(a, b, alpha=alpha, beta=-2), (_X, _X, ()), ("combine",)
+    ),
     Sample("cast", lambda x: ops.cast(x, arithmetic_type(x.dtype)), (_X,), ("combine",)),
     Sample("fill", lambda value: ops.fill((3, 7), value, value.dtype), ((),), ("combine",), False),
     Sample("activation", lambda x: ops.activation(x, "mish"), (_X,), _NORMALIZE),
@@ -130,16 +159,40 @@ SAMPLES = (
     Sample("layer_norm", ops.layer_norm, (_X, _V, _V), _NORMALIZE),
     Sample("add_rms_norm", ops.add_rms_norm, (_X, _X, _V), _NORMALIZE),
     Sample("add_layer_norm", ops.add_layer_norm, (_X, _X, _V, _V), _NORMALIZE),
-    Sample("batch_norm", _batch_norm(True), (_X, _V, _V, _V, _V), (*_NORMALIZE, "moments", "moments_backward"), False),
+    Sample(
+        "batch_norm",
+        _batch_norm(True),
+        (_X, _V, _V, _V, _V),
+        (*_NORMALIZE, "moments", "moments_backward"),
+        False,
+    ),
     Sample("batch_norm-running", _batch_norm(False), (_X, _V, _V, _V, _V), _NORMALIZE),
-    Sample("cross_entropy", lambda z: loss(z, _labels(z), "cross_entropy", label_smoothing=0.125, reduction="none"), (_X,), ("loss",)),
-    Sample("binary_cross_entropy", lambda z: loss(z, _ramp(z), "binary_cross_entropy", reduction="sum"), (_X,), ("loss",), False),
+    Sample(
+        "cross_entropy",
+        lambda z: loss(z, _labels(z), "cross_entropy", label_smoothing=0.125, reduction="none"),
+        (_X,),
+        ("loss",),
+    ),
+    Sample(
+        "binary_cross_entropy",
+        lambda z: loss(z, _ramp(z), "binary_cross_entropy", reduction="sum"),
+        (_X,),
+        ("loss",),
+        False,
+    ),
     Sample("mse", lambda z: loss(z, _ramp(z), "mse", reduction="sum"), (_X,), ("loss",), False),
-    Sample("conv-implicit_gemm", _conv("implicit_gemm", strides=(2, 1), padding="SAME"), _CONV_SHAPES, _CONV),
+    Sample(
+        "conv-implicit_gemm",
+        _conv("implicit_gemm", strides=(2, 1), padding="SAME"),
+        _CONV_SHAPES,
+        _CONV,
+    ),
     Sample("conv-gemm", _conv("gemm", padding=((2, 0), (-1, 1))), _CONV_SHAPES, _CONV),
     Sample("conv-winograd", _conv("winograd"), _CONV_SHAPES, _CONV),
     Sample("conv-direct", _conv("direct", padding=1), (_IMAGE, (2, 3, 1, "width"), _V), _CONV),
-    Sample("max_pool", lambda x: ops.max_pool(x, 2, strides=(2, 1), ceil_mode=True), (_IMAGE,), _POOL),
+    Sample(
+        "max_pool", lambda x: ops.max_pool(x, 2, strides=(2, 1), ceil_mode=True), (_IMAGE,), _POOL
+    ),
     Sample("avg_pool", lambda x: ops.avg_pool(x, 3, strides=2, padding=1), (_IMAGE,), _POOL),
     Sample("lrn", lambda x: ops.lrn(x, 4, alpha=0.5), (_X,), ("lrn", "lrn_backward")),
     _recurrent("lstm", "persistent", 4),

@@ -100,7 +100,9 @@ def infer(blocks: Stack, x: Any) -> Array:
         op, operands = network
         return op(x=x.astype(blocks[0].dtype), **operands)["y"]
     for position, block in enumerate(blocks):
-        x = apply_layer(_pass_of(block, position, False), x.astype(block.dtype), _operands_of(block))
+        x = apply_layer(
+            _pass_of(block, position, False), x.astype(block.dtype), _operands_of(block)
+        )
     return x
 
 

@@ -97,13 +97,17 @@ class TrainState:
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
-            is_known = isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer)
+            is_known = isinstance(value, np.ndarray | Array) and not isinstance(
+                value, jax.core.Tracer
+            )
             return f"{value.item():.10g}" if is_known and value.ndim == 0 else repr(value)
 
         def summary(node: Any) -> str:
             return f"{node.dtype}{list(node.shape)}" if hasattr(node, "shape") else repr(node)
 
-        nodes = jax.tree_util.tree_leaves_with_path(self.params, is_leaf=lambda n: layers_in(n) == [n])
+        nodes = jax.tree_util.tree_leaves_with_path(
+            self.params, is_leaf=lambda n: layers_in(n) == [n]
+        )
         total = sum(getattr(node, "num_params", size_of(node)) for _, node in nodes)
         counters = ("step", "skipped", "loss_scale", "lr_scale")
         lines = [", ".join(f"{name}={shown(getattr(self, name))}" for name in counters)]

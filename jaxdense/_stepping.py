@@ -82,7 +82,9 @@ def _counted(state: TrainState, finite: Array) -> dict[str, Array]:
     scale = state.loss_scale * jnp.where(finite, jnp.where(doubles, 2, 1), 0.5)
     return counters | {
         "loss_scale": jnp.clip(scale, 1, _LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
-        "_progress": state._progress.at[GOOD_STEPS].set(jnp.where(finite & ~doubles, good_steps, 0)),
+        "_progress": state._progress.at[GOOD_STEPS].set(
+            jnp.where(finite & ~doubles, good_steps, 0)
+        ),
     }
 
 
@@ -103,7 +105,9 @@ def take_step(
     finite = all_finite(list(products.values()), [*stored.values(), *floating])
 
     values = [leaf.value for leaf in leaves]
-    moments = [m if m is None else m.astype(v.dtype) for m, v in zip(state._moments, values, strict=True)]
+    moments = [
+        m if m is None else m.astype(v.dtype) for m, v in zip(state._moments, values, strict=True)
+    ]
     for position, new in statistics.items():
         values[position] = jnp.where(finite, new, values[position])
     shared = {
@@ -116,7 +120,10 @@ def take_step(
     }
     settings = {
         rule: shared
-        | {"settings": rule.settings, "learning_rate": rule.scheduled_rate(state.step, state.skipped)}
+        | {
+            "settings": rule.settings,
+            "learning_rate": rule.scheduled_rate(state.step, state.skipped),
+        }
         for rule in dict.fromkeys(leaves[p].rule for p in itertools.chain(products, stored))
         if rule is not None
     }
@@ -128,7 +135,9 @@ def take_step(
         new = fused(a=factors.a, b=factors.b, w=values[p], moments=moments[p], **settings[rule])
         values[p], moments[p] = new["new_w"], new.get("new_moments")
     for batch in _batches(leaves, list(stored)):
-        members = [{"gradient": stored[p], "w": values[p], "moments": moments[p]} for p in batch.positions]
+        members = [
+            {"gradient": stored[p], "w": values[p], "moments": moments[p]} for p in batch.positions
+        ]
         op = Update(batch.rule.moment_count, batch.rule.nesterov, batch.decayed)
         new = op(**numbered(members), **settings[batch.rule])
         for i, p in enumerate(batch.positions):

@@ -28,7 +28,9 @@ _NETWORK_GRADIENTS = {"w": "dw", "b": "dshift", "norm_w": "dscale", "norm_b": "d
 
 def _scaled(value: Any, scale: Array | None) -> Array:
     if jnp.shape(value) != ():
-        raise ValueError(f"the loss has shape {jnp.shape(value)}, expected a scalar. Take its mean.")
+        raise ValueError(
+            f"the loss has shape {jnp.shape(value)}, expected a scalar. Take its mean."
+        )
     return value if scale is None else value * scale
 
 
@@ -114,12 +116,18 @@ def _data_axes(state: TrainState, *batch: Any) -> tuple[Any, ...]:
     )
 
 
-def mean_loss(loss: Any, outputs: Any, targets: Any, weights: Any = None, axes: tuple[Any, ...] = ()) -> Array:
+def mean_loss(
+    loss: Any, outputs: Any, targets: Any, weights: Any = None, axes: tuple[Any, ...] = ()
+) -> Array:
     if callable(loss):
         return jax.lax.pmean(loss(outputs, targets), axes) if axes else loss(outputs, targets)
     outputs = as_floating("the model's outputs", outputs)
-    factor, operands = as_mean(checked_targets(loss, outputs, targets, weights), outputs.shape[:-1], axes)
-    return jax.lax.psum(Loss(loss, factor=factor)(outputs=outputs, **operands)["losses"].sum(), axes)
+    factor, operands = as_mean(
+        checked_targets(loss, outputs, targets, weights), outputs.shape[:-1], axes
+    )
+    return jax.lax.psum(
+        Loss(loss, factor=factor)(outputs=outputs, **operands)["losses"].sum(), axes
+    )
 
 
 def _step_key(state: TrainState) -> Array | None:
@@ -141,14 +149,18 @@ def _network_step(
     factor, given = as_mean(checked_targets(loss, outputs, targets, weights), x.shape[:-1])
     drops = any(block.dropout for block in blocks)
     mask = _stack.mask_operands(blocks, x, _step_key(state) if drops else None)
-    results = NetworkGradient(op.layers, loss=Loss(loss, factor=factor))(x=x, **operands, **mask, **given)
+    results = NetworkGradient(op.layers, loss=Loss(loss, factor=factor))(
+        x=x, **operands, **mask, **given
+    )
     names = [
         f"{_NETWORK_GRADIENTS.get(path[-1].name)}{position}"
         for position, block in enumerate(blocks)
         for path, _ in jax.tree_util.tree_leaves_with_path(block)
     ]
     leaves = parameters(state)
-    gradients: Gradients = {p: results[names[p]] for p, leaf in enumerate(leaves) if leaf.is_trained}
+    gradients: Gradients = {
+        p: results[names[p]] for p, leaf in enumerate(leaves) if leaf.is_trained
+    }
     return take_step(state, leaves, gradients, state.params), results["value"]
 
 
@@ -180,7 +192,11 @@ def train_step(
     for shape in map(jnp.shape, jax.tree.leaves(x)[:1]):
         if 0 in shape:
             raise ValueError(f"x has shape {shape}, but a step needs at least one row.")
-    if apply is None and isinstance(loss, str) and (done := _network_step(state, x, targets, loss, weights)):
+    if (
+        apply is None
+        and isinstance(loss, str)
+        and (done := _network_step(state, x, targets, loss, weights))
+    ):
         return done
 
     leaves, structure = parameters(state), jax.tree.structure(state.params)
@@ -193,7 +209,9 @@ def train_step(
         params = jax.tree.unflatten(structure, given)
         result = forward_train(params, x, key) if apply is None else apply(params, x, key, True)
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"apply returned a {type(result).__name__}, expected (outputs, params).")
+            raise TypeError(
+                f"apply returned a {type(result).__name__}, expected (outputs, params)."
+            )
         returned = _matching_leaves("the params that apply returned", result[1], leaves)
         changed = {p: new for p, new in enumerate(returned) if new is not given[p]}
         value = mean_loss(loss, result[0], targets, weights, axes)

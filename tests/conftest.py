@@ -11,7 +11,9 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=["generate"])
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=["generate"]
+)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -21,10 +21,14 @@ class Call:
         return dict(self["attributes"])["names"].split()
 
     def replace(self, shapes=None, **params):
-        return Call(self.shapes if shapes is None else shapes, tuple((dict(self.params) | params).items()))
+        return Call(
+            self.shapes if shapes is None else shapes, tuple((dict(self.params) | params).items())
+        )
 
     def run(self, operands):
-        return jax.device_get(jax.jit(lambda *xs: launch._custom_call.bind(*xs, **dict(self.params)))(*operands))
+        return jax.device_get(
+            jax.jit(lambda *xs: launch._custom_call.bind(*xs, **dict(self.params)))(*operands)
+        )
 
 
 def calls_of(programs):

@@ -46,6 +46,12 @@ SUBJECTS = (
     Sample("forward_train", forward_train, _SHAPES, ("product", "moments_backward"), False),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),
     Sample("train_step-narrow", functools.partial(train_step, "rms"), _SHAPES, ("update",), False),
-    Sample("train_step-fused", functools.partial(train_step, "batch"), _SHAPES, ("product_update",), False),
+    Sample(
+        "train_step-fused",
+        functools.partial(train_step, "batch"),
+        _SHAPES,
+        ("product_update",),
+        False,
+    ),
 )
 every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)

@@ -26,7 +26,9 @@ every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sam
 def require(condition, what):
     """Skip without `what`, except in CI, which must have everything."""
     if not condition:
-        (pytest.fail if os.environ.get("JAXDENSE_TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
+        (pytest.fail if os.environ.get("JAXDENSE_TEST_EVERYTHING") else pytest.skip)(
+            f"needs {what}"
+        )
 
 
 def optional(module):

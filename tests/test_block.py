@@ -7,7 +7,14 @@ import pytest
 
 import jaxdense as jd
 
-from .support import KEY, assert_close, assert_kernels_agree, assert_kernels_give, assert_same, normal
+from .support import (
+    KEY,
+    assert_close,
+    assert_kernels_agree,
+    assert_kernels_give,
+    assert_same,
+    normal,
+)
 
 X = normal(9, 4)
 
@@ -17,7 +24,9 @@ def block(*sizes, **options):
 
 
 def perturbed(blocks):
-    return jax.tree.map(lambda a: a + 0.2 * np.abs(normal(*a.shape, seed=a.size)).astype(a.dtype), blocks)
+    return jax.tree.map(
+        lambda a: a + 0.2 * np.abs(normal(*a.shape, seed=a.size)).astype(a.dtype), blocks
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,7 +39,9 @@ def perturbed(blocks):
     ],
 )
 def test_leaves(options, leaves):
-    assert [path[0].name for path, _ in jax.tree.leaves_with_path(block(**options))] == leaves.split()
+    assert [
+        path[0].name for path, _ in jax.tree.leaves_with_path(block(**options))
+    ] == leaves.split()
 
 
 @pytest.mark.parametrize(
@@ -49,15 +60,32 @@ def test_initializers(options, deviation):
 
 
 def test_mlp_gives_its_options_to_the_hidden_blocks():
-    *hidden, last = jd.mlp(KEY, [4, 4, 4, 2], norm="rms", dropout=0.1, dtype=jnp.float16, output={"activation": "tanh"})
+    *hidden, last = jd.mlp(
+        KEY, [4, 4, 4, 2], norm="rms", dropout=0.1, dtype=jnp.float16, output={"activation": "tanh"}
+    )
     assert [(b.norm, b.activation, b.dropout) for b in hidden] == [("rms", "relu", 0.1)] * 2
-    assert (last.norm, last.activation, last.dropout, last.dtype, last.w.dtype) == (None, "tanh", 0, np.float16, np.float32)
+    assert (last.norm, last.activation, last.dropout, last.dtype, last.w.dtype) == (
+        None,
+        "tanh",
+        0,
+        np.float16,
+        np.float32,
+    )
     assert not np.array_equal(hidden[0].w, hidden[1].w)
 
 
 @pytest.mark.parametrize("norm", [None, "rms", "layer", "batch"])
 def test_forward_follows_the_formula(norm):
-    b = perturbed(block(norm=norm, activation="leaky_relu", negative_slope=0.3, use_bias=True, dropout=0.5, eps=0.1))
+    b = perturbed(
+        block(
+            norm=norm,
+            activation="leaky_relu",
+            negative_slope=0.3,
+            use_bias=True,
+            dropout=0.5,
+            eps=0.1,
+        )
+    )
     z = X @ b.w + b.b
     if norm:
         mean = {"rms": 0, "layer": z.mean(-1, keepdims=True), "batch": b.running_mean}[norm]
@@ -72,13 +100,17 @@ def test_forward_follows_the_formula(norm):
 @pytest.mark.parametrize("norm", [None, "rms", "layer", "batch"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_training_pass_and_gradients(norm, dtype):
-    blocks = perturbed(jd.mlp(KEY, [4, 19, 7, 3], norm=norm, activation="mish", dropout=0.3, dtype=dtype))
+    blocks = perturbed(
+        jd.mlp(KEY, [4, 19, 7, 3], norm=norm, activation="mish", dropout=0.3, dtype=dtype)
+    )
 
     def objective(blocks, x):
         y, blocks = jd.forward_train(blocks, x, jax.random.key(1))
         return jnp.square(y.astype(jnp.float32)).sum(), (y, blocks)
 
-    assert_kernels_agree(jax.grad(objective, (0, 1), has_aux=True), blocks, normal(3, 11, 4), tolerance=dtype)
+    assert_kernels_agree(
+        jax.grad(objective, (0, 1), has_aux=True), blocks, normal(3, 11, 4), tolerance=dtype
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 13, 1000])
@@ -92,7 +124,9 @@ def test_known_values_through_a_block():
         b = block(len(x), len(x), norm="layer", eps=1e-5).replace(w=np.eye(len(x)))
         return b(x), jax.grad(lambda x: b(x).sum())(x)
 
-    assert_kernels_give((np.array([-1.224736, 0, 1.224736]), np.zeros(3)), through, np.float32([1, 2, 3]))
+    assert_kernels_give(
+        (np.array([-1.224736, 0, 1.224736]), np.zeros(3)), through, np.float32([1, 2, 3])
+    )
     expected = np.array([-1.341635, -0.447212, 0.447212, 1.341635]), np.zeros(4)
     assert_kernels_give(expected, through, np.float32([10000, 10001, 10002, 10003]))
 
@@ -121,7 +155,11 @@ def test_each_position_has_its_own_mask_and_containers_keep_their_kind():
     b = block(4, 4, dropout=0.5).replace(w=np.eye(4))
     (once, one), (twice, many) = (jd.forward_train(blocks, X, KEY) for blocks in (b, [b, b]))
     assert np.count_nonzero(twice) < np.count_nonzero(once)
-    assert (type(one), type(many), type(jd.forward_train((b,), X, KEY)[1])) == (jd.DenseBlock, list, tuple)
+    assert (type(one), type(many), type(jd.forward_train((b,), X, KEY)[1])) == (
+        jd.DenseBlock,
+        list,
+        tuple,
+    )
 
 
 def test_replace_and_astype():
@@ -131,7 +169,11 @@ def test_replace_and_astype():
     assert not b.replace(b=None).use_bias
     assert_same(b.astype(jnp.float16).astype(jnp.float32), b)
     small = b.replace(norm="batch").astype(jnp.bfloat16, jnp.bfloat16)
-    assert (small.w.dtype, small.running_var.dtype, small(X).dtype) == (jnp.bfloat16, np.float32, jnp.bfloat16)
+    assert (small.w.dtype, small.running_var.dtype, small(X).dtype) == (
+        jnp.bfloat16,
+        np.float32,
+        jnp.bfloat16,
+    )
     with pytest.raises(dataclasses.FrozenInstanceError):
         b.w = None
 
@@ -157,10 +199,22 @@ def test_printing():
         (lambda: jd.mlp(KEY, [2, 2], nrom="rms"), ValueError, "'nrom'.*norm"),
         (lambda: block().replace(b=np.ones(3)), ValueError, r"b has shape \(3,\), expected \(6,\)"),
         (lambda: block().replace(norm_w=np.ones(6)), ValueError, "norm_w is not used"),
-        (lambda: block(init_scale=1e6).astype(jnp.float16, jnp.float16), ValueError, "overflow float16"),
+        (
+            lambda: block(init_scale=1e6).astype(jnp.float16, jnp.float16),
+            ValueError,
+            "overflow float16",
+        ),
         (lambda: block()(X.astype(int)), TypeError, "x has type int"),
-        (lambda: block()(normal(3, 2, 2)), ValueError, "x has 2 features, but block 0 takes 4. Flatten"),
-        (lambda: jd.forward([block(), block()], X), ValueError, "block 0 gives 6 features, but block 1 takes 4"),
+        (
+            lambda: block()(normal(3, 2, 2)),
+            ValueError,
+            "x has 2 features, but block 0 takes 4. Flatten",
+        ),
+        (
+            lambda: jd.forward([block(), block()], X),
+            ValueError,
+            "block 0 gives 6 features, but block 1 takes 4",
+        ),
         (lambda: jd.forward([], X), ValueError, "blocks is empty"),
         (lambda: jd.forward(jd.init_state(block(), None), X), TypeError, "state.params"),
         (lambda: jd.forward_train(block(dropout=0.1), X), ValueError, "key is None"),

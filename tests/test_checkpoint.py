@@ -62,12 +62,19 @@ LIKE = model(norm="layer", output={"norm": "layer"})
 
 @pytest.mark.parametrize(
     ("dtype", "optimizer"),
-    [("float32", jd.SGD(0.1, momentum=0.9)), ("float16", jd.Adam(0.01)), ("bfloat16", [None, jd.SGD(0.1)]), ("float64", jd.Adam(0.01))],
+    [
+        ("float32", jd.SGD(0.1, momentum=0.9)),
+        ("float16", jd.Adam(0.01)),
+        ("bfloat16", [None, jd.SGD(0.1)]),
+        ("float64", jd.Adam(0.01)),
+    ],
 )
 def test_training_resumes_bit_for_bit(path, dtype, optimizer, request):
     if dtype == "float64":
         request.getfixturevalue("x64")
-    state = jd.init_state(model(norm="batch", dropout=0.2, dtype=dtype), optimizer, jax.random.key(5), clip_norm=0.7)
+    state = jd.init_state(
+        model(norm="batch", dropout=0.2, dtype=dtype), optimizer, jax.random.key(5), clip_norm=0.7
+    )
     state = STEP(STEP(state.replace(lr_scale=0.3))[0])[0]
     jd.save(path, state, metadata={"epoch": "2"})
     assert_same(STEP(jd.load_state(path, optimizer)), STEP(state))
@@ -79,7 +86,9 @@ def test_training_resumes_bit_for_bit(path, dtype, optimizer, request):
     "make",
     [
         lambda: model()[0],
-        lambda: list(model(norm="rms", use_bias=False, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)),
+        lambda: list(
+            model(norm="rms", use_bias=False, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
+        ),
         lambda: model(norm="batch", param_dtype=jnp.float16),
         lambda: jd.RNN.create(KEY, "gru", 3, 3, layers=2, skip_input=True, dtype=jnp.float16),
     ],
@@ -103,25 +112,43 @@ def test_any_pytree_goes_by_key_path(path):
     loaded = jd.load(path, like=tree | {"typed": jax.random.key(9)})
     assert loaded.pop("typed") == KEY
     assert_same(loaded, tree)
-    for like, cause in ((None, "Pass like"), (tree, "typed.*like lacks"), (tree | {"typed": X}, "has shape")):
+    for like, cause in (
+        (None, "Pass like"),
+        (tree, "typed.*like lacks"),
+        (tree | {"typed": X}, "has shape"),
+    ):
         with pytest.raises(jd.CheckpointError, match=cause):
             jd.load(path, like=like)
 
 
 def test_states_of_ones_own_models_and_of_ensembles(path):
     params = {"net": jd.RNN.create(KEY, "tanh", 2, 3), "gain": normal(3)}
-    state = jd.update(jd.init_state(params, jd.Adam(0.1), jax.random.PRNGKey(1), loss_scale=8), params)
+    state = jd.update(
+        jd.init_state(params, jd.Adam(0.1), jax.random.PRNGKey(1), loss_scale=8), params
+    )
     jd.save(path, state)
     assert_same(jd.load_state(path, jd.Adam(0.1), like=params), state)
-    ensemble = jax.vmap(lambda key: jd.init_state(jd.mlp(key, [2, 2]), jd.Adam(0.1), key))(jax.random.split(KEY))
+    ensemble = jax.vmap(lambda key: jd.init_state(jd.mlp(key, [2, 2]), jd.Adam(0.1), key))(
+        jax.random.split(KEY)
+    )
     jd.save(path, ensemble)
     assert_same(jd.load(path, like=ensemble), ensemble)
 
 
 def test_a_state_is_written_as_soklyn_reads_it(path):
-    jd.save(path, STEP(jd.init_state(model(norm="batch", dtype=jnp.float16), jd.SGD(0.1, momentum=0.9), loss_scale=1))[0])
+    jd.save(
+        path,
+        STEP(
+            jd.init_state(
+                model(norm="batch", dtype=jnp.float16), jd.SGD(0.1, momentum=0.9), loss_scale=1
+            )
+        )[0],
+    )
     tensors = safetensors.numpy.load_file(path)
-    forms = [{name: (a.shape, a.dtype) for name, a in t.items() if name.startswith("layer")} for t in (tensors, soklyn_tensors())]
+    forms = [
+        {name: (a.shape, a.dtype) for name, a in t.items() if name.startswith("layer")}
+        for t in (tensors, soklyn_tensors())
+    ]
     assert forms[0] == forms[1]
     assert tensors["block1.running_var"].dtype == np.float32
     assert tensors["layer2.norm_w"].tolist() == [1, 1, 1]
@@ -133,13 +160,17 @@ def test_soklyns_files_open(path):
     tensors = soklyn_tensors()
     path.write_bytes(soklyn_file(tensors))
     state = jd.load_state(path, jd.Adam(0.1), like=LIKE, step=7)
-    assert_same((state.params[1].norm_b, state.step), (tensors["layer2.master_norm_b"][0], np.int32(7)))
+    assert_same(
+        (state.params[1].norm_b, state.step), (tensors["layer2.master_norm_b"][0], np.int32(7))
+    )
     assert jd.read_metadata(path) == {"epoch": "3"}
     with pytest.warns(UserWarning, match="no step count"):
         jd.load_state(path, jd.Adam(0.1), like=LIKE)
     with pytest.warns(UserWarning, match="no running statistics"):
         jd.load(path, like=[block.replace(norm="batch") for block in LIKE])
-    with pytest.raises(jd.CheckpointError, match=r"layer1\.norm_b holds trained values\. Pass like"):
+    with pytest.raises(
+        jd.CheckpointError, match=r"layer1\.norm_b holds trained values\. Pass like"
+    ):
         jd.load(path)
     jd.save(path, state)
     assert_same(safetensors.numpy.load_file(path)["layer1.dm_w"], tensors["layer1.dm_w"])
@@ -150,7 +181,9 @@ def test_soklyns_files_open(path):
 
 def edited(drop=(), **changes):
     tensors = {name: a for name, a in soklyn_tensors().items() if not name.startswith(drop)}
-    return safetensors.numpy.save(tensors | {name.replace("__", "."): a for name, a in changes.items()})
+    return safetensors.numpy.save(
+        tensors | {name.replace("__", "."): a for name, a in changes.items()}
+    )
 
 
 def with_metadata(text):
@@ -168,7 +201,9 @@ BAD_FILES = {
     f"claims {2**62}": (2**62).to_bytes(8, "little") + b"{}",
     "not a JSON object": (200_000).to_bytes(8, "little") + b"[" * 200_000,
     "not of pairs": join({"__metadata__": [["a", 1]]}, b""),
-    "not valid safetensors": join({"layer1.w": {"dtype": "F32", "shape": [2**40, 2**40], "data_offsets": [0, 0]}}, b""),
+    "not valid safetensors": join(
+        {"layer1.w": {"dtype": "F32", "shape": [2**40, 2**40], "data_offsets": [0, 0]}}, b""
+    ),
     "'layer01.w' is malformed": edited(layer01__w=X),
     "'layer99999999999999999999.w' is malformed": edited(layer99999999999999999999__w=X),
     "layer1.gamma has an unknown suffix": edited(layer1__gamma=X),
@@ -210,7 +245,11 @@ def spoiled(value, draw):
         return json.dumps(spoiled(json.loads(value), draw))
     if not isinstance(value, dict | list) or not value or draw(st.integers(0, 9)) == 9:
         return draw(st.sampled_from(JUNK))
-    keys = sorted(value) + ["__metadata__"] * 40 * ("__metadata__" in value) if isinstance(value, dict) else range(len(value))
+    keys = (
+        sorted(value) + ["__metadata__"] * 40 * ("__metadata__" in value)
+        if isinstance(value, dict)
+        else range(len(value))
+    )
     key, value = draw(st.sampled_from(keys)), value.copy()
     if draw(st.integers(0, 9)) == 9:
         del value[key]
@@ -222,7 +261,11 @@ def spoiled(value, draw):
 @pytest.mark.parametrize("examples", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["state", "rnn", "soklyn"])
 def test_a_mutated_file_loads_rightly_or_is_refused(path, kind, examples):
-    original = soklyn_file(soklyn_tensors()) if kind == "soklyn" else (KEPT / f"v1-{kind}.safetensors").read_bytes()
+    original = (
+        soklyn_file(soklyn_tensors())
+        if kind == "soklyn"
+        else (KEPT / f"v1-{kind}.safetensors").read_bytes()
+    )
     (header, body), like = split(original), LIKE if kind == "soklyn" else None
     tensor = "params.weights[0][0].w_ih" if kind == "rnn" else "layer1.master_w"
 
@@ -230,8 +273,14 @@ def test_a_mutated_file_loads_rightly_or_is_refused(path, kind, examples):
     @given(st.data())
     def check(data):
         at = data.draw(st.integers(0, len(original) - 1))
-        changed = original[:at] + data.draw(st.binary(max_size=2)) + original[at + data.draw(st.sampled_from([1, 10**6])) :]
-        path.write_bytes(changed if data.draw(st.booleans()) else join(spoiled(header, data.draw), body))
+        changed = (
+            original[:at]
+            + data.draw(st.binary(max_size=2))
+            + original[at + data.draw(st.sampled_from([1, 10**6])) :]
+        )
+        path.write_bytes(
+            changed if data.draw(st.booleans()) else join(spoiled(header, data.draw), body)
+        )
         try:
             with warnings.catch_warnings(action="ignore"):
                 loaded = jd.load_state(path, jd.Adam(0.1), like=like)
@@ -305,11 +354,20 @@ def test_version_1_files_open_whole(path):
         "rnn": rnn,
         "state": jd.load_state(KEPT / "v1-state.safetensors", jd.Adam(0.01)),
         "tree": jd.load(KEPT / "v1-tree.safetensors", like=like),
-        "tree-state": jd.load_state(KEPT / "v1-tree-state.safetensors", jd.SGD(0.1, momentum=0.9), like=like),
+        "tree-state": jd.load_state(
+            KEPT / "v1-tree-state.safetensors", jd.SGD(0.1, momentum=0.9), like=like
+        ),
     }
     for kind, tree in opened.items():
         jd.save(path, tree)
-        (new_header, new_body), (header, body) = (split(p.read_bytes()) for p in (path, KEPT / f"v1-{kind}.safetensors"))
+        (new_header, new_body), (header, body) = (
+            split(p.read_bytes()) for p in (path, KEPT / f"v1-{kind}.safetensors")
+        )
         assert (new_header, new_body) == (header, body)
-    assert (blocks[0].norm, blocks[0].dropout, rnn.cell, opened["state"].step) == ("batch", 0.25, "lstm", 3)
+    assert (blocks[0].norm, blocks[0].dropout, rnn.cell, opened["state"].step) == (
+        "batch",
+        0.25,
+        "lstm",
+        3,
+    )
     assert_close(opened["tree"]["gain"], np.float32([1, 2, 3]), 0.0)

@@ -43,7 +43,9 @@ def test_transformations(example):
 
 @pytest.mark.slow
 def test_16_bit_training_ends_within_half_a_point():
-    wide, *narrow = (fashion("demo", "--dtype", dtype) for dtype in ("float32", "float16", "bfloat16"))
+    wide, *narrow = (
+        fashion("demo", "--dtype", dtype) for dtype in ("float32", "float16", "bfloat16")
+    )
     assert all(abs(accuracy - wide) < 0.005 for accuracy in narrow)
 
 
@@ -64,10 +66,24 @@ def job(checkpoint, processes):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "examples/processes.py", checkpoint, "--coordinator", address, "--processes", str(processes)]
+    command = [
+        sys.executable,
+        "examples/processes.py",
+        checkpoint,
+        "--coordinator",
+        address,
+        "--processes",
+        str(processes),
+    ]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     started = [
-        subprocess.Popen([*command, "--index", str(i)], cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [*command, "--index", str(i)],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         for i in range(processes)
     ]
     try:
@@ -95,7 +111,11 @@ def test_two_processes_survive_a_kill_and_give_one_devices_run(tmp_path):
 def test_notebook(path, tmp_path):
     notebook = optional("nbformat").read(path, 4)
     optional("nbclient").execute(notebook, cwd=tmp_path, timeout=600)
-    assert any("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
+    assert any(
+        "image/png" in out.get("data", {})
+        for cell in notebook.cells
+        for out in cell.get("outputs", [])
+    )
 
 
 def samples_in(page):
@@ -103,7 +123,11 @@ def samples_in(page):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("page", list(filter(samples_in, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    list(filter(samples_in, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])),
+    ids=lambda page: page.stem,
+)
 def test_the_docs_samples_run(page, tmp_path):
     source = "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *samples_in(page)])
     (tmp_path / "page.py").write_text(source)
@@ -113,8 +137,16 @@ def test_the_docs_samples_run(page, tmp_path):
 def test_the_demo_reads_idx_files_gzipped_or_not(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     load = importlib.import_module("digits").load
-    images, labels = struct.pack(">4I", 0x803, 2, 1, 2) + bytes([0, 51, 102, 255]), struct.pack(">2I", 0x801, 2) + bytes([7, 1])
-    files = {"train-images-idx3-ubyte.gz": gzip.compress(images), "train-labels-idx1-ubyte": labels, "t10k-images.idx3-ubyte": images, "t10k-labels-idx1-ubyte.gz": labels}
+    images, labels = (
+        struct.pack(">4I", 0x803, 2, 1, 2) + bytes([0, 51, 102, 255]),
+        struct.pack(">2I", 0x801, 2) + bytes([7, 1]),
+    )
+    files = {
+        "train-images-idx3-ubyte.gz": gzip.compress(images),
+        "train-labels-idx1-ubyte": labels,
+        "t10k-images.idx3-ubyte": images,
+        "t10k-labels-idx1-ubyte.gz": labels,
+    }
     for name, contents in files.items():
         (tmp_path / name).write_bytes(contents)
     for split in load(tmp_path):

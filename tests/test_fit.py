@@ -28,7 +28,14 @@ def fit(state=None, x=X, targets=LABELS, **options):
 
 def test_it_is_train_step_on_every_row_and_the_state_stays_usable():
     state, weights, values = fresh(dropout=0.1), np.arange(41) % 3, []
-    trained, history = fit(state, weights=weights, epochs=1, batch_size=2, shuffle=False, validation=(X[:5], LABELS[:5]))
+    trained, history = fit(
+        state,
+        weights=weights,
+        epochs=1,
+        batch_size=2,
+        shuffle=False,
+        validation=(X[:5], LABELS[:5]),
+    )
     step = jax.jit(functools.partial(jd.train_step, loss="cross_entropy"))
     for first in range(0, 41, 2):
         rows = slice(first, first + 2)
@@ -36,7 +43,12 @@ def test_it_is_train_step_on_every_row_and_the_state_stays_usable():
         values.append(value * weights[rows].sum() / weights.sum())
     logits = jd.forward(state.params, X[:5])
     assert_close(trained, state)
-    expected = {"loss": [sum(values)], "val_loss": [jd.loss(logits, LABELS[:5], "cross_entropy")], "val_accuracy": [np.mean(logits.argmax(1) == LABELS[:5])], "learning_rate": [0.05]}
+    expected = {
+        "loss": [sum(values)],
+        "val_loss": [jd.loss(logits, LABELS[:5], "cross_entropy")],
+        "val_accuracy": [np.mean(logits.argmax(1) == LABELS[:5])],
+        "learning_rate": [0.05],
+    }
     assert_close(dict(history), expected)
 
 
@@ -67,7 +79,12 @@ def test_it_takes_what_people_have(tmp_path):
     mapped[:] = whole
     expected = fit(x=whole)[0]
     frame = pd.DataFrame(whole, index=np.arange(41)[::-1]).astype({0: "Int64", 1: np.float64})
-    for x, labels in ((mapped, list(LABELS)), (frame, pd.DataFrame(LABELS)), (whole.astype(np.int64), pd.Series(LABELS)), (jnp.asarray(whole), jnp.asarray(LABELS))):
+    for x, labels in (
+        (mapped, list(LABELS)),
+        (frame, pd.DataFrame(LABELS)),
+        (whole.astype(np.int64), pd.Series(LABELS)),
+        (jnp.asarray(whole), jnp.asarray(LABELS)),
+    ):
         assert_same(fit(x=x, targets=labels)[0], expected)
 
 
@@ -84,11 +101,17 @@ def test_on_a_mesh(axis_type):
 
 def test_plateau_lowers_the_rate_and_survives_a_checkpoint(tmp_path):
     optimizer = jd.SGD(1e-20)  # too small to make progress
-    options = {"validation": (X, LABELS), "plateau": jd.Plateau(patience=2, factor=0.5, min_learning_rate=2e-21)}
+    options = {
+        "validation": (X, LABELS),
+        "plateau": jd.Plateau(patience=2, factor=0.5, min_learning_rate=2e-21),
+    }
     state, first = fit(fresh(optimizer), **options)
     jd.save(tmp_path / "state", state)
     _, second = fit(jd.load_state(tmp_path / "state", optimizer), epochs=8, **options)
-    assert_close(first["learning_rate"] + second["learning_rate"], [1e-21 * r for r in (10, 10, 10, 5, 5, 2.5, 2.5, 2, 2, 2)])
+    assert_close(
+        first["learning_rate"] + second["learning_rate"],
+        [1e-21 * r for r in (10, 10, 10, 5, 5, 2.5, 2.5, 2, 2, 2)],
+    )
 
 
 def test_keep_best_and_on_epoch():
@@ -99,7 +122,9 @@ def test_keep_best_and_on_epoch():
         return len(history["loss"]) == 4
 
     # Training makes wrong labels ever worse.
-    best, history = fit(epochs=9, validation=(X, (LABELS + 1) % 3), keep_best=True, on_epoch=on_epoch)
+    best, history = fit(
+        epochs=9, validation=(X, (LABELS + 1) % 3), keep_best=True, on_epoch=on_epoch
+    )
     assert len(states) == 4
     assert np.argmin(history["val_loss"]) < 3
     assert_same(best, states[np.argmin(history["val_loss"])])
@@ -134,7 +159,9 @@ def test_progress_and_plot(capsys):
     import matplotlib
 
     matplotlib.use("agg")
-    _, history = fit(fresh(jd.SGD(optax.linear_schedule(0.1, 0, 12))), progress=True, validation=(X, LABELS))
+    _, history = fit(
+        fresh(jd.SGD(optax.linear_schedule(0.1, 0, 12))), progress=True, validation=(X, LABELS)
+    )
     assert "epoch 2/2: 100%" in capsys.readouterr().err
     assert_close(history["learning_rate"], [0.075, 0.05])
     assert [len(axes.lines) for axes in history.plot().axes] == [2, 1, 1]
@@ -150,7 +177,11 @@ def spoil(array, row, value):
     ("options", "error", "message"),
     [
         ({"x": spoil(X, 7, np.nan)}, ValueError, "row 7 of x has a NaN"),
-        ({"x": spoil(X, 7, np.nan), "targets": spoil(LABELS, 5, 3)}, ValueError, r"row 5 of targets has a label outside \[0, 3\)"),
+        (
+            {"x": spoil(X, 7, np.nan), "targets": spoil(LABELS, 5, 3)},
+            ValueError,
+            r"row 5 of targets has a label outside \[0, 3\)",
+        ),
         ({"validation": (X, spoil(LABELS, 2, -1))}, ValueError, "row 2 of validation targets"),
         ({"x": X[:0], "targets": LABELS[:0]}, ValueError, "no rows"),
         ({"targets": LABELS[1:]}, ValueError, "targets has 40 rows, but x has 41"),

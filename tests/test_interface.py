@@ -10,7 +10,9 @@ from .support import ROOT
 
 
 def test_the_public_signatures_are_pinned():
-    found = [name + make_reference.signature(value) for name, value in make_reference.public_objects()]
+    found = [
+        name + make_reference.signature(value) for name, value in make_reference.public_objects()
+    ]
     assert found == (ROOT / "tests" / "interface.txt").read_text().splitlines()
 
 
@@ -22,7 +24,11 @@ def test_imports_run_one_way():
     imports = {}
     for path in (ROOT / "jaxdense").rglob("*.py"):
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        relative = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom) and node.level]
+        relative = [
+            node
+            for node in ast.parse(path.read_text()).body
+            if isinstance(node, ast.ImportFrom) and node.level
+        ]
         imports[f"{package}.{path.stem}".removesuffix(".__init__")] = {
             importlib.util.resolve_name("." * node.level + (node.module or alias.name), package)
             for node in relative
@@ -33,4 +39,6 @@ def test_imports_run_one_way():
     for name, used in imports.items():
         for layer, below in layers.items():
             if name.startswith(layer):
-                assert all(other.startswith((layer, "jaxdense._arguments", *below)) for other in used), name
+                assert all(
+                    other.startswith((layer, "jaxdense._arguments", *below)) for other in used
+                ), name

@@ -58,7 +58,9 @@ def matrices(tree):
 
 
 def penalties(l1, l2):
-    return optax.stateless_with_tree_map(lambda g, w: g + (w.ndim == 2) * (l1 * jnp.sign(w) + 2 * l2 * w))
+    return optax.stateless_with_tree_map(
+        lambda g, w: g + (w.ndim == 2) * (l1 * jnp.sign(w) + 2 * l2 * w)
+    )
 
 
 SCHEDULE = optax.warmup_cosine_decay_schedule(0.01, 0.05, 2, 6)
@@ -69,9 +71,26 @@ SCHEDULE = optax.warmup_cosine_decay_schedule(0.01, 0.05, 2, 6)
     [
         (jd.SGD(0.1), None, optax.sgd(0.1)),
         (jd.SGD(0.1, momentum=0.8, nesterov=True), None, optax.sgd(0.1, 0.8, nesterov=True)),
-        (jd.Adam(SCHEDULE, b1=0.8, b2=0.9, eps=1e-3, weight_decay=0.3), None, optax.adamw(SCHEDULE, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=matrices)),
-        (jd.Adam(0.01, l1=0.01, l2=0.02, clip_value=0.05, eps=1e-3), None, optax.chain(penalties(0.01, 0.02), optax.clip(0.05), optax.adam(0.01, eps=1e-3))),
-        (jd.SGD(0.1, momentum=0.9, l2=0.1, clip_value=0.1), 0.5, optax.chain(penalties(0, 0.1), optax.clip(0.1), optax.clip_by_global_norm(0.5), optax.sgd(0.1, 0.9))),
+        (
+            jd.Adam(SCHEDULE, b1=0.8, b2=0.9, eps=1e-3, weight_decay=0.3),
+            None,
+            optax.adamw(SCHEDULE, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=matrices),
+        ),
+        (
+            jd.Adam(0.01, l1=0.01, l2=0.02, clip_value=0.05, eps=1e-3),
+            None,
+            optax.chain(penalties(0.01, 0.02), optax.clip(0.05), optax.adam(0.01, eps=1e-3)),
+        ),
+        (
+            jd.SGD(0.1, momentum=0.9, l2=0.1, clip_value=0.1),
+            0.5,
+            optax.chain(
+                penalties(0, 0.1),
+                optax.clip(0.1),
+                optax.clip_by_global_norm(0.5),
+                optax.sgd(0.1, 0.9),
+            ),
+        ),
     ],
     ids=["sgd", "nesterov", "adamw", "penalties", "clips"],
 )
@@ -90,7 +109,9 @@ def test_a_run_matches_optax(ours, clip_norm, theirs):
         return state.params, values
 
     (expected, *_), values = reference(lambda b: run(optax_step, (b, theirs.init(b), 0), 8), blocks)
-    assert_kernels_give((expected, values), our_run, jd.init_state(blocks, ours, KEY, clip_norm=clip_norm))
+    assert_kernels_give(
+        (expected, values), our_run, jd.init_state(blocks, ours, KEY, clip_norm=clip_norm)
+    )
 
 
 @pytest.mark.usefixtures("_either_path")
@@ -106,15 +127,28 @@ def test_a_run_matches_optax(ours, clip_norm, theirs):
 def test_a_step_matches_the_reference(options, rows, loss):
     state = jd.init_state(model(**options), jd.SGD(0.5, momentum=0.9), KEY)
     batch = normal(rows, 7), np.abs(np.sin(normal(rows, 3))), np.arange(rows) % 3
-    assert_kernels_agree(lambda s, x, t, w: jd.train_step(s, x, t, loss=loss, weights=w), state, *batch)
+    assert_kernels_agree(
+        lambda s, x, t, w: jd.train_step(s, x, t, loss=loss, weights=w), state, *batch
+    )
 
 
-@pytest.mark.parametrize(("norm", "dtype"), [("layer", "float32"), ("batch", "float32"), ("rms", "float16"), ("batch", "float64"), (None, "float64")])
+@pytest.mark.parametrize(
+    ("norm", "dtype"),
+    [
+        ("layer", "float32"),
+        ("batch", "float32"),
+        ("rms", "float16"),
+        ("batch", "float64"),
+        (None, "float64"),
+    ],
+)
 def test_the_fused_step_equals_its_parts(norm, dtype, request):
     if dtype == "float64":
         request.getfixturevalue("x64")
     state = jd.init_state(model(norm=norm, dropout=0.2, dtype=dtype), jd.Adam(0.01, eps=1e-3), KEY)
-    for name, (fused, parts) in on_every_kernel(lambda s: (run(STEP, s), run(composed_step, s)), state).items():
+    for name, (fused, parts) in on_every_kernel(
+        lambda s: (run(STEP, s), run(composed_step, s)), state
+    ).items():
         assert_close(fused, parts, dtype, name)
         assert fused[0].skipped == 0
 
@@ -134,14 +168,20 @@ def test_the_compiled_step_is_native_and_in_place(norm):
 @pytest.mark.usefixtures("on_cpu")
 def test_a_narrow_network_takes_three_calls():
     state = jd.init_state(model(norm="layer"), jd.Adam(0.1))
-    assert kernels_in(compiled_text(STEP, state, X, LABELS)) == ["network_gradient", "finite", "update"]
+    assert kernels_in(compiled_text(STEP, state, X, LABELS)) == [
+        "network_gradient",
+        "finite",
+        "update",
+    ]
     assert kernels_in(compiled_text(jd.forward, state.params, X)) == ["network"]
 
 
 @pytest.mark.usefixtures("_either_path")
 @pytest.mark.parametrize(("norm", "bad"), [(None, np.inf), ("batch", np.nan), ("batch", 1e30)])
 def test_a_step_that_is_not_finite_changes_nothing(norm, bad):
-    state, _ = jax.jit(lambda s: run(STEP, s, 1))(jd.init_state(model(norm=norm, activation="tanh"), jd.Adam(0.1)))
+    state, _ = jax.jit(lambda s: run(STEP, s, 1))(
+        jd.init_state(model(norm=norm, activation="tanh"), jd.Adam(0.1))
+    )
     x = X.copy()
     x[-1, -1] = bad  # tanh hides an infinity from the loss; 1e30 overflows only the variance
     for after, _ in on_every_kernel(lambda s: run(STEP, s, 1, x), state).values():
@@ -151,7 +191,9 @@ def test_a_step_that_is_not_finite_changes_nothing(norm, bad):
 def test_a_weight_gradient_that_would_overflow_is_skipped():
     state = jd.init_state(jd.DenseBlock.create(KEY, 2, 1, init="zeros"), jd.SGD(0.1))
     step = functools.partial(jd.train_step, loss="mse")
-    for after, _ in on_every_kernel(step, state, np.full((4, 2), 1e30, np.float32), np.full((4, 1), 1e10, np.float32)).values():
+    for after, _ in on_every_kernel(
+        step, state, np.full((4, 2), 1e30, np.float32), np.full((4, 1), 1e10, np.float32)
+    ).values():
         assert after.skipped == 1
 
 
@@ -176,10 +218,17 @@ def test_an_optimizer_for_each_block_and_one_for_the_norms(norm):
 
 def test_decay_touches_only_weight_matrices():
     stacked = jax.vmap(lambda k: jd.DenseBlock.create(k, 2, 2, norm="rms"))(jax.random.split(KEY))
-    params = {"stacked": stacked, "bare": np.ones((2, 2)), "vector": np.ones(2), "count": np.int32(3)}
+    params = {
+        "stacked": stacked,
+        "bare": np.ones((2, 2)),
+        "vector": np.ones(2),
+        "count": np.int32(3),
+    }
     state = jd.init_state(params, jd.SGD(1.0, weight_decay=0.5))
     new = jd.update(state, jax.tree.map(jnp.zeros_like, params)).params
-    assert_close(new, params | {"bare": params["bare"] / 2, "stacked": stacked.replace(w=stacked.w / 2)})
+    assert_close(
+        new, params | {"bare": params["bare"] / 2, "stacked": stacked.replace(w=stacked.w / 2)}
+    )
 
 
 def test_more_parameters_than_one_call_takes():
@@ -195,7 +244,11 @@ def test_a_model_of_ones_own_with_shared_weights_and_statistics():
         h, mean, var = jd.ops.batch_norm(h, None, None, *params["statistics"], training=training)
         return params["head"](jd.ops.dropout(h, 0.1, key)), params | {"statistics": (mean, var)}
 
-    params = {"tied": normal(7, 7) / 3, "statistics": (np.zeros(7), np.ones(7)), "head": jd.DenseBlock.create(KEY, 7, 3)}
+    params = {
+        "tied": normal(7, 7) / 3,
+        "statistics": (np.zeros(7), np.ones(7)),
+        "head": jd.DenseBlock.create(KEY, 7, 3),
+    }
     state = jd.init_state(params, jd.SGD(0.1), KEY)
 
     def loss(outputs, labels):
@@ -222,7 +275,11 @@ def test_a_step_compiles_once_and_can_be_donated():
     traces, blocks, optimizer = [], model(norm="batch", dropout=0.1), jd.Adam(0.1)
     step = jax.jit(lambda s: (traces.append(1), STEP(s, X, LABELS))[1][0], donate_argnums=0)
     state = step(step(jd.init_state([*blocks], [optimizer] * 3, KEY, clip_norm=1)))
-    state = step(state.replace(optimizer=[state.optimizer[0].replace(learning_rate=1)] * 3, lr_scale=0.5, clip_norm=2))
+    state = step(
+        state.replace(
+            optimizer=[state.optimizer[0].replace(learning_rate=1)] * 3, lr_scale=0.5, clip_norm=2
+        )
+    )
     assert (len(traces), state.step, state.optimizer[2].learning_rate) == (1, 3, 1)
     assert np.isfinite(jd.forward(blocks, X)).all()
     assert state.key == KEY
@@ -241,7 +298,9 @@ def test_the_dynamic_scale_doubles_and_stops_at_one():
     state = jd.init_state(np.ones(1), jd.SGD(0.0), loss_scale="dynamic")
 
     def after(steps, gradient):
-        return jax.lax.fori_loop(0, steps, lambda _, s: jd.update(s, np.float32([gradient])), state).loss_scale
+        return jax.lax.fori_loop(
+            0, steps, lambda _, s: jd.update(s, np.float32([gradient])), state
+        ).loss_scale
 
     assert [after(1999, 1), after(2000, 1), after(20, np.inf)] == [2**15, 2**16, 1]
 
@@ -263,7 +322,10 @@ def test_changing_the_type_in_mid_training_keeps_the_moments():
 
 def test_printing():
     lines = repr(jd.init_state(model(), jd.Adam(1e-3, weight_decay=0.1))).splitlines()
-    assert lines[1:3] == ["  step=0, skipped=0, loss_scale=1, lr_scale=1", "  optimizer=Adam(learning_rate=0.001, weight_decay=0.1)"]
+    assert lines[1:3] == [
+        "  step=0, skipped=0, loss_scale=1, lr_scale=1",
+        "  optimizer=Adam(learning_rate=0.001, weight_decay=0.1)",
+    ]
     assert lines[-2] == "  385 parameters in all"
 
 
@@ -290,9 +352,23 @@ def fresh(**options):
         (lambda: STEP(fresh(), X[:0], LABELS[:0]), ValueError, "at least one row"),
         (lambda: STEP(fresh(dropout=0.1), X, LABELS), ValueError, "key is None"),
         (lambda: STEP(jd.init_state({"w": X}, jd.SGD(1)), X, LABELS), TypeError, "apply"),
-        (lambda: STEP(fresh(), X, LABELS, apply=lambda p, x, k, t: x), TypeError, r"\(outputs, params\)"),
-        (lambda: jd.train_step(fresh(), X, X, loss=lambda y, t: y), ValueError, "expected a scalar"),
-        (lambda: jd.train_step(fresh(output={"activation": "sigmoid"}), X, X, loss="binary_cross_entropy"), ValueError, "logits"),
+        (
+            lambda: STEP(fresh(), X, LABELS, apply=lambda p, x, k, t: x),
+            TypeError,
+            r"\(outputs, params\)",
+        ),
+        (
+            lambda: jd.train_step(fresh(), X, X, loss=lambda y, t: y),
+            ValueError,
+            "expected a scalar",
+        ),
+        (
+            lambda: jd.train_step(
+                fresh(output={"activation": "sigmoid"}), X, X, loss="binary_cross_entropy"
+            ),
+            ValueError,
+            "logits",
+        ),
     ],
 )
 def test_mistakes(call, error, message):

@@ -13,17 +13,25 @@ Windows Windows::Parse(Call& call) {
     const auto read = [&](const char* name, int64_t lowest) {
       return static_cast<int32_t>(call.Integer(Numbered(name, i), lowest, kLimit));
     };
-    const WindowAxis& axis = windows.axes[i] = {read("output", 1), read("input", 1), read("window", 1), read("stride", 1),
-                                                read("dilation", 1), -read("padding", -kLimit), 1};
-    if (int64_t{axis.positions - 1} * axis.step > kLimit || int64_t{axis.taps - 1} * axis.tap_step > kLimit) {
+    const WindowAxis& axis = windows.axes[i] = {read("output", 1),
+                                                read("input", 1),
+                                                read("window", 1),
+                                                read("stride", 1),
+                                                read("dilation", 1),
+                                                -read("padding", -kLimit),
+                                                1};
+    if (int64_t{axis.positions - 1} * axis.step > kLimit ||
+        int64_t{axis.taps - 1} * axis.tap_step > kLimit) {
       Refuse("a window reaches past 2^29 elements");
     }
     inputs *= axis.source, outputs *= axis.positions, taps *= axis.taps;
   }
   // Pooling keeps a tap's number in a float.
-  if (inputs > kLimit || outputs > kLimit || taps > 1 << 24) Refuse("an image or a window is too large");
+  if (inputs > kLimit || outputs > kLimit || taps > 1 << 24)
+    Refuse("an image or a window is too large");
   const bool has_input = call.Has("x");
-  const int64_t rows = call.ShapeOf(has_input ? "x" : "dy").rows, per_image = has_input ? inputs : outputs;
+  const int64_t rows = call.ShapeOf(has_input ? "x" : "dy").rows,
+                per_image = has_input ? inputs : outputs;
   if (rows % per_image) Refuse("the operand does not hold whole images");
   windows.images = rows / per_image;
   return windows;

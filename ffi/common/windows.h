@@ -33,8 +33,12 @@ struct Windows {
   // From each output position to the input. The operand "x", or else "dy", gives the batch.
   static Windows Parse(Call& call);
 
-  JAXDENSE_INLINE int64_t points() const { return images * axes[0].positions * axes[1].positions * axes[2].positions; }
-  JAXDENSE_INLINE int64_t source_points() const { return images * axes[0].source * axes[1].source * axes[2].source; }
+  JAXDENSE_INLINE int64_t points() const {
+    return images * axes[0].positions * axes[1].positions * axes[2].positions;
+  }
+  JAXDENSE_INLINE int64_t source_points() const {
+    return images * axes[0].source * axes[1].source * axes[2].source;
+  }
   JAXDENSE_INLINE int32_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
 
   // From each input position to the outputs whose windows hold it.
@@ -50,7 +54,9 @@ struct Windows {
   JAXDENSE_INLINE Window At(int64_t point) const {
     const uint32_t per_image = axes[0].positions * axes[1].positions * axes[2].positions;
     const uint32_t within = point % per_image, line = within / axes[2].positions;
-    return {point / per_image, {int32_t(line / axes[1].positions), int32_t(line % axes[1].positions), int32_t(within % axes[2].positions)}};
+    return {point / per_image,
+            {int32_t(line / axes[1].positions), int32_t(line % axes[1].positions),
+             int32_t(within % axes[2].positions)}};
   }
 
   JAXDENSE_INLINE int64_t SourcePoint(int64_t image, int32_t i, int32_t j, int32_t k) const {
@@ -116,7 +122,8 @@ class Hits {
       for (int32_t j = 0; j < counts_[1]; ++j) {
         int64_t tap = tap_ + i * tap_steps_[0] + j * tap_steps_[1];
         int64_t source = source_ + i * source_steps_[0] + j * source_steps_[1];
-        for (int32_t k = 0; k < counts_[2]; ++k, tap += tap_steps_[2], source += source_steps_[2]) body(tap, source);
+        for (int32_t k = 0; k < counts_[2]; ++k, tap += tap_steps_[2], source += source_steps_[2])
+          body(tap, source);
       }
     }
   }

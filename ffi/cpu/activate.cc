@@ -8,7 +8,8 @@ namespace {
 // to[i] = formula(from[i]...). Operands of another type go through a buffer, so that the loop for
 // each activation has no branch.
 template <class Real, int kInputs, class Formula>
-JAXDENSE_INLINE void Map(int64_t size, const View (&from)[kInputs], View to, const Formula& formula) {
+JAXDENSE_INLINE void Map(int64_t size, const View (&from)[kInputs], View to,
+                         const Formula& formula) {
   constexpr int64_t kChunk = 512, kWidth = kLanes<Real>;
   alignas(kCacheLine) Real buffers[kInputs][kChunk];
   for (int64_t first = 0; first < size; first += kChunk) {

@@ -56,11 +56,11 @@ void SelectInstructionSet(const std::string& name) {
 std::string SelectedInstructionSet() { return kNames[selected]; }
 
 #define KERNEL_OF(isa) isa::Run,
-#define DEFINE_DISPATCH(name, Args)                                               \
-  void RunOnCpu(const Args& args, const Threads& threads) {                       \
-    using Kernel = void (*)(const Args&, const Threads&);                         \
-    static constexpr Kernel kKernels[] = {JAXDENSE_INSTRUCTION_SETS(KERNEL_OF)};  \
-    kKernels[selected](args, threads);                                            \
+#define DEFINE_DISPATCH(name, Args)                                              \
+  void RunOnCpu(const Args& args, const Threads& threads) {                      \
+    using Kernel = void (*)(const Args&, const Threads&);                        \
+    static constexpr Kernel kKernels[] = {JAXDENSE_INSTRUCTION_SETS(KERNEL_OF)}; \
+    kKernels[selected](args, threads);                                           \
   }
 JAXDENSE_CPU_TARGETS(DEFINE_DISPATCH)
 

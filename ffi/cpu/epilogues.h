@@ -1,8 +1,8 @@
 // What can become of a finished tile of a product.
 #pragma once
 
-#include "cpu/tile.h"
 #include "cpu/activate.h"
+#include "cpu/tile.h"
 #include "math/optimizer.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -30,7 +30,8 @@ struct ActivationEpilogue {
           if (linear) Store(linear, j, value, count);
         });
       }
-      if (activates || z) ActivateRun<Real>(activation, columns.size(), ViewOf(sums), (activates ? y : z) + offset);
+      if (activates || z)
+        ActivateRun<Real>(activation, columns.size(), ViewOf(sums), (activates ? y : z) + offset);
     }
   }
 };
@@ -81,7 +82,8 @@ struct OptimizerEpilogue {
       const Real* first = array + rows.begin * stride + columns.begin;
 #pragma GCC unroll 6
       for (int row = 0; row < kTileRows; ++row, first += stride) {
-        for (int i = 0; i < kTileColumns<Real>; i += kCacheLine / sizeof(Real)) *hints++ = first + i;
+        for (int i = 0; i < kTileColumns<Real>; i += kCacheLine / sizeof(Real))
+          *hints++ = first + i;
       }
     };
     list(stepper.w);

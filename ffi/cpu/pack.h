@@ -25,7 +25,8 @@ struct Matrix {
 
   Prefetcher Prefetch(Range rows, Range columns, int64_t tiles) const {
     if (columns.size() == 0) return {};
-    return {data + (rows.begin * stride + columns.begin), stride, rows.size(), columns.size(), tiles};
+    return {data + (rows.begin * stride + columns.begin), stride, rows.size(), columns.size(),
+            tiles};
   }
 
   template <class Real>
@@ -51,11 +52,11 @@ JAXDENSE_INLINE void WithReader(const Matrix matrix, const Body& body) {
 template <class Real>
 void CopyBlock(const Matrix matrix, Range rows, Range columns, Real* to, int64_t to_stride) {
   WithReader<Real>(matrix, [&](const auto read) JAXDENSE_INLINE_LAMBDA {
-  for (int64_t row = rows.begin; row < rows.end; ++row, to += to_stride) {
-    ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
-      Store(to + (column - columns.begin), read(row, column, count));
-    });
-  }
+    for (int64_t row = rows.begin; row < rows.end; ++row, to += to_stride) {
+      ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
+        Store(to + (column - columns.begin), read(row, column, count));
+      });
+    }
   });
 }
 
@@ -91,32 +92,32 @@ void PackPanels(const Matrix b, Range depth, Range columns, Real* panels) {
            (k - depth.begin) * kStride;
   };
   WithReader<Real>(b, [&](const auto read) JAXDENSE_INLINE_LAMBDA {
-  if (!b.transposed) {
-    // Several rows at once: their misses overlap, and each panel is written in a run.
-    for (int64_t first = depth.begin; first < depth.end; first += 8) {
-      const int64_t end = Min(depth.end, first + 8);
-      ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
-        Real* to = target(first, column);
-        for (int64_t k = first; k < end; ++k, to += kStride) Store(to, read(k, column, count));
+    if (!b.transposed) {
+      // Several rows at once: their misses overlap, and each panel is written in a run.
+      for (int64_t first = depth.begin; first < depth.end; first += 8) {
+        const int64_t end = Min(depth.end, first + 8);
+        ForVectors<Real>(columns, [&](int64_t column, auto count) JAXDENSE_INLINE_LAMBDA {
+          Real* to = target(first, column);
+          for (int64_t k = first; k < end; ++k, to += kStride) Store(to, read(k, column, count));
+        });
+      }
+      return;
+    }
+    for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
+      ForVectors<Real>(depth, [&](int64_t k, auto count) JAXDENSE_INLINE_LAMBDA {
+        Vec<Real> square[kWidth];
+#pragma GCC unroll 16
+        for (int i = 0; i < kWidth; ++i) {
+          square[i] = column + i < columns.end ? read(column + i, k, count) : Vec<Real>{};
+        }
+        Transpose(square);
+        Real* const to = target(k, column);
+#pragma GCC unroll 16
+        for (int i = 0; i < kWidth; ++i) {
+          if (i < LaneCount<Real>(count)) Store(to + i * kStride, square[i]);
+        }
       });
     }
-    return;
-  }
-  for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
-    ForVectors<Real>(depth, [&](int64_t k, auto count) JAXDENSE_INLINE_LAMBDA {
-      Vec<Real> square[kWidth];
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) {
-        square[i] = column + i < columns.end ? read(column + i, k, count) : Vec<Real>{};
-      }
-      Transpose(square);
-      Real* const to = target(k, column);
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) {
-        if (i < LaneCount<Real>(count)) Store(to + i * kStride, square[i]);
-      }
-    });
-  }
   });
 }
 

@@ -25,7 +25,8 @@ struct Lanes {
     const int64_t start = first + shift;
     if (start >= 0 && start + kLanes<Real> <= channels) return Load<Real>(from, start, count);
     V values{};
-    for (int64_t i = Max<int64_t>(0, -start); i < Min<int64_t>(kLanes<Real>, channels - start); ++i) {
+    for (int64_t i = Max<int64_t>(0, -start); i < Min<int64_t>(kLanes<Real>, channels - start);
+         ++i) {
       values[i] = GetOne(from + (start + i))[0];
     }
     return values;
@@ -38,18 +39,23 @@ struct Channels {
 
   template <class Body>
   JAXDENSE_INLINE void ForEach(const Body& body) const {
-    ForVectors<Real>(range, [&](int64_t first, auto count) JAXDENSE_INLINE_LAMBDA { body(Lanes<Real, decltype(count)>{first, count}); });
+    ForVectors<Real>(range, [&](int64_t first, auto count) JAXDENSE_INLINE_LAMBDA {
+      body(Lanes<Real, decltype(count)>{first, count});
+    });
   }
 };
 
 template <class Real, class Body>
-void ForEachPoint(Context threads, int64_t groups, int64_t points, int64_t channels, double cost, const Body& body) {
+void ForEachPoint(Context threads, int64_t groups, int64_t points, int64_t channels, double cost,
+                  const Body& body) {
   // An item of about 50,000 instructions.
   const int64_t per_item = Max<int64_t>(1, 50'000 / (cost * CeilDiv(channels, kLanes<Real>)));
-  Patches{groups, points, channels, CeilDiv(points, per_item), channels}.ForEach<Real>(threads, cost, [&](const Patch& patch) {
-    const Body own = body;  // a copy, which its stores cannot be taken to change
-    for (int64_t point = patch.rows.begin; point < patch.rows.end; ++point) own(patch.group, point, Channels<Real>{patch.columns});
-  });
+  Patches{groups, points, channels, CeilDiv(points, per_item), channels}.ForEach<Real>(
+      threads, cost, [&](const Patch& patch) {
+        const Body own = body;  // a copy, which its stores cannot be taken to change
+        for (int64_t point = patch.rows.begin; point < patch.rows.end; ++point)
+          own(patch.group, point, Channels<Real>{patch.columns});
+      });
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -23,7 +23,8 @@ class Prefetcher {
         stride_(stride * ByteWidth(first.dtype)),
         row_bytes_(columns * ByteWidth(first.dtype)),
         rows_left_(rows),
-        lines_per_tile_(Min<int64_t>(kMaxShare, CeilDiv(rows * CeilDiv(row_bytes_, kCacheLine), tiles))) {}
+        lines_per_tile_(
+            Min<int64_t>(kMaxShare, CeilDiv(rows * CeilDiv(row_bytes_, kCacheLine), tiles))) {}
 
   JAXDENSE_INLINE void Deal(Hints& hints) {
     for (int64_t line = 0; line < lines_per_tile_ && rows_left_ > 0; ++line) {

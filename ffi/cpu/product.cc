@@ -25,14 +25,17 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
     blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : 16);
     blocking.columns = EvenBlock(shape.n, 4096 / element_bytes, tile_columns);
   } else {
-    // A tile's six rows of A then fill a third of the first-level cache, and so do its finished rows.
+    // A tile's six rows of A then fill a third of the first-level cache, and so do its finished
+    // rows.
     blocking.depth = EvenBlock(depth, 2048 / element_bytes, 16);
     // A shallow product is bound by its epilogue's memory traffic, which likes long rows.
     const int64_t row_bytes = depth < kShallowDepth ? 16384 : 2048;
-    blocking.columns = EvenBlock(shape.n, Min(row_bytes / element_bytes, budget / blocking.depth), tile_columns);
+    blocking.columns =
+        EvenBlock(shape.n, Min(row_bytes / element_bytes, budget / blocking.depth), tile_columns);
   }
   const bool carried = blocking.depth < depth;
-  blocking.rows = EvenBlock(shape.m, carried ? budget / blocking.columns : shape.m + kTileRows, kTileRows);
+  blocking.rows =
+      EvenBlock(shape.m, carried ? budget / blocking.columns : shape.m + kTileRows, kTileRows);
 
   // Four tasks for each thread even out a thread that starts late.
   const int64_t wanted = threads == 1 ? 1 : 4 * threads;
@@ -41,7 +44,8 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
     const int64_t across = CeilDiv(shape.n, blocking.columns);
     const int64_t down = CeilDiv(shape.m, blocking.rows);
     if (shape.groups * shape.splits * across * down >= wanted) return blocking;
-    if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows && (!prefers_long_rows || blocking.rows <= kStripRows)) {
+    if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows &&
+        (!prefers_long_rows || blocking.rows <= kStripRows)) {
       blocking.columns = RoundUp(blocking.columns / 2, tile_columns);
     } else if (blocking.rows > kStripRows) {
       blocking.rows = RoundUp(blocking.rows / 2, kTileRows);

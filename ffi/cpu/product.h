@@ -37,7 +37,8 @@ JAXDENSE_INLINE Rows<Real> RowsAt(const Real* data, int64_t stride) {
 template <class Real>
 struct PanelsOfB {
   const Real* data;
-  int64_t depth_stride, column_stride;  // the second leads from one panel's first column to the next
+  int64_t depth_stride,
+      column_stride;  // the second leads from one panel's first column to the next
 };
 
 // The stride of a copied strip's rows. The extra line keeps them in different cache sets.
@@ -56,7 +57,8 @@ struct MatrixFactors {
       PackTiles(a, depth, rows, buffer);
       return {buffer, 1, kTileRows, kTileRows * depth.size()};
     }
-    if (a.IsPlain<Real>()) return RowsAt(a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride);
+    if (a.IsPlain<Real>())
+      return RowsAt(a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride);
     CopyBlock(a, rows, depth, buffer, StripStride<Real>(depth.size()));
     return RowsAt(buffer, StripStride<Real>(depth.size()));
   }
@@ -83,18 +85,19 @@ struct MatrixFactors {
   int64_t stored_depth;
 };
 
-// c = start + a b on this thread, for factors that are in the cache and ready for the tiles. Rows of
-// `start` and `c` hold whole vectors.
+// c = start + a b on this thread, for factors that are in the cache and ready for the tiles. Rows
+// of `start` and `c` hold whole vectors.
 template <class Real>
-void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b, const Real* start,
-                     int64_t start_stride, Real* c, int64_t c_stride) {
+void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b,
+                     const Real* start, int64_t start_stride, Real* c, int64_t c_stride) {
   for (int64_t row = 0; row < m; row += kTileRows, a.data += a.tile_stride) {
     for (int64_t column = 0; column < n; column += kTileColumns<Real>) {
-      MultiplyTile(Tile<Real>{static_cast<int>(Min<int64_t>(kTileRows, m - row)),
-                              static_cast<int>(Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>))), k,
-                              a.data, a.row_stride, a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
-                              start ? start + row * start_stride + column : nullptr, start_stride,
-                              c + row * c_stride + column, c_stride});
+      MultiplyTile(Tile<Real>{
+          static_cast<int>(Min<int64_t>(kTileRows, m - row)),
+          static_cast<int>(Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>))), k,
+          a.data, a.row_stride, a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
+          start ? start + row * start_stride + column : nullptr, start_stride,
+          c + row * c_stride + column, c_stride});
     }
   }
 }
@@ -102,8 +105,8 @@ void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Re
 struct ProductShape {
   int64_t groups, m, n, k;
   int64_t splits = 1;
-  Buffer scratch = {};  // [splits, m, n]
-  bool stream_b = false;  // B can be read where it lies, row after row
+  Buffer scratch = {};       // [splits, m, n]
+  bool stream_b = false;     // B can be read where it lies, row after row
   bool a_is_costly = false;  // to load, so tasks should not repeat that
 };
 
@@ -115,8 +118,8 @@ struct Blocking {
 
 Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads);
 
-// Sums `depth` for one block of C, and hands each finished row of tiles to finish(rows, columns, sums,
-// stride).
+// Sums `depth` for one block of C, and hands each finished row of tiles to finish(rows, columns,
+// sums, stride).
 template <class Real, class Problem, class Finish>
 void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows, Range columns,
                    Range depth, const Finish& finish) {
@@ -140,30 +143,33 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
     const int64_t tiles = CeilDiv(rows.size(), kTileRows) * (width / kColumns);
     // What comes next arrives from memory while the tiles compute.
     Prefetcher next_b;
-    if (!last && !blocking.b_in_place) next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
+    if (!last && !blocking.b_in_place)
+      next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
     Real* sums = strip + strip_size;
     for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
       const Range strip_rows{first, Min(rows.end, first + kStripRows)};
       const Rows<Real> a = problem.LoadA(strip_rows, ks, strip);
-      Prefetcher next_a = problem.PrefetchA({strip_rows.end, Min(rows.end, strip_rows.end + kStripRows)}, ks,
-                                            kStripRows / kTileRows * (width / kColumns));
+      Prefetcher next_a =
+          problem.PrefetchA({strip_rows.end, Min(rows.end, strip_rows.end + kStripRows)}, ks,
+                            kStripRows / kTileRows * (width / kColumns));
       for (int64_t row = first; row < strip_rows.end; row += kTileRows) {
         const Range tile_rows{row, Min(strip_rows.end, row + kTileRows)};
         for (int64_t column = 0; column < columns.size(); column += kColumns) {
           const int64_t count = Min<int64_t>(kColumns, columns.size() - column);
           const void* lines[kMaxHints];
- Hints hints = lines;
+          Hints hints = lines;
           if (ks.size() >= kShallowDepth) {
-          next_a.Deal(hints);
-          next_b.Deal(hints);
-          const int64_t left = columns.begin + column;
-          if (last) problem.PrefetchC(tile_rows, {left, left + count}, hints);
+            next_a.Deal(hints);
+            next_b.Deal(hints);
+            const int64_t left = columns.begin + column;
+            if (last) problem.PrefetchC(tile_rows, {left, left + count}, hints);
           }
           MultiplyTile(Tile<Real>{static_cast<int>(tile_rows.size()),
                                   static_cast<int>(CeilDiv(count, kLanes<Real>)), ks.size(),
-                                  a.data + (row - first) / kTileRows * a.tile_stride, a.row_stride, a.depth_stride,
-                                  b.data + column * b.column_stride, b.depth_stride,
-                                  step > 0 ? sums + column : nullptr, width, sums + column, width, lines, static_cast<int>(hints - lines)});
+                                  a.data + (row - first) / kTileRows * a.tile_stride, a.row_stride,
+                                  a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
+                                  step > 0 ? sums + column : nullptr, width, sums + column, width,
+                                  lines, static_cast<int>(hints - lines)});
         }
         if (last) finish(tile_rows, columns, sums, width);
         if (steps > 1) sums += tile_rows.size() * width;
@@ -187,7 +193,8 @@ void SumSplits(const Threads& threads, const ProductShape& shape, const ProblemO
       for (int64_t first = 0; first < shape.n; first += kSpan) {
         const Range columns{first, Min(shape.n, first + kSpan)};
         ForVectors<Real>(columns, [&](int64_t column, auto count) {
-          Store(sums + (column - first), SumOfParts(partials + row * shape.n + column, shape.splits, size, count));
+          Store(sums + (column - first),
+                SumOfParts(partials + row * shape.n + column, shape.splits, size, count));
         });
         problem.Finish({row, row + 1}, columns, sums, kSpan);
       }
@@ -207,18 +214,17 @@ void Multiply(const Threads& threads, const ProductShape& shape, const ProblemOf
     const int64_t group = item / across / down / shape.splits;
     const auto problem = problem_of(group);
     Real* const partial = (shape.scratch[group] + split * shape.m * shape.n).template as<Real>();
-    MultiplyBlock<Real>(problem, blocking, Slice(shape.m, blocking.rows, item / across % down),
-                        Slice(shape.n, blocking.columns, item % across),
-                        Part(shape.k, shape.splits, split),
-                        [&](Range rows, Range columns, Real* sums, int64_t stride) {
-                          if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
-                          for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
-                            ForVectors<Real>(columns, [&](int64_t column, auto count) {
-                              Store(partial + row * shape.n + column,
-                                    Load(sums + (column - columns.begin)), count);
-                            });
-                          }
-                        });
+    MultiplyBlock<Real>(
+        problem, blocking, Slice(shape.m, blocking.rows, item / across % down),
+        Slice(shape.n, blocking.columns, item % across), Part(shape.k, shape.splits, split),
+        [&](Range rows, Range columns, Real* sums, int64_t stride) {
+          if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
+          for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
+            ForVectors<Real>(columns, [&](int64_t column, auto count) {
+              Store(partial + row * shape.n + column, Load(sums + (column - columns.begin)), count);
+            });
+          }
+        });
   });
   if (shape.splits > 1) SumSplits<Real>(threads, shape, problem_of);
 }

@@ -65,7 +65,8 @@ JAXDENSE_INLINE V Iota() {
   return Iota<V>(std::make_index_sequence<sizeof(V) / sizeof(ScalarOf<V>)>{});
 }
 
-// A lane count is an int, or AllLanes where the compiler should know that the vector is full.
+// A lane count is a positive int, or AllLanes where the compiler should know that the vector is
+// full.
 struct AllLanes {};
 template <class Count>
 inline constexpr bool kIsFull = std::is_same_v<Count, AllLanes>;
@@ -98,8 +99,8 @@ JAXDENSE_INLINE V LoadLanes(const void* from, Count count) {
   } else {
     const int bytes = count * sizeof(v[0]);
 #if defined(__AVX512BW__)
-    if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
-    if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi8((1u << bytes) - 1, from);
+    if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi8(~0ull >> (64 - bytes), from);
+    if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi8(~0u >> (32 - bytes), from);
 #elif defined(__AVX2__)
     if constexpr (sizeof(V) == 32 && sizeof(v[0]) >= 4) {
       const auto mask = Iota<LanesOf<int32_t, float>>() < bytes / 4;
@@ -121,10 +122,10 @@ JAXDENSE_INLINE void StoreLanes(void* to, V v, Count count) {
     const int bytes = count * sizeof(v[0]);
 #if defined(__AVX512BW__)
     if constexpr (sizeof(V) == 64) {
-      return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)v);
+      return _mm512_mask_storeu_epi8(to, ~0ull >> (64 - bytes), (__m512i)v);
     }
     if constexpr (sizeof(V) == 32) {
-      return _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, (__m256i)v);
+      return _mm256_mask_storeu_epi8(to, ~0u >> (32 - bytes), (__m256i)v);
     }
 #elif defined(__AVX2__)
     if constexpr (sizeof(V) == 32 && sizeof(v[0]) >= 4) {
@@ -246,7 +247,8 @@ JAXDENSE_INLINE void Convert(View from, View to, int64_t size) {
 
 // The sum, in order, of `parts` vectors that lie `stride` apart.
 template <class Real, class Count>
-JAXDENSE_INLINE Vec<Real> SumOfParts(const Real* first, int64_t parts, int64_t stride, Count count) {
+JAXDENSE_INLINE Vec<Real> SumOfParts(const Real* first, int64_t parts, int64_t stride,
+                                     Count count) {
   Vec<Real> sum = Load(first, count);
   for (int64_t part = 1; part < parts; ++part) sum += Load(first + part * stride, count);
   return sum;

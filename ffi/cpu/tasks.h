@@ -43,9 +43,10 @@ struct Patches {
 // Calls body(group, row) for every row of `args`.
 template <class Real, class Args, class Body>
 void ForEachRow(const Threads& threads, const Args& args, double cost, const Body& body) {
-  Patches::OfRows(args, args.columns).template ForEach<Real>(threads, cost, [&](const Patch& patch) {
-    for (int64_t row = patch.rows.begin; row < patch.rows.end; ++row) body(patch.group, row);
-  });
+  Patches::OfRows(args, args.columns)
+      .template ForEach<Real>(threads, cost, [&](const Patch& patch) {
+        for (int64_t row = patch.rows.begin; row < patch.rows.end; ++row) body(patch.group, row);
+      });
 }
 
 // Calls body(group, range) on pieces of `size` elements in each group.

@@ -108,7 +108,8 @@ JAXDENSE_INLINE V Log(V x) {
   const BitsOf<V> bits = (BitsOf<V>)x, exponent = bits >> kMantissa;
   const V mantissa = (V)(bits - ((exponent - kBias) << kMantissa));
   const V power = FromBits24<V>(__builtin_convertvector(exponent, LanesOf<uint32_t, Real>)) - kBias;
-  return x < Real(__builtin_huge_val()) ? power * Real(0.6931471805599453) + Log1p(mantissa - 1) : x;
+  return x < Real(__builtin_huge_val()) ? power * Real(0.6931471805599453) + Log1p(mantissa - 1)
+                                        : x;
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

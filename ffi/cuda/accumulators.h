@@ -11,7 +11,8 @@ namespace jaxdense::cuda {
 // Loads the fragment of A for 16 rows and 32 bytes of depth. As B it serves two runs of 8 columns:
 // registers 0 and 2, then 1 and 3.
 template <class T, bool kDepthInner>
-JAXDENSE_FORMULA void LoadFragment(uint32_t (&to)[4], const Stage<T, kDepthInner>& stage, int first, int k) {
+JAXDENSE_FORMULA void LoadFragment(uint32_t (&to)[4], const Stage<T, kDepthInner>& stage, int first,
+                                   int k) {
   constexpr int kHalf = 16 / sizeof(T);
   const int lane = threadIdx.x % kWarp;
   if constexpr (kDepthInner) {
@@ -19,7 +20,9 @@ JAXDENSE_FORMULA void LoadFragment(uint32_t (&to)[4], const Stage<T, kDepthInner
   } else if constexpr (sizeof(T) == 2) {
     LoadMatrices<true>(to, stage.At(first + (lane & 8), k + lane % 8 + lane / 16 * kHalf));
   } else {  // ldmatrix cannot transpose 32-bit elements
-    JAXDENSE_FOR_QUAD(i) to[i] = BitCast<uint32_t>(*stage.At(first + lane / 4 + i % 2 * 8, k + lane % 4 + i / 2 * kHalf));
+    JAXDENSE_FOR_QUAD(i)
+      to[i] =
+          BitCast<uint32_t>(*stage.At(first + lane / 4 + i % 2 * 8, k + lane % 4 + i / 2 * kHalf));
   }
   if constexpr (sizeof(T) == 4) {
     JAXDENSE_FOR_QUAD(i) to[i] = RoundToTf32(to[i]);
@@ -49,7 +52,9 @@ struct TensorSums {
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        JAXDENSE_FOR_QUAD(j) MultiplyFragments<kType>(sums[i][j], left[i], right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+        JAXDENSE_FOR_QUAD(j)
+          MultiplyFragments<kType>(sums[i][j], left[i], right[j / 2][j % 2],
+                                   right[j / 2][j % 2 + 2]);
       }
     }
   }
@@ -62,7 +67,8 @@ struct TensorSums {
     for (int i = 0; i < 2; ++i) {
       JAXDENSE_FOR_QUAD(j) {
         JAXDENSE_FOR_QUAD(r) {
-          put(FirstRow() + 16 * i + lane / 4 + r / 2 * 8, FirstColumn() + 8 * j + lane % 4 * 2 + r % 2, sums[i][j][r]);
+          put(FirstRow() + 16 * i + lane / 4 + r / 2 * 8,
+              FirstColumn() + 8 * j + lane % 4 * 2 + r % 2, sums[i][j][r]);
         }
       }
     }
@@ -87,14 +93,16 @@ struct ExactSums {
   }
 
   template <int kCount, bool kDepthInner>
-  static JAXDENSE_FORMULA void Read(T (&to)[kCount][kChunk], const Stage<T, kDepthInner>& stage, int thread, int k) {
+  static JAXDENSE_FORMULA void Read(T (&to)[kCount][kChunk], const Stage<T, kDepthInner>& stage,
+                                    int thread, int k) {
     struct alignas(16) Chunk {
       T values[kChunk];
     };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int index = IndexOf<kCount>(stage, thread, kDepthInner ? i : i / kChunk * kChunk);
-      const Chunk chunk = *reinterpret_cast<const Chunk*>(stage.At(index, kDepthInner ? k : k + i % kChunk));
+      const Chunk chunk =
+          *reinterpret_cast<const Chunk*>(stage.At(index, kDepthInner ? k : k + i % kChunk));
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
         (kDepthInner ? to[i][j] : to[i / kChunk * kChunk + j][i % kChunk]) = chunk.values[j];
@@ -120,7 +128,8 @@ struct ExactSums {
   JAXDENSE_FORMULA void Visit(const Put& put) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      JAXDENSE_FOR_QUAD(j) put(IndexOf<8>(A{}, threadIdx.x / 16, i), IndexOf<4>(B{}, threadIdx.x % 16, j), sums[i][j]);
+      JAXDENSE_FOR_QUAD(j)
+        put(IndexOf<8>(A{}, threadIdx.x / 16, i), IndexOf<4>(B{}, threadIdx.x % 16, j), sums[i][j]);
     }
   }
 };

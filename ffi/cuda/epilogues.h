@@ -13,6 +13,8 @@ struct ActivationEpilogue {
   int64_t stride;
   ActivationOptions activation;
 
+  JAXDENSE_FORMULA void Prefetch(int64_t, int64_t) const {}
+
   JAXDENSE_FORMULA void operator()(int64_t row, Place place, Quad<Real> sums) const {
     const Quad<Real> offsets = LoadOr<Real>(bias, place, 0);
     JAXDENSE_FOR_QUAD(i) sums[i] += offsets[i];
@@ -29,9 +31,20 @@ struct OptimizerEpilogue {
   Real *w, *moments;
   int64_t size, stride;
 
-  JAXDENSE_FORMULA OptimizerEpilogue(const OptimizerOptions& options, int64_t group, bool decayed, const Buffer& w, const Buffer& moments, int64_t stride)
-      : step(options, group, decayed), skipped(IsSkipped(options, group)), w(w[group].as<Real>()),
-        moments(moments[group].as<Real>()), size(w.size), stride(stride) {}
+  JAXDENSE_FORMULA OptimizerEpilogue(const OptimizerOptions& options, int64_t group, bool decayed,
+                                     const Buffer& w, const Buffer& moments, int64_t stride)
+      : step(options, group, decayed),
+        skipped(IsSkipped(options, group)),
+        w(w[group].as<Real>()),
+        moments(moments[group].as<Real>()),
+        size(w.size),
+        stride(stride) {}
+
+  JAXDENSE_FORMULA void Prefetch(int64_t row, int64_t column) const {
+    PrefetchLine(w + row * stride + column);
+    for (int i = 0; i < step.moments(); ++i)
+      PrefetchLine(moments + i * size + row * stride + column);
+  }
 
   JAXDENSE_FORMULA void operator()(int64_t row, Place place, const Quad<Real>& gradient) const {
     if (skipped) return;

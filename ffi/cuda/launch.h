@@ -25,14 +25,17 @@ struct Grid {
 };
 
 inline void Check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
 template <class... Parameters, class... Arguments>
-void Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, const Arguments&... arguments) {
+void Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+            const Arguments&... arguments) {
   if (grid.blocks > INT32_MAX) Refuse("the call needs more than 2^31 - 1 thread blocks");
   if (grid.shared_bytes > 48 << 10) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
   }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));

@@ -1,5 +1,5 @@
-// CUDA's side of a kernel that is written once for both platforms; see math/portable.h. A thread
-// takes one channel of one point, so a warp's loads are contiguous.
+// CUDA's side of a kernel that is written once for both platforms; see math/portable.h.
+// Neighbouring threads take neighbouring channels of one point, so their loads are contiguous.
 #pragma once
 
 #include "cuda/launch.h"
@@ -12,7 +12,7 @@ namespace jaxdense::cuda {
 using Context = cudaStream_t;
 
 template <class Real>
-struct Channels {
+struct Lane {
   using V = Real;
   int64_t first;
 
@@ -23,26 +23,37 @@ struct Channels {
   JAXDENSE_FORMULA V GetShifted(View from, int64_t shift, int64_t channels) const {
     return first + shift >= 0 && first + shift < channels ? Get(from + shift) : 0;
   }
+};
+
+template <class Real>
+struct Channels {
+  int64_t first, end = first + 1, step = 1;
 
   template <class Body>
   JAXDENSE_FORMULA void ForEach(const Body& body) const {
-    body(*this);
+#pragma unroll 1
+    for (int64_t channel = first; channel < end; channel += step) body(Lane<Real>{channel});
   }
 };
 
 template <class Real, class Body>
 struct AtPoints {
   Body body;
-  int64_t channels;
+  int64_t channels, threads;
 
   JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
-    body(group, item / channels, Channels<Real>{item % channels});
+    body(group, item / threads, Channels<Real>{item % threads, channels, threads});
   }
 };
 
 template <class Real, class Body>
-void ForEachPoint(Context stream, int64_t groups, int64_t points, int64_t channels, double, const Body& body) {
-  LaunchItems(AtPoints<Real, Body>{body, channels}, groups, points * channels, stream);
+void ForEachPoint(Context stream, int64_t groups, int64_t points, int64_t channels, double,
+                  const Body& body) {
+  // Up to eight channels share a point's index arithmetic, while that leaves the GPU enough
+  // threads.
+  const int64_t each = Max<int64_t>(1, Min<int64_t>(8, groups * points * channels >> 16));
+  const int64_t threads = Min(channels, RoundUp(CeilDiv(channels, each), 8));
+  LaunchItems(AtPoints<Real, Body>{body, channels, threads}, groups, points * threads, stream);
 }
 
 }  // namespace jaxdense::cuda

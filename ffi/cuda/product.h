@@ -6,10 +6,11 @@
 //
 // A problem is a class with these members:
 //   template <class T> Source A(group) const, and B;
-//   template <class Real> Epilogue Finish(group) const, where epilogue(row, Place, Quad<Real>).
+//   template <class Real> Epilogue Finish(group) const, as in epilogues.h.
 #pragma once
 
 #include "cuda/accumulators.h"
+#include "cuda/reduce.h"
 
 namespace jaxdense::cuda {
 
@@ -28,38 +29,48 @@ struct Resident {
   static constexpr bool kDepthInner = kInner;
   char* memory;
 
-  static JAXDENSE_INLINE int64_t Bytes(int64_t depth) { return CeilDiv(depth, Stage<T, kInner>::kDepth) * kStageBytes; }
+  static JAXDENSE_INLINE int64_t Bytes(int64_t depth) {
+    return CeilDiv(depth, Stage<T, kInner>::kDepth) * kStageBytes;
+  }
 
-  JAXDENSE_FORMULA Stage<T, kInner> At(int64_t k) const { return {reinterpret_cast<T*>(memory + Bytes(k))}; }
+  JAXDENSE_FORMULA Stage<T, kInner> At(int64_t k) const {
+    return {reinterpret_cast<T*>(memory + Bytes(k))};
+  }
 
   template <class Source>
   JAXDENSE_FORMULA void Fill(const Source& source, int64_t first, int64_t depth) const {
-    for (int64_t k = 0; k < depth; k += Stage<T, kInner>::kDepth) At(k).Fill(source, first, k, depth);
+    for (int64_t k = 0; k < depth; k += Stage<T, kInner>::kDepth)
+      At(k).Fill(source, first, k, depth);
   }
 };
 
 inline constexpr int kSumsPitch = kTile + 8;
 // A's stages, and the finished tile that takes their place.
 template <class Sums>
-inline constexpr int kBytesBeforeResident = Max<int>(kStages * kStageBytes, kTile * kSumsPitch * sizeof(typename Sums::Real));
+inline constexpr int kBytesBeforeResident =
+    Max<int>(kStages * kStageBytes, kTile * kSumsPitch * sizeof(typename Sums::Real));
 
 // Sums `depth` for one tile, and returns it in shared memory, with rows kSumsPitch apart.
 template <class Sums, class SourceA, class SourceB>
-JAXDENSE_FORMULA const typename Sums::Real* SumTile(const SourceA& a, const SourceB& b, int64_t row, int64_t column, Range depth) {
+JAXDENSE_FORMULA const typename Sums::Real* SumTile(const SourceA& a, const SourceB& b, int64_t row,
+                                                    int64_t column, Range depth) {
   using T = typename Sums::Element;
   using Real = typename Sums::Real;
   using A = Stage<T, SourceA::kDepthInner>;
   using B = Stage<T, SourceB::kDepthInner>;
   constexpr bool kResident = std::is_same_v<SourceB, Resident<T, SourceB::kDepthInner>>;
   constexpr int kLead = (kStages - 1) * A::kDepth;
-  const auto stage = [](int index) { return reinterpret_cast<T*>(SharedMemory() + index * kStageBytes); };
+  const auto stage = [](int index) {
+    return reinterpret_cast<T*>(SharedMemory() + index * kStageBytes);
+  };
 
   Sums sums;
   int filled = 0;  // the stage that the next copy goes to; the one after it is complete
 #pragma unroll 1
   for (int64_t k = depth.begin; k < depth.end + kLead; k += A::kDepth) {
     WaitForCopies<kStages - 2>();
-    __syncthreads();  // all copies of one stage have landed, and nobody still reads the one to refill
+    __syncthreads();  // all copies of one stage have landed, and nobody still reads the one to
+                      // refill
     if (k < depth.end) {
       A{stage(filled)}.Fill(a, row, k, depth.end);
       if constexpr (!kResident) B{stage(kStages + filled)}.Fill(b, column, k, depth.end);
@@ -82,7 +93,8 @@ JAXDENSE_FORMULA const typename Sums::Real* SumTile(const SourceA& a, const Sour
 }
 
 template <class Sums, class Problem>
-JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape shape, const __grid_constant__ Problem problem) {
+JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape shape,
+                                            const __grid_constant__ Problem problem) {
   using T = typename Sums::Element;
   using Real = typename Sums::Real;
   BlockNumber block;
@@ -91,15 +103,21 @@ JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape
   const int64_t split = block.Take(shape.splits), group = block.rest();
   // Splits begin at whole stages, which keeps their copies aligned.
   const Range depth = Part(shape.k, shape.splits, split, Stage<T, true>::kDepth);
-  const Real* tile = SumTile<Sums>(problem.template A<T>(group), problem.template B<T>(group), rows.begin, columns.begin, depth);
-
   const int column = threadIdx.x % (kTile / 4) * 4;
   const Place place(columns.begin + column, columns.end);
+  // Two threads for each row ask for what the epilogue will read, so that it arrives meanwhile.
+  if (const int row = threadIdx.x / 2; shape.splits == 1 && row < rows.size()) {
+    problem.template Finish<Real>(group).Prefetch(
+        rows.begin + row, Min(columns.end - 1, columns.begin + threadIdx.x % 2 * kTile / 2));
+  }
+  const Real* tile = SumTile<Sums>(problem.template A<T>(group), problem.template B<T>(group),
+                                   rows.begin, columns.begin, depth);
+
   if (place.count == 0) return;
   const auto epilogue = problem.template Finish<Real>(group);
 #pragma unroll 1
   for (int row = threadIdx.x / (kTile / 4); row < rows.size(); row += kTileThreads / (kTile / 4)) {
-    const Quad<Real> sums = Load<Real>(ViewOf(tile + row * kSumsPitch), Place(column, kTile));
+    const Quad<Real> sums = LoadWhole<Real>(ViewOf(tile + row * kSumsPitch + column));
     if (shape.splits == 1) {
       epilogue(rows.begin + row, place, sums);
     } else {
@@ -108,33 +126,41 @@ JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape
   }
 }
 
-// Adds the splits' partial products in their order, and finishes the sums.
+// Adds the splits' partial products in a fixed order, and finishes the sums. A column here is a
+// quad.
 template <class Real, class Problem>
-struct SumSplits {
-  ProductShape shape;
-  Problem problem;
-
-  JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
-    const int64_t quads = CeilDiv(shape.n, 4), row = item / quads;
-    const Place place(item % quads * 4, shape.n);
-    Quad<Real> sums{};
-#pragma unroll 4
-    for (int64_t split = 0; split < shape.splits; ++split) {
-      const Quad<Real> partial = Load<Real>(shape.scratch[group] + (split * shape.m + row) * shape.n, place);
-      JAXDENSE_FOR_QUAD(i) sums[i] += partial[i];
-    }
-    problem.template Finish<Real>(group)(row, place, sums);
-  }
-};
+JAXDENSE_KERNEL(kThreads) SumSplits(const __grid_constant__ ProductShape shape,
+                                    const __grid_constant__ Problem problem, ColumnStrips strips) {
+  BlockNumber block;
+  const int64_t strip = block.Take(strips.count), group = block.rest();
+  const uint32_t quads = CeilDiv(shape.n, 4);
+  const Real* partials = shape.scratch[group].as<Real>();
+  const auto place_of = [&](int64_t quad) { return Place(quad % quads * 4, shape.n); };
+  strips.Reduce<Quad<Real>>(
+      strip, {0, shape.splits}, shape.m * quads,
+      [&](int64_t split, int64_t quad) {
+        return Load<Real>(ViewOf(partials + (split * shape.m + quad / quads) * shape.n),
+                          place_of(quad));
+      },
+      [&](int64_t quad, const Quad<Real>& sums) {
+        problem.template Finish<Real>(group)(quad / quads, place_of(quad), sums);
+      });
+}
 
 template <class Problem>
-void Multiply(const ProductShape& shape, DType type, bool exact, const Problem& problem, cudaStream_t stream) {
+void Multiply(const ProductShape& shape, DType type, bool exact, const Problem& problem,
+              cudaStream_t stream) {
   const int64_t tiles = CeilDiv(shape.m, kTile) * CeilDiv(shape.n, kTile);
   WithSums(type, exact, [&](auto sums) {
     using Sums = decltype(sums);
-    Launch(MultiplyTiles<Sums, Problem>, {shape.groups * shape.splits * tiles, kTileThreads, kProductSharedBytes}, stream, shape, problem);
+    Launch(MultiplyTiles<Sums, Problem>,
+           {shape.groups * shape.splits * tiles, kTileThreads, kProductSharedBytes}, stream, shape,
+           problem);
     if (shape.splits == 1) return;
-    LaunchItems(SumSplits<typename Sums::Real, Problem>{shape, problem}, shape.groups, shape.m * CeilDiv(shape.n, 4), stream);
+    using Real = typename Sums::Real;
+    const ColumnStrips strips(shape.splits, shape.m * CeilDiv(shape.n, 4));
+    Launch(SumSplits<Real, Problem>, strips.GridFor<Quad<Real>>(shape.groups), stream, shape,
+           problem, strips);
   });
 }
 

@@ -14,9 +14,24 @@ JAXDENSE_FORMULA uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts copying 16 bytes from global to shared memory, or writing zeros if `bytes` is 0.
-JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from), "r"(bytes) : "memory");
+// Starts copying kBytes (4, 8 or 16) from global to shared memory, or writing zeros unless `reads`.
+template <int kBytes>
+JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
+  const int bytes = reads ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(SharedAddress(to)),
+                 "l"(from), "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+// Asks for 128 bytes to be brought to the second-level cache.
+JAXDENSE_FORMULA void PrefetchLine(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 JAXDENSE_FORMULA void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -33,10 +48,14 @@ template <bool kTransposed>
 JAXDENSE_FORMULA void LoadMatrices(uint32_t (&to)[4], const void* row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(SharedAddress(row)) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(SharedAddress(row))
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(SharedAddress(row)) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(SharedAddress(row))
+                 : "memory");
   }
 }
 
@@ -47,11 +66,13 @@ JAXDENSE_FORMULA uint32_t RoundToTf32(uint32_t bits) {
 
 // c[16, 8] += a[16, k] b[k, 8] across a warp, where k elements fill 32 bytes. kF32 means TF32.
 template <DType kType>
-JAXDENSE_FORMULA void MultiplyFragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define JAXDENSE_MMA(shape, type)                                                       \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                   \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+JAXDENSE_FORMULA void MultiplyFragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                        uint32_t b1) {
+#define JAXDENSE_MMA(shape, type)                                       \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == DType::kF32) JAXDENSE_MMA("m16n8k8", "tf32");
   if constexpr (kType == DType::kF16) JAXDENSE_MMA("m16n8k16", "f16");
@@ -62,7 +83,8 @@ JAXDENSE_FORMULA void MultiplyFragments(float (&c)[4], const uint32_t (&a)[4], u
 // Two 16-bit numbers in a word, the first in its low half.
 JAXDENSE_FORMULA void WidenF16Pair(uint32_t pair, float& first, float& second) {
   asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(first), "=f"(second) : "r"(pair));
+      : "=f"(first), "=f"(second)
+      : "r"(pair));
 }
 
 JAXDENSE_FORMULA uint32_t NarrowPair(DType type, float first, float second) {

@@ -20,6 +20,9 @@ struct Quad {
 
   JAXDENSE_FORMULA Real& operator[](int i) { return values[i]; }
   JAXDENSE_FORMULA Real operator[](int i) const { return values[i]; }
+  JAXDENSE_FORMULA void Merge(const Quad& other) {
+    JAXDENSE_FOR_QUAD(i) values[i] += other[i];
+  }
 };
 
 // The `count` elements from `first` on. No count above 4 matters, and none below 0.
@@ -31,7 +34,7 @@ struct Place {
       : first(first), count(static_cast<int>(Max<int64_t>(0, Min<int64_t>(4, end - first)))) {}
 };
 
-JAXDENSE_FORMULA bool IsAligned(const void* pointer, int bytes) {
+JAXDENSE_INLINE bool IsAligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
@@ -78,52 +81,57 @@ JAXDENSE_OUTLINED void StoreRagged(View to, Quad<Real> quad, int count) {
   }
 }
 
+// Whether one instruction (two for double) can move the quad.
+template <class Real>
+JAXDENSE_FORMULA bool IsWhole(View first, int count) {
+  if (first.dtype == kTypeOf<Real>) return count == 4 && IsAligned(first.data, 16);
+  return count == 4 && sizeof(Real) == 4 && Is16Bit(first.dtype) && IsAligned(first.data, 8);
+}
+
+template <class Real>
+JAXDENSE_FORMULA Quad<Real> LoadWhole(View from) {
+  if constexpr (sizeof(Real) == 8) {
+    const double2 low = from.as<double2>()[0], high = from.as<double2>()[1];
+    return {low.x, low.y, high.x, high.y};
+  } else if (from.dtype == DType::kF32) {
+    const float4 v = *from.as<float4>();
+    return {v.x, v.y, v.z, v.w};
+  } else {
+    const uint2 pairs = *from.as<uint2>();
+    Quad<Real> quad;
+    WidenPair(from.dtype, pairs.x, quad[0], quad[1]);
+    WidenPair(from.dtype, pairs.y, quad[2], quad[3]);
+    return quad;
+  }
+}
+
+template <class Real>
+JAXDENSE_FORMULA void StoreWhole(View to, const Quad<Real>& quad) {
+  if constexpr (sizeof(Real) == 8) {
+    to.as<double2>()[0] = make_double2(quad[0], quad[1]);
+    to.as<double2>()[1] = make_double2(quad[2], quad[3]);
+  } else if (to.dtype == DType::kF32) {
+    *to.as<float4>() = make_float4(quad[0], quad[1], quad[2], quad[3]);
+  } else {
+    *to.as<uint2>() =
+        make_uint2(NarrowPair(to.dtype, quad[0], quad[1]), NarrowPair(to.dtype, quad[2], quad[3]));
+  }
+}
+
 // Elements past the place's count are zero.
 template <class Real>
 JAXDENSE_FORMULA Quad<Real> Load(View from, Place place) {
   if (place.count == 0) return {};
   from = from + place.first;
-  if (place.count == 4 && from.dtype == kTypeOf<Real> && IsAligned(from.data, 16)) {
-    if constexpr (sizeof(Real) == 4) {
-      const float4 v = *from.as<float4>();
-      return {v.x, v.y, v.z, v.w};
-    } else {
-      const double2 low = from.as<double2>()[0], high = from.as<double2>()[1];
-      return {low.x, low.y, high.x, high.y};
-    }
-  }
-  if constexpr (sizeof(Real) == 4) {
-    if (place.count == 4 && Is16Bit(from.dtype) && IsAligned(from.data, 8)) {
-      const uint2 pairs = *from.as<uint2>();
-      Quad<Real> quad;
-      WidenPair(from.dtype, pairs.x, quad[0], quad[1]);
-      WidenPair(from.dtype, pairs.y, quad[2], quad[3]);
-      return quad;
-    }
-  }
-  return LoadRagged<Real>(from, place.count);
+  return IsWhole<Real>(from, place.count) ? LoadWhole<Real>(from)
+                                          : LoadRagged<Real>(from, place.count);
 }
 
 template <class Real>
 JAXDENSE_FORMULA void Store(View to, Place place, const Quad<Real>& quad) {
   if (place.count == 0) return;
   to = to + place.first;
-  if (place.count == 4 && to.dtype == kTypeOf<Real> && IsAligned(to.data, 16)) {
-    if constexpr (sizeof(Real) == 4) {
-      *to.as<float4>() = make_float4(quad[0], quad[1], quad[2], quad[3]);
-    } else {
-      to.as<double2>()[0] = make_double2(quad[0], quad[1]);
-      to.as<double2>()[1] = make_double2(quad[2], quad[3]);
-    }
-    return;
-  }
-  if constexpr (sizeof(Real) == 4) {
-    if (place.count == 4 && Is16Bit(to.dtype) && IsAligned(to.data, 8)) {
-      *to.as<uint2>() = make_uint2(NarrowPair(to.dtype, quad[0], quad[1]), NarrowPair(to.dtype, quad[2], quad[3]));
-      return;
-    }
-  }
-  StoreRagged(to, quad, place.count);
+  IsWhole<Real>(to, place.count) ? StoreWhole(to, quad) : StoreRagged(to, quad, place.count);
 }
 
 template <class Real>
@@ -142,13 +150,17 @@ JAXDENSE_FORMULA Real RoundedTo(DType type, Real value) {
 
 // Eight activations are too much code to repeat wherever a loop is unrolled.
 template <class Real>
-JAXDENSE_OUTLINED Quad<Real> ActivateQuad(Activation activation, Real negative_slope, Quad<Real> x) {
-  WithActivation(activation, [&](auto kind) { JAXDENSE_FOR_QUAD(i) x[i] = Activate(kind, x[i], negative_slope); });
+JAXDENSE_OUTLINED Quad<Real> ActivateQuad(Activation activation, Real negative_slope,
+                                          Quad<Real> x) {
+  WithActivation(activation, [&](auto kind) {
+    JAXDENSE_FOR_QUAD(i) x[i] = Activate(kind, x[i], negative_slope);
+  });
   return x;
 }
 
 template <class Real>
-JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real negative_slope, Quad<Real> x, Quad<Real> dy) {
+JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real negative_slope,
+                                                  Quad<Real> x, Quad<Real> dy) {
   WithActivation(activation, [&](auto kind) {
     JAXDENSE_FOR_QUAD(i) dy[i] = ActivateBackward(kind, x[i], dy[i], negative_slope);
   });
@@ -157,7 +169,9 @@ JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real ne
 
 template <class Real>
 JAXDENSE_FORMULA Quad<Real> Activated(const ActivationOptions& options, const Quad<Real>& x) {
-  return options.kind == Activation::kIdentity ? x : ActivateQuad(options.kind, Real(options.negative_slope), x);
+  return options.kind == Activation::kIdentity
+             ? x
+             : ActivateQuad(options.kind, Real(options.negative_slope), x);
 }
 
 }  // namespace jaxdense::cuda

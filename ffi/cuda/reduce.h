@@ -42,6 +42,19 @@ JAXDENSE_FORMULA Real ReduceAcross(int size, Real value, const Combine& combine)
   return value;
 }
 
+// Merges the totals of threads `width` apart into the first `width` threads of a block of kThreads,
+// through one Partial of shared memory for each thread.
+template <class Partial>
+JAXDENSE_FORMULA void MergeDown(Partial& total, unsigned width) {
+  Partial* const partials = reinterpret_cast<Partial*>(SharedMemory());
+#pragma unroll 1
+  for (unsigned half = kThreads / 2; half >= width; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) partials[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x < half) total.Merge(partials[threadIdx.x + half]);
+  }
+}
+
 // A block reduces a strip of columns over some rows. Neighbouring threads read neighbouring
 // columns, and the rest of the block takes every so-manyth row.
 struct ColumnStrips {
@@ -50,7 +63,8 @@ struct ColumnStrips {
 
   // A sector of 32 bytes at least, and more where the rows are too few to occupy the block.
   ColumnStrips(int64_t rows, int64_t columns) : width(1) {
-    while (width < columns && (width < 8 || (width < kThreads && kThreads / width * 4 > rows))) width *= 2;
+    while (width < columns && (width < 8 || (width < kThreads && kThreads / width * 4 > rows)))
+      width *= 2;
     count = CeilDiv(columns, width);
   }
 
@@ -61,21 +75,18 @@ struct ColumnStrips {
 
   // Merges load(row, column) over `rows` with Partial::Merge, and calls finish(column, total).
   template <class Partial, class Load, class Finish>
-  JAXDENSE_FORMULA void Reduce(int64_t strip, Range rows, int64_t columns, const Load& load, const Finish& finish) const {
+  JAXDENSE_FORMULA void Reduce(int64_t strip, Range rows, int64_t columns, const Load& load,
+                               const Finish& finish) const {
     const int64_t column = strip * width + threadIdx.x % width;
     Partial total{};
     if (column < columns) {
 #pragma unroll 4
-      for (int64_t row = rows.begin + threadIdx.x / width; row < rows.end; row += kThreads / width) {
+      for (int64_t row = rows.begin + threadIdx.x / width; row < rows.end;
+           row += kThreads / width) {
         total.Merge(load(row, column));
       }
     }
-    Partial* const partials = reinterpret_cast<Partial*>(SharedMemory());
-    for (unsigned half = kThreads / 2; half >= static_cast<unsigned>(width); half /= 2) {
-      if (threadIdx.x >= half && threadIdx.x < 2 * half) partials[threadIdx.x] = total;
-      __syncthreads();
-      if (threadIdx.x < half) total.Merge(partials[threadIdx.x + half]);
-    }
+    MergeDown(total, width);
     if (threadIdx.x < static_cast<unsigned>(width) && column < columns) finish(column, total);
   }
 };

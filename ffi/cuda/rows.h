@@ -24,7 +24,9 @@ struct Teams {
   }
 
   JAXDENSE_INLINE int64_t held_columns() const { return size * kHeld * 4; }
-  Grid GridOf(int64_t blocks, int shared_bytes = kReduceBytes) const { return {blocks, size * per_block, shared_bytes}; }
+  Grid GridOf(int64_t blocks, int shared_bytes = kReduceBytes) const {
+    return {blocks, size * per_block, shared_bytes};
+  }
 
   JAXDENSE_FORMULA int index() const { return threadIdx.x / size; }
   JAXDENSE_FORMULA int member() const { return threadIdx.x & (size - 1); }
@@ -38,13 +40,16 @@ struct Teams {
   template <class Body>
   JAXDENSE_FORMULA void ForHeld(Range columns, const Body& body) const {
 #pragma unroll
-    for (int slot = 0; slot < kHeld; ++slot) body(slot, Place(columns.begin + 4 * (slot * size + member()), columns.end));
+    for (int slot = 0; slot < kHeld; ++slot)
+      body(slot, Place(columns.begin + 4 * (slot * size + member()), columns.end));
   }
-  template <class Body>
+  template <bool kStreams = true, class Body>
   JAXDENSE_FORMULA void ForAll(Range columns, const Body& body) const {
     ForHeld(columns, body);
+    if (!kStreams) return;
 #pragma unroll 1
-    for (int64_t first = columns.begin + held_columns() + 4 * member(); first < columns.end; first += 4 * size) {
+    for (int64_t first = columns.begin + held_columns() + 4 * member(); first < columns.end;
+         first += 4 * size) {
       body(kStreamed, Place(first, columns.end));
     }
   }
@@ -54,7 +59,8 @@ struct Teams {
 template <class Real, class Source>
 class HeldRow {
  public:
-  JAXDENSE_FORMULA HeldRow(const Teams& teams, Range columns, const Source& source) : source_(source) {
+  JAXDENSE_FORMULA HeldRow(const Teams& teams, Range columns, const Source& source)
+      : source_(source) {
     teams.ForHeld(columns, [&](int slot, Place place) { held_[slot] = source(place); });
   }
 
@@ -68,15 +74,16 @@ class HeldRow {
 };
 
 template <class Real, class Source>
-JAXDENSE_FORMULA HeldRow<Real, Source> Hold(const Teams& teams, Range columns, const Source& source) {
+JAXDENSE_FORMULA HeldRow<Real, Source> Hold(const Teams& teams, Range columns,
+                                            const Source& source) {
   return {teams, columns, source};
 }
 
 // The sum of term(element) over a held row.
-template <class Real, class Row, class Term>
+template <class Real, bool kStreams = true, class Row, class Term>
 JAXDENSE_FORMULA Real SumOver(const Teams& teams, Range columns, const Row& row, const Term& term) {
   Real sum = 0;
-  teams.ForAll(columns, [&](int slot, Place place) {
+  teams.ForAll<kStreams>(columns, [&](int slot, Place place) {
     const Quad<Real> quad = row.At(slot, place);
     JAXDENSE_FOR_QUAD(i) sum += i < place.count ? term(quad[i]) : 0;
   });
@@ -101,7 +108,8 @@ struct TeamRow {
 
   template <class Args>
   JAXDENSE_FORMULA TeamRow(const Args& args, const Teams& teams, BlockNumber block = {}) {
-    const int64_t wanted = int64_t{block.Take(CeilDiv(args.rows, teams.per_block))} * teams.per_block + teams.index();
+    const int64_t wanted =
+        int64_t{block.Take(CeilDiv(args.rows, teams.per_block))} * teams.per_block + teams.index();
     group = block.rest();
     index = Min(wanted, args.rows - 1);
     offset = index * args.columns;
@@ -114,7 +122,8 @@ struct TeamRow {
 template <class Args>
 void LaunchRows(void (*kernel)(Args, Teams), const Args& args, cudaStream_t stream) {
   const Teams teams(args.columns);
-  Launch(kernel, teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block)), stream, args, teams);
+  Launch(kernel, teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block)), stream, args,
+         teams);
 }
 
 }  // namespace jaxdense::cuda

@@ -25,7 +25,7 @@ JAXDENSE_FORMULA V FromBits24(uint32_t bits) {
   return V(static_cast<int32_t>(bits));
 }
 
-#define JAXDENSE_FROM_LIBM(Name, name)                     \
+#define JAXDENSE_FROM_LIBM(Name, name)                        \
   JAXDENSE_FORMULA float Name(float x) { return name##f(x); } \
   JAXDENSE_FORMULA double Name(double x) { return name(x); }
 JAXDENSE_FROM_LIBM(Abs, fabs)

@@ -33,22 +33,29 @@ struct Stage {
   JAXDENSE_FORMULA void Fill(const Source& source, int64_t first, int64_t k, int64_t k_end) const {
     const auto address = [&](int outer, int inner) -> const T* {
       if (k + (kDepthInner ? inner : outer) >= k_end) return nullptr;
-      return kDepthInner ? source.At(first + outer, k + inner) : source.At(k + outer, first + inner);
+      return kDepthInner ? source.At(first + outer, k + inner)
+                         : source.At(k + outer, first + inner);
     };
     if (source.vectorized) {
       constexpr int kChunks = kInner / kChunk;
 #pragma unroll
       for (int i = 0; i < kOuter * kChunks / kTileThreads; ++i) {
-        const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks), inner = threadIdx.x % kChunks * kChunk;
+        const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks),
+                  inner = threadIdx.x % kChunks * kChunk;
         const T* from = address(outer, inner);
-        CopyAsync(data + outer * kPitch + inner, from ? from : source.data, from ? 16 : 0);
+        CopyAsync<16>(data + outer * kPitch + inner, from ? from : source.data, from);
       }
     } else {
 #pragma unroll 4
       for (int i = 0; i < kOuter * kInner / kTileThreads; ++i) {
-        const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner), inner = threadIdx.x % kInner;
+        const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner),
+                  inner = threadIdx.x % kInner;
         const T* from = address(outer, inner);
-        data[outer * kPitch + inner] = from ? *from : T{};
+        if constexpr (sizeof(T) >= 4) {
+          CopyAsync<sizeof(T)>(data + outer * kPitch + inner, from ? from : source.data, from);
+        } else {
+          data[outer * kPitch + inner] = from ? *from : T{};
+        }
       }
     }
   }
@@ -65,7 +72,10 @@ struct MatrixSource {
   bool vectorized;
 
   JAXDENSE_FORMULA MatrixSource(View view, int64_t rows, int64_t columns, int64_t stride)
-      : data(view.as<T>()), rows(rows), columns(columns), stride(stride),
+      : data(view.as<T>()),
+        rows(rows),
+        columns(columns),
+        stride(stride),
         vectorized(IsAligned(data, 16) && (columns | stride) * sizeof(T) % 16 == 0) {}
 
   JAXDENSE_FORMULA const T* At(int64_t row, int64_t column) const {

@@ -32,7 +32,9 @@ JAXDENSE_INLINE Floats WidenF16(Words half) {
   const Words normal = (magnitude << 13) + kRebias;
   // A subnormal's bits, placed in the mantissa of 0.5, add their own value to it.
   const Words subnormal = BitCast<Words>(BitCast<Floats>(magnitude | 0x3f000000u) - 0.5f);
-  const Words wide = magnitude < 0x400u ? subnormal : magnitude < 0x7c00u ? normal : normal + kRebias;
+  const Words wide = magnitude < 0x400u    ? subnormal
+                     : magnitude < 0x7c00u ? normal
+                                           : normal + kRebias;
   return BitCast<Floats>(wide | (half & 0x8000u) << 16);
 }
 
@@ -44,8 +46,9 @@ JAXDENSE_INLINE Words NarrowF16(Floats x) {
   const Words normal = (magnitude - kRebias + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
   const Words subnormal = BitCast<Words>(BitCast<Floats>(magnitude) + 0.5f) - 0x3f000000u;
   const Words special = magnitude > kFloatInfinity ? Words{} + 0x7e00u : Words{} + 0x7c00u;
-  const Words half =
-      magnitude < kSmallestNormal ? subnormal : magnitude < kOverflow ? normal : special;
+  const Words half = magnitude < kSmallestNormal ? subnormal
+                     : magnitude < kOverflow     ? normal
+                                                 : special;
   return half | (bits >> 16 & 0x8000u);
 }
 

@@ -3,43 +3,43 @@
 
 #include "ops/combine/op.h"
 #include "ops/conv/op.h"
-#include "ops/lrn/op.h"
-#include "ops/pool/op.h"
-#include "ops/recurrence/op.h"
 #include "ops/finite/op.h"
 #include "ops/loss/op.h"
+#include "ops/lrn/op.h"
 #include "ops/moments/op.h"
 #include "ops/network/op.h"
 #include "ops/normalize/op.h"
+#include "ops/pool/op.h"
 #include "ops/product/op.h"
+#include "ops/recurrence/op.h"
 #include "ops/softmax/op.h"
 #include "ops/update/op.h"
 
-#define JAXDENSE_TARGETS(X)                     \
-  X(combine, CombineArgs)                       \
-  X(conv, ConvArgs) \
- X(conv_data, ConvDataArgs) \
- X(conv_filter, ConvFilterArgs) \
-  X(finite, FiniteArgs)                         \
-  X(gradient_norm, GradientNormArgs)            \
-  X(loss, LossArgs)                             \
-  X(lrn, LrnArgs) \
- X(lrn_backward, LrnBackwardArgs) \
-  X(moments, MomentsArgs)                       \
-  X(moments_backward, MomentsBackwardArgs)      \
-  X(normalize, NormalizeArgs)                   \
-  X(normalize_backward, NormalizeBackwardArgs)  \
-  X(pool, PoolArgs) \
- X(pool_backward, PoolBackwardArgs) \
-  X(product, ProductArgs)                       \
-  X(product_update, ProductUpdateArgs)          \
-  X(recurrence, RecurrenceArgs) \
- X(recurrence_backward, RecurrenceBackwardArgs) \
-  X(softmax, SoftmaxArgs)                       \
-  X(softmax_backward, SoftmaxBackwardArgs)      \
+#define JAXDENSE_TARGETS(X)                      \
+  X(combine, CombineArgs)                        \
+  X(conv, ConvArgs)                              \
+  X(conv_data, ConvDataArgs)                     \
+  X(conv_filter, ConvFilterArgs)                 \
+  X(finite, FiniteArgs)                          \
+  X(gradient_norm, GradientNormArgs)             \
+  X(loss, LossArgs)                              \
+  X(lrn, LrnArgs)                                \
+  X(lrn_backward, LrnBackwardArgs)               \
+  X(moments, MomentsArgs)                        \
+  X(moments_backward, MomentsBackwardArgs)       \
+  X(normalize, NormalizeArgs)                    \
+  X(normalize_backward, NormalizeBackwardArgs)   \
+  X(pool, PoolArgs)                              \
+  X(pool_backward, PoolBackwardArgs)             \
+  X(product, ProductArgs)                        \
+  X(product_update, ProductUpdateArgs)           \
+  X(recurrence, RecurrenceArgs)                  \
+  X(recurrence_backward, RecurrenceBackwardArgs) \
+  X(softmax, SoftmaxArgs)                        \
+  X(softmax_backward, SoftmaxBackwardArgs)       \
   X(update, UpdateArgs)
 
 #define JAXDENSE_CPU_TARGETS(X) \
- JAXDENSE_TARGETS(X) \
- X(network, NetworkArgs) \
- X(network_gradient, NetworkGradientArgs)
+  JAXDENSE_TARGETS(X)           \
+  X(network, NetworkArgs)       \
+  X(network_gradient, NetworkGradientArgs)

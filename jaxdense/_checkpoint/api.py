@@ -113,7 +113,9 @@ def _read_params(file: TensorFile, about: dict[str, Any] | None, like: Any) -> A
     if like is not None and not are_blocks(like):
         file.fail(f"like is a {type(like).__name__}, but the file can only hold blocks")
     container = "tuple" if about is None else about.get("container")
-    if about is not None and not (isinstance(about["blocks"], list) and str(container) in _CONTAINERS):
+    if about is not None and not (
+        isinstance(about["blocks"], list) and str(container) in _CONTAINERS
+    ):
         file.fail(f"its metadata under {_KEY!r} is damaged: it does not describe blocks")
     stack = blocks.from_tensors(file, about["blocks"] if about else None, like and as_stack(like))
     if container == "block" and len(stack) > 1:
@@ -145,7 +147,12 @@ def load(path: PathLike, *, like: Any = None) -> Any:
 
 
 def load_state(
-    path: PathLike, optimizer: Any, *, like: Any = None, step: int | None = None, **init_state_options: Any
+    path: PathLike,
+    optimizer: Any,
+    *,
+    like: Any = None,
+    step: int | None = None,
+    **init_state_options: Any,
 ) -> TrainState:
     """A `TrainState` from which training continues bit for bit.
 
@@ -156,12 +163,16 @@ def load_state(
         init_state_options: a ``norm_optimizer`` must be given again. ``key``, ``clip_norm`` and
             ``loss_scale`` take the place of the saved ones.
     """
-    check_option_names("load_state", init_state_options, ("key", "norm_optimizer", "clip_norm", "loss_scale"))
+    check_option_names(
+        "load_state", init_state_options, ("key", "norm_optimizer", "clip_norm", "loss_scale")
+    )
     step = None if step is None else static_integer("step", step, 0)
     with open_tensors(_as_path(path)) as file:
         about = _about(file)
         params, saved = _read_params(file, about, like), about.get("state") if about else None
-        return states.restore(file, saved, _is_chain(about), params, optimizer, step, init_state_options)
+        return states.restore(
+            file, saved, _is_chain(about), params, optimizer, step, init_state_options
+        )
 
 
 def read_metadata(path: PathLike) -> dict[str, str]:

@@ -68,7 +68,9 @@ def to_tensors(blocks: Sequence[DenseBlock]) -> dict[str, np.ndarray]:
     return tensors
 
 
-def moments_to_tensors(blocks: Sequence[DenseBlock], moments: Sequence[Any]) -> dict[str, np.ndarray]:
+def moments_to_tensors(
+    blocks: Sequence[DenseBlock], moments: Sequence[Any]
+) -> dict[str, np.ndarray]:
     """All eight for each block, as soklyn needs them."""
     kept, tensors = dict(zip(leaf_names(blocks), moments, strict=True)), {}
     for (n, block), name in itertools.product(enumerate(blocks, 1), TRAINED):
@@ -80,7 +82,10 @@ def moments_to_tensors(blocks: Sequence[DenseBlock], moments: Sequence[Any]) -> 
 
 
 def has_moments(file: TensorFile) -> bool:
-    return any(name.startswith("layer") and name.partition(".")[2].startswith(_MOMENTS) for name in file.names)
+    return any(
+        name.startswith("layer") and name.partition(".")[2].startswith(_MOMENTS)
+        for name in file.names
+    )
 
 
 def moment_names(blocks: Sequence[DenseBlock], position: int, count: int) -> list[str]:
@@ -107,7 +112,9 @@ def _count_layers(file: TensorFile) -> int:
         found = ", ".join(sorted(file.names)[:12]) + (", ..." if len(file.names) > 12 else "")
         file.fail(f"it has no layers, such as layer1.w. Its tensors are: {found or 'none'}")
     if gap := next((n for n in range(1, len(numbers) + 1) if n not in numbers), None):
-        file.fail(f"there is a gap in the layer numbers: layer{gap} is missing before layer{max(numbers)}")
+        file.fail(
+            f"there is a gap in the layer numbers: layer{gap} is missing before layer{max(numbers)}"
+        )
     return len(numbers)
 
 
@@ -119,7 +126,9 @@ def _check_shapes(file: TensorFile, count: int, like: Sequence[DenseBlock] | Non
         if len(shape) != 2 or 0 in shape:
             file.fail(f"layer{n}.w has shape {shape}, expected [in, out]")
         if n > 1 and (before := file.shape(f"layer{n - 1}.w"))[1] != shape[0]:
-            file.fail(f"the shapes do not chain: layer{n - 1}.w is {before}, but layer{n}.w is {shape}")
+            file.fail(
+                f"the shapes do not chain: layer{n - 1}.w is {before}, but layer{n}.w is {shape}"
+            )
         if like is not None and like[n - 1].w.shape != shape:
             file.fail(f"layer{n}.w has shape {shape}, but like has {like[n - 1].w.shape}")
 
@@ -129,14 +138,20 @@ def _read_leaves(file: TensorFile, n: int) -> dict[str, np.ndarray]:
     leaves, w_shape = {}, file.shape(f"layer{n}.w")
     for name in LEAVES:
         shape = w_shape if name == "w" else w_shape[1:]
-        sources = {f"block{n}.{name}": shape, f"layer{n}.master_{name}": _master_shape(shape), f"layer{n}.{name}": shape}
+        sources = {
+            f"block{n}.{name}": shape,
+            f"layer{n}.master_{name}": _master_shape(shape),
+            f"layer{n}.{name}": shape,
+        }
         for source, stored_shape in sources.items():
             if source in file.names and (name not in leaves or file.shape(source) != stored_shape):
                 leaves[name] = file.read(source, stored_shape).reshape(shape)
     return leaves
 
 
-def _check_nothing_is_lost(file: TensorFile, n: int, leaves: dict[str, np.ndarray], options: dict[str, Any]) -> None:
+def _check_nothing_is_lost(
+    file: TensorFile, n: int, leaves: dict[str, np.ndarray], options: dict[str, Any]
+) -> None:
     dropped = set(leaves).intersection(TRAINED).difference(leaves_used(options))
     if options["norm"] == "batch" and "running_mean" not in leaves:
         dropped.discard("b")  # the new statistics will cancel it
@@ -150,7 +165,9 @@ def _warn(file: TensorFile, message: str) -> None:
     warnings.warn(f"jaxdense: {file.path} {message}", stacklevel=5)
 
 
-def from_tensors(file: TensorFile, saved: list[Any] | None, like: Sequence[DenseBlock] | None) -> list[DenseBlock]:
+def from_tensors(
+    file: TensorFile, saved: list[Any] | None, like: Sequence[DenseBlock] | None
+) -> list[DenseBlock]:
     """The options come from `like`, or else from the `saved` metadata, if there is any."""
     count = _count_layers(file)
     _check_shapes(file, count, like)
@@ -161,7 +178,9 @@ def from_tensors(file: TensorFile, saved: list[Any] | None, like: Sequence[Dense
         leaves = _read_leaves(file, n)
         try:
             plain = DEFAULTS | {"use_bias": True, "dtype": file.dtype(f"layer{n}.w")}
-            options = checked_options(options_of(like[n - 1]) if like else saved[n - 1] if saved else plain)
+            options = checked_options(
+                options_of(like[n - 1]) if like else saved[n - 1] if saved else plain
+            )
             block = assemble(leaves, options)
         except (KeyError, TypeError, ValueError) as error:
             file.fail(f"layer{n} cannot be built: {str(error).rstrip('.')}")
@@ -174,5 +193,8 @@ def from_tensors(file: TensorFile, saved: list[Any] | None, like: Sequence[Dense
     if saved is None and like is None:
         _warn(file, "holds no options, so its blocks are plain linear. Pass like to supply them.")
     if lacks_statistics:
-        _warn(file, "holds no running statistics. forward is off until forward_train has refreshed them.")
+        _warn(
+            file,
+            "holds no running statistics. forward is off until forward_train has refreshed them.",
+        )
     return blocks

@@ -92,7 +92,7 @@ class TensorFile:
             length = int.from_bytes(start[:8], "little")
             if 8 + length > size:
                 for signature, description in _OTHER_FORMATS.items():
-                    if start.startswith(signature) and (len(signature) > 2 or length >> 32):
+                    if start.startswith(signature) and start[8:9] != b"{":
                         self.fail(f"it is {description}")
                 self.fail(
                     f"it is cut short, or not safetensors: it has {size} bytes, but its header "

@@ -58,7 +58,11 @@ def moments_to_tensors(state: TrainState, is_chain: bool) -> dict[str, np.ndarra
         name: moment
         for position, moments in enumerate(state._moments)
         if moments is not None
-        for name, moment in zip(_moment_names(state.params, False, position, len(moments)), to_host(moments), strict=True)
+        for name, moment in zip(
+            _moment_names(state.params, False, position, len(moments)),
+            to_host(moments),
+            strict=True,
+        )
     }
 
 
@@ -66,7 +70,9 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
     """The state's fields and the other entries, checked."""
 
     def floats(name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.Array:
-        return jnp.asarray(np.array([float.fromhex(text) for text in saved[name]], dtype).reshape(shape))
+        return jnp.asarray(
+            np.array([float.fromhex(text) for text in saved[name]], dtype).reshape(shape)
+        )
 
     try:
         key = None if saved["key"] is None else jnp.asarray(np.array(saved["key"], np.uint32))
@@ -81,7 +87,9 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
             "skipped": jnp.asarray(np.int32(saved["skipped"])),
             "loss_scale": floats("loss_scale"),
             "lr_scale": floats("lr_scale"),
-            "clip_norm": None if saved["clip_norm"] is None else floats("clip_norm", (), np.float64),
+            "clip_norm": None
+            if saved["clip_norm"] is None
+            else floats("clip_norm", (), np.float64),
             "_progress": floats("progress", (3,)),
             "_scaling": saved["scaling"],
             "dynamic": bool(saved["dynamic"]),
@@ -92,14 +100,22 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
 
 
 def restore(
-    file: TensorFile, saved: Any, is_chain: bool, params: Any, optimizer: Any, step: int | None, options: dict[str, Any]
+    file: TensorFile,
+    saved: Any,
+    is_chain: bool,
+    params: Any,
+    optimizer: Any,
+    step: int | None,
+    options: dict[str, Any],
 ) -> TrainState:
     """The state around `params`. `options` of `init_state` win over the `saved` ones."""
     fields = {} if saved is None else _parse(file, saved)
     writers, was_dynamic = fields.pop("optimizers", None), fields.pop("dynamic", None)
     has_moments = saved is not None or (is_chain and blocks.has_moments(file))
     if writers is not None and len(writers) != len(jax.tree.leaves(params)):
-        file.fail(f"its state is for {len(writers)} leaves, but the model has {len(jax.tree.leaves(params))}")
+        file.fail(
+            f"its state is for {len(writers)} leaves, but the model has {len(jax.tree.leaves(params))}"
+        )
 
     def moments_of(position: int, leaf: Parameter) -> jax.Array | None:
         was_frozen = writers is not None and writers[position] is None
@@ -118,9 +134,13 @@ def restore(
 
     fresh = state_around(params, optimizer, moments_of, **options)
     if not has_moments:
-        warnings.warn(f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3)
+        warnings.warn(
+            f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3
+        )
     elif saved is None and step is None:
-        warnings.warn(f"jaxdense: {file.path} holds no step count. Give it with step=.", stacklevel=3)
+        warnings.warn(
+            f"jaxdense: {file.path} holds no step count. Give it with step=.", stacklevel=3
+        )
     if options.get("key") is not None or fields.get("_key_data") is None:
         fields |= key_fields(fresh.key)
     if "clip_norm" in options:
@@ -130,4 +150,6 @@ def restore(
     state = dataclasses.replace(fresh, **fields)
     if is_dynamic(state) != was_dynamic or ("loss_scale" in options and not was_dynamic):
         state = dataclasses.replace(state, loss_scale=fresh.loss_scale)
-    return state if step is None else state.replace(step=step, skipped=min(step, int(state.skipped)))
+    return (
+        state if step is None else state.replace(step=step, skipped=min(step, int(state.skipped)))
+    )

@@ -23,8 +23,13 @@ def to_tensors(tree: Any) -> dict[str, np.ndarray]:
     tensors = {}
     for name, leaf in zip(names_of("params", tree), jax.tree.leaves(tree), strict=True):
         array = to_host(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        if array.dtype.newbyteorder("=") not in TYPES.values() and array.dtype not in TYPES.values():
-            raise TypeError(f"{name} is a {type(leaf).__name__} of {array.dtype}, which cannot be saved.")
+        if (
+            array.dtype.newbyteorder("=") not in TYPES.values()
+            and array.dtype not in TYPES.values()
+        ):
+            raise TypeError(
+                f"{name} is a {type(leaf).__name__} of {array.dtype}, which cannot be saved."
+            )
         if name in tensors:
             raise ValueError(f"two leaves have the key path {name}.")
         tensors[name] = array
@@ -38,7 +43,9 @@ def _read_like(file: TensorFile, name: str, like: Any) -> Any:
         return jax.random.wrap_key_data(words, impl=impl)
     dtype = like.dtype if hasattr(like, "dtype") else np.asarray(like).dtype
     stored, array = file.dtype(name), file.read(name, np.shape(like))
-    if stored != dtype and not (jnp.issubdtype(stored, jnp.floating) and jnp.issubdtype(dtype, jnp.floating)):
+    if stored != dtype and not (
+        jnp.issubdtype(stored, jnp.floating) and jnp.issubdtype(dtype, jnp.floating)
+    ):
         file.fail(f"{name} is {stored}, but like has {dtype}")
     if isinstance(like, int | float):
         return array.item()

@@ -51,4 +51,6 @@ def describe_backend(device: Any = None) -> str:
         return "CUDA kernels under emulation"
     if reason := modules.why_not_native(platform):
         return f"the jax.numpy reference: {reason}"
-    return f"native {modules.cpu.selected_instruction_set() if platform == 'cpu' else 'CUDA'} kernels"
+    return (
+        f"native {modules.cpu.selected_instruction_set() if platform == 'cpu' else 'CUDA'} kernels"
+    )

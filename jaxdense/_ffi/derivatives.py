@@ -153,7 +153,12 @@ def _gradients(op: Op, saved: Arrays, kept: Arrays, given: Arrays, wanted: list[
 
 
 def _transpose(
-    cotangents: Sequence[Any], *arrays: Any, op: Op, names: tuple[str, ...], groups: int, backend: str
+    cotangents: Sequence[Any],
+    *arrays: Any,
+    op: Op,
+    names: tuple[str, ...],
+    groups: int,
+    backend: str,
 ) -> list[Array | None]:
     operands = dict(zip(names, arrays, strict=True))
     linear = {name: a.aval for name, a in operands.items() if ad.is_undefined_primal(a)}

@@ -89,7 +89,9 @@ def _lower(
         rule = _sharding_rule(ctx.avals_in, ctx.avals_out, partitioned_axes)
         partitioning = {
             "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(partitioned_axes)}),
+            "mhlo.frontend_attributes": mlir.ir_attribute(
+                {"num_batch_dims": str(partitioned_axes)}
+            ),
         }
     lowering = jax.ffi.ffi_lowering(
         target, operand_output_aliases=dict(aliases), extra_attributes=partitioning

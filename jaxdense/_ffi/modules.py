@@ -126,5 +126,8 @@ def why_not_native(platform: str) -> str | None:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None  # compiling for a GPU that another machine has
-    problems = (why_unusable(cuda.runtime_version, *cuda.describe_device(d.local_hardware_id)) for d in devices)
+    problems = (
+        why_unusable(cuda.runtime_version, *cuda.describe_device(d.local_hardware_id))
+        for d in devices
+    )
     return next(filter(None, problems), None)

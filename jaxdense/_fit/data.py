@@ -21,7 +21,9 @@ def _as_host_array(name: str, value: Any) -> np.ndarray:
         try:
             array = value.to_numpy(np.float64, na_value=np.nan)
         except (AttributeError, TypeError, ValueError) as error:
-            raise TypeError(f"{name} holds values that are not numbers. Encode them first.") from error
+            raise TypeError(
+                f"{name} holds values that are not numbers. Encode them first."
+            ) from error
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{name} has type {array.dtype}, expected numbers. Encode them first.")
     if array.ndim == 0:
@@ -54,7 +56,9 @@ class Dataset:
             raise ValueError(f"{name}x has no rows, but fit needs at least one.")
         for part, array in self._named_leaves():
             if len(array) != self.rows:
-                raise ValueError(f"{name}{part} has {len(array)} rows, but {name}x has {self.rows}.")
+                raise ValueError(
+                    f"{name}{part} has {len(array)} rows, but {name}x has {self.rows}."
+                )
         self.row_bytes = max(1, sum(array[:1].nbytes for _, array in self._named_leaves()))
         self.converts_int64 = False
 
@@ -69,7 +73,9 @@ class Dataset:
         """``(x, targets, weights)`` at an array of row numbers, in the types that JAX will use."""
 
         def gather(array: np.ndarray) -> np.ndarray:
-            return array[rows].astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
+            return array[rows].astype(
+                jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False
+            )
 
         x, targets, weights = self.arrays.values()
         if self.converts_int64 and getattr(x, "dtype", None) == np.int64:
@@ -92,7 +98,10 @@ class Dataset:
                 values = array[piece]
                 flags, problem = values != values, "a NaN"
                 if part == "targets" and classes is not None:
-                    flags, problem = (values < 0) | (values >= classes), f"a label outside [0, {classes})"
+                    flags, problem = (
+                        (values < 0) | (values >= classes),
+                        f"a label outside [0, {classes})",
+                    )
                 if part == "targets" and weights is not None:
                     flags[weights[piece] == 0] = False
                 faults.append((_first(flags), part, problem))

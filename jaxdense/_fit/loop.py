@@ -52,9 +52,13 @@ def _copy(state: TrainState) -> TrainState:
 
 def _learning_rate(state: TrainState) -> float:
     """The largest of the optimisers' rates for the next step."""
-    rules, step, skipped, scale = jax.device_get((state._rules, state.step, state.skipped, state.lr_scale))
+    rules, step, skipped, scale = jax.device_get(
+        (state._rules, state.step, state.skipped, state.lr_scale)
+    )
     rates = [
-        rule.optimizer.learning_rate if (rate := rule.scheduled_rate(step, skipped)) is None else rate
+        rule.optimizer.learning_rate
+        if (rate := rule.scheduled_rate(step, skipped)) is None
+        else rate
         for rule in jax.tree.leaves(rules, is_leaf=lambda node: hasattr(node, "scheduled_rate"))
     ]
     return float(max(rates, default=0) * scale)
@@ -96,7 +100,9 @@ class _Run:
         """Stacked batches of row numbers, and how many of them count. Two shapes compile at most."""
         count = self.full_batches(data.rows)
         full, rest = np.split(order, [count * self.batch_size])
-        per_call = max(1, min(count, _STEPS_PER_CALL, PIECE_BYTES // (data.row_bytes * self.batch_size)))
+        per_call = max(
+            1, min(count, _STEPS_PER_CALL, PIECE_BYTES // (data.row_bytes * self.batch_size))
+        )
         for first in range(0, count, per_call):
             rows = full[first * self.batch_size :][: per_call * self.batch_size]
             yield np.resize(rows, (per_call, self.batch_size)), len(rows) // self.batch_size
@@ -109,13 +115,17 @@ class _Run:
             (self.state._key_data, self.state.step, self.state.skipped, self.state.loss_scale)
         )
         if shuffle:
-            np.random.default_rng([int(step), *([] if key is None else key.tolist())]).shuffle(order)
+            np.random.default_rng([int(step), *([] if key is None else key.tolist())]).shuffle(
+                order
+            )
         sums = []
         for rows, count in self._calls(data, order):
             batches = self.placement.batches(data.take(rows), axis=1)
             jax.block_until_ready(sums[-1:])  # read one call ahead, and no further
             with _uninterrupted():
-                self.state, terms = steps.train_batches(self.state, batches, count, loss=self.loss, apply=self.apply)
+                self.state, terms = steps.train_batches(
+                    self.state, batches, count, loss=self.loss, apply=self.apply
+                )
             sums.append(terms)
             bar.update(count)
         all_skipped = int(self.state.skipped) - skipped == int(self.state.step) - step
@@ -133,20 +143,31 @@ class _Run:
         for rows in batches:
             x, targets, _ = self.placement.batches(data.take(rows), axis=0)
             jax.block_until_ready(results[-2:-1])
-            results.append(steps.evaluate(self.state, x, targets, loss=self.loss, apply=self.apply, classifies=classifies))
+            results.append(
+                steps.evaluate(
+                    self.state, x, targets, loss=self.loss, apply=self.apply, classifies=classifies
+                )
+            )
         results, sizes = jax.device_get(results), list(map(len, batches))
-        return {name: float(np.average([r[name] for r in results], weights=sizes)) for name in sorted(results[0], reverse=True)}
+        return {
+            name: float(np.average([r[name] for r in results], weights=sizes))
+            for name in sorted(results[0], reverse=True)
+        }
 
 
 def _check_options(validation: Any, plateau: Any, keep_best: bool) -> None:
-    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
+    if validation is not None and not (
+        isinstance(validation, tuple | list) and len(validation) == 2
+    ):
         raise TypeError(f"validation is a {type(validation).__name__}, expected (x, targets).")
     if not isinstance(plateau, Plateau | None):
         raise TypeError(f"plateau is a {type(plateau).__name__}, expected a jd.Plateau.")
     if validation is None and keep_best:
         raise ValueError("keep_best needs validation=(x, targets).")
     if validation is None and plateau and plateau.monitor != "loss":
-        raise ValueError(f"plateau monitors {plateau.monitor!r}, which needs validation. Or monitor 'loss'.")
+        raise ValueError(
+            f"plateau monitors {plateau.monitor!r}, which needs validation. Or monitor 'loss'."
+        )
 
 
 def fit(
@@ -187,20 +208,32 @@ def fit(
     """
     check_loss(as_state(state).params, loss, weights, apply)
     _check_options(validation, plateau, keep_best)
-    epochs, batch_size = static_integer("epochs", epochs, 0), static_integer("batch_size", batch_size)
+    epochs, batch_size = (
+        static_integer("epochs", epochs, 0),
+        static_integer("batch_size", batch_size),
+    )
     data, placement = Dataset("", x, targets, weights), Placement(state, x)
     held_out = None if validation is None else Dataset("validation ", *validation)
     run = _Run(_copy(placement.state(state)), placement, batch_size, loss, apply)
     run.prepare(data)
     classifies = held_out is not None and run.prepare(held_out)
     if plateau and plateau.monitor == "val_accuracy" and not classifies:
-        raise ValueError(f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here.")
+        raise ValueError(
+            f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here."
+        )
 
-    names = ["loss", *["val_loss"] * bool(held_out), *["val_accuracy"] * classifies, "learning_rate"]
+    names = [
+        "loss",
+        *["val_loss"] * bool(held_out),
+        *["val_accuracy"] * classifies,
+        "learning_rate",
+    ]
     history, best = History({name: [] for name in names}), None
     per_epoch = run.full_batches(data.rows)
     per_epoch += per_epoch * batch_size < data.rows
-    bar = tqdm(total=epochs * per_epoch, unit="step", disable=not progress or jax.process_index() > 0)
+    bar = tqdm(
+        total=epochs * per_epoch, unit="step", disable=not progress or jax.process_index() > 0
+    )
     try:
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
@@ -209,7 +242,9 @@ def fit(
                 measured |= run.validate(held_out, classifies) if held_out else {}
             bar.set_postfix(measured, refresh=False)
             measured["learning_rate"] = _learning_rate(run.state)
-            is_best = keep_best and measured["val_loss"] < np.nanmin([math.inf, *history["val_loss"]])
+            is_best = keep_best and measured["val_loss"] < np.nanmin(
+                [math.inf, *history["val_loss"]]
+            )
             for name, value in measured.items():
                 history[name].append(value)
             if plateau:
@@ -219,7 +254,10 @@ def fit(
             if on_epoch and on_epoch(_copy(run.state), history):
                 break
     except KeyboardInterrupt:
-        warnings.warn(f"jaxdense: fit was interrupted at step {int(run.state.step)}, and returns what it has trained.", stacklevel=2)
+        warnings.warn(
+            f"jaxdense: fit was interrupted at step {int(run.state.step)}, and returns what it has trained.",
+            stacklevel=2,
+        )
     finally:
         bar.close()
     return best or run.state, history

@@ -18,7 +18,10 @@ class Placement:
     """On the mesh of `x` or of the state, or else on all devices of a job of several processes."""
 
     def __init__(self, state: TrainState, x: Any) -> None:
-        shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((x, state), lambda n: n is x and isinstance(n, list))]
+        shardings = [
+            getattr(leaf, "sharding", None)
+            for leaf in jax.tree.leaves((x, state), lambda n: n is x and isinstance(n, list))
+        ]
         named = [s for s in shardings if isinstance(s, NamedSharding) and s.mesh.size > 1]
         self._mesh: Any = named[0].mesh if named else None
         if self._mesh is None and jax.process_count() > 1:
@@ -31,7 +34,9 @@ class Placement:
         if self._mesh is not None and self._mesh.is_multi_process:
             prints = multihost_utils.process_allgather(data.fingerprint())
             if (prints != prints[0]).any():
-                raise ValueError(f"the processes gave fit different {data.name}data. Give each all of it.")
+                raise ValueError(
+                    f"the processes gave fit different {data.name}data. Give each all of it."
+                )
 
     def _put(self, array: np.ndarray, *spec: Any) -> jax.Array:
         sharding = NamedSharding(self._mesh, PartitionSpec(*spec))
@@ -41,7 +46,10 @@ class Placement:
         def place(leaf: Any) -> jax.Array:
             if self._mesh is None:
                 return jax.numpy.asarray(leaf)
-            on_mesh = spans_processes(leaf) or getattr(getattr(leaf, "sharding", None), "mesh", None) == self._mesh
+            on_mesh = (
+                spans_processes(leaf)
+                or getattr(getattr(leaf, "sharding", None), "mesh", None) == self._mesh
+            )
             return leaf if on_mesh else self._put(np.asarray(leaf))
 
         return jax.tree.map(place, state)
@@ -52,5 +60,8 @@ class Placement:
             return arrays
         name, size = next(iter(self._mesh.shape.items()))
         return jax.tree.map(
-            lambda a: self._put(a, *[None] * axis, name if math.gcd(a.shape[axis], size) == size else None), arrays
+            lambda a: self._put(
+                a, *[None] * axis, name if math.gcd(a.shape[axis], size) == size else None
+            ),
+            arrays,
         )

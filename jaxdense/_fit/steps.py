@@ -32,7 +32,9 @@ def train_batches(
 
 
 def predict(state: TrainState, x: Any, apply: Apply | None) -> Any:
-    return forward(state.params, x) if apply is None else apply(state.params, x, state.key, False)[0]
+    return (
+        forward(state.params, x) if apply is None else apply(state.params, x, state.key, False)[0]
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply", "classifies"))

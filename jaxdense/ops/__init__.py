@@ -8,8 +8,8 @@ from ._batch_norm import batch_norm
 from ._combine import add, cast, fill
 from ._conv import conv, conv_workspace_size, find_conv_algorithm
 from ._lrn import lrn
-from ._pool import avg_pool, max_pool
 from ._normalize import activation, add_layer_norm, add_rms_norm, dropout, layer_norm, rms_norm
+from ._pool import avg_pool, max_pool
 from ._product import dense, matmul
 from ._softmax import log_softmax, softmax
 
@@ -18,15 +18,20 @@ __all__ = [
     "add",
     "add_layer_norm",
     "add_rms_norm",
+    "avg_pool",
     "batch_norm",
     "cast",
-    "avg_pool", "conv", "conv_workspace_size", "find_conv_algorithm", "lrn", "max_pool",
+    "conv",
+    "conv_workspace_size",
     "dense",
     "dropout",
     "fill",
+    "find_conv_algorithm",
     "layer_norm",
     "log_softmax",
+    "lrn",
     "matmul",
+    "max_pool",
     "rms_norm",
     "softmax",
 ]

@@ -50,7 +50,9 @@ class Moments(Op):
 
     def reference(self, x: Array) -> Arrays:
         if 0 in x.shape:
-            return dict.fromkeys(("mean", "var"), jnp.zeros(*self.results(like(x))["mean"])) | {"same": x}
+            return dict.fromkeys(("mean", "var"), jnp.zeros(*self.results(like(x))["mean"])) | {
+                "same": x
+            }
         h, axes = x.astype(arithmetic_type(x.dtype)), tuple(range(x.ndim - 1))
         return {"mean": h.mean(axes), "var": h.var(axes), "same": x}
 
@@ -58,10 +60,15 @@ class Moments(Op):
         return (lambda x: Moments(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None
 
     def scratch(self, site: Site, x: Spec) -> Spec:
-        return Spec((row_parts(site, x, least_rows=256 if site.kernels == "cuda" else 32), 2, x.shape[-1]), arithmetic_type(x.dtype))
+        return Spec(
+            (row_parts(site, x, least_rows=256 if site.kernels == "cuda" else 32), 2, x.shape[-1]),
+            arithmetic_type(x.dtype),
+        )
 
     def merge(self, partials: Arrays, axes: tuple[int, ...]) -> Arrays:
-        mean, var = _pooled(partials["mean"], partials["var"], lambda a: a.mean(axes, keepdims=True))
+        mean, var = _pooled(
+            partials["mean"], partials["var"], lambda a: a.mean(axes, keepdims=True)
+        )
         return {"mean": mean.squeeze(axes), "var": var.squeeze(axes)}
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:

@@ -75,8 +75,12 @@ def add(a: ArrayLike, b: ArrayLike, *, alpha: ArrayLike = 1.0, beta: ArrayLike =
     try:
         a, b = jnp.broadcast_arrays(a, b)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"b has shape {b.shape}, which does not broadcast with a's {a.shape}.") from error
-    return Combine(a.dtype)(a=a, b=b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta))["y"]
+        raise ValueError(
+            f"b has shape {b.shape}, which does not broadcast with a's {a.shape}."
+        ) from error
+    return Combine(a.dtype)(a=a, b=b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta))[
+        "y"
+    ]
 
 
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:

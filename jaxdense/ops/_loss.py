@@ -121,7 +121,9 @@ def checked_targets(kind: str, outputs: Shaped, targets: Any, weights: Any) -> A
     return operands
 
 
-def as_mean(operands: Arrays, rows: tuple[int, ...], axes: tuple[Any, ...] = ()) -> tuple[float, Arrays]:
+def as_mean(
+    operands: Arrays, rows: tuple[int, ...], axes: tuple[Any, ...] = ()
+) -> tuple[float, Arrays]:
     """A factor and operands with which the rows' losses, on all `axes`, add up to their mean."""
     count = math.prod(rows) * math.prod(map(jax.lax.axis_size, axes))
     if count == 0:

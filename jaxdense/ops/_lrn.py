@@ -15,8 +15,12 @@ from .._ffi import Arrays, Op, Spec, like
 
 def _window_sums(values: Array, before: int, after: int) -> Array:
     before, after = (min(side, values.shape[-1]) for side in (before, after))
-    padded = jax.lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0)] * (values.ndim - 1) + [(before, after, 0)])
-    return jnp.asarray(sum(padded[..., i : i + values.shape[-1]] for i in range(before + after + 1)))
+    padded = jax.lax.pad(
+        values, jnp.zeros((), values.dtype), [(0, 0, 0)] * (values.ndim - 1) + [(before, after, 0)]
+    )
+    return jnp.asarray(
+        sum(padded[..., i : i + values.shape[-1]] for i in range(before + after + 1))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +36,16 @@ class Lrn(Op):
     keeps = ("scale", "ratio")
 
     def results(self, x: Spec) -> dict[str, Spec]:
-        factors = dict.fromkeys(self.keeps if self.returns_factors else (), like(x, arithmetic_type(x.dtype)))
+        factors = dict.fromkeys(
+            self.keeps if self.returns_factors else (), like(x, arithmetic_type(x.dtype))
+        )
         return {"y": like(x)} | factors
 
     def reference(self, x: Array) -> Arrays:
         h = x.astype(arithmetic_type(x.dtype))
-        base = self.k + self.alpha / self.size * _window_sums(h * h, (self.size - 1) // 2, self.size // 2)
+        base = self.k + self.alpha / self.size * _window_sums(
+            h * h, (self.size - 1) // 2, self.size // 2
+        )
         scale = base**-self.beta
         return {"y": (h * scale).astype(x.dtype), "scale": scale, "ratio": h * scale / base}
 
@@ -45,7 +53,11 @@ class Lrn(Op):
         return dataclasses.replace(self, returns_factors=True)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
-        return {"x": LrnBackward(self)(**saved, dy=cotangents["y"])["dx"]} if set(cotangents) == {"y"} else None
+        return (
+            {"x": LrnBackward(self)(**saved, dy=cotangents["y"])["dx"]}
+            if set(cotangents) == {"y"}
+            else None
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +80,13 @@ class LrnBackward(Op):
 
 
 def lrn(
-    x: ArrayLike, size: int, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0, channels_first: bool = False
+    x: ArrayLike,
+    size: int,
+    *,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 2.0,
+    channels_first: bool = False,
 ) -> Array:
     """``x / (k + alpha / size * sum(x**2)) ** beta``, as in cuDNN and ONNX.
 
@@ -79,5 +97,11 @@ def lrn(
     """
     x = as_rows("x", x)
     axis = 1 if static_flag("channels_first", channels_first) and x.ndim > 1 else -1
-    numbers = static_number("alpha", alpha, 0), static_number("beta", beta, 0), static_number("k", k, 0, ends="()")
-    return jnp.moveaxis(Lrn(static_integer("size", size), *numbers)(x=jnp.moveaxis(x, axis, -1))["y"], -1, axis)
+    numbers = (
+        static_number("alpha", alpha, 0),
+        static_number("beta", beta, 0),
+        static_number("k", k, 0, ends="()"),
+    )
+    return jnp.moveaxis(
+        Lrn(static_integer("size", size), *numbers)(x=jnp.moveaxis(x, axis, -1))["y"], -1, axis
+    )

@@ -39,7 +39,8 @@ def fits_network(x: Shaped, weights: Sequence[Shaped], training: bool) -> bool:
         dtype == arithmetic_type(dtype)
         and 1 < len(weights) <= MAX_LAYERS
         and max(max(w.shape) for w in weights) <= MAX_WIDTH
-        and size <= _MAX_WEIGHT_BYTES // (2 if training and matrix_shape(x)[0] < _SMALL_BATCH else 1)
+        and size
+        <= _MAX_WEIGHT_BYTES // (2 if training and matrix_shape(x)[0] < _SMALL_BATCH else 1)
     )
 
 

@@ -163,7 +163,7 @@ class NormalizeBackward(Op):
     def scratch(self, site: Site, x: Spec, dy: Spec, **_: Spec) -> Spec | None:
         if set(self.wanted).isdisjoint(_COLUMN_OPERANDS):
             return None
-        parts = row_parts(site, x, least_rows=2 if site.kernels == "cuda" else 32)
+        parts = row_parts(site, x, least_rows=1 if site.kernels == "cuda" else 32)
         return Spec((parts, 3, x.shape[-1]), arithmetic_type(x.dtype, dy.dtype))
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
@@ -182,7 +182,9 @@ def _row_norm(norm: str, eps: float, x: Any, scale: Any, bias: Any, **residual: 
     x = as_rows("x", x)
     residual = {name: as_floating(name, value) for name, value in residual.items()}
     if residual and residual["residual"].shape != x.shape:
-        raise ValueError(f"residual has shape {residual['residual'].shape}, expected x's {x.shape}.")
+        raise ValueError(
+            f"residual has shape {residual['residual'].shape}, expected x's {x.shape}."
+        )
     real = arithmetic_type(x.dtype, *(array.dtype for array in residual.values()))
     return (AddNormalize if residual else Normalize)(norm, as_eps(eps))(
         x=x,

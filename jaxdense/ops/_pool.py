@@ -54,16 +54,25 @@ class Pool(_Pooling):
 
     def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
         y = Spec(self._shape(x, self.windows.output), x.dtype)
-        return {"y": y, "chosen": like(y, arithmetic_type(x.dtype))} if self.returns_chosen else {"y": y}
+        return (
+            {"y": y, "chosen": like(y, arithmetic_type(x.dtype))}
+            if self.returns_chosen
+            else {"y": y}
+        )
 
-    def reference(self, x: Array, shares: Array | None = None, chosen: Array | None = None) -> Arrays:
+    def reference(
+        self, x: Array, shares: Array | None = None, chosen: Array | None = None
+    ) -> Arrays:
         windows, real = self.windows, arithmetic_type(x.dtype)
         # [*output, taps]: the input point under each tap, and whether there is one.
         point, inside = np.zeros((), int), np.ones((), bool)
         for axis, size in enumerate(windows.input):
             others = [i for i in range(2 * windows.axes) if i % windows.axes != axis]
             place = np.expand_dims(_places(windows, axis), others)
-            point, inside = point * size + place.clip(0, size - 1), inside & (place >= 0) & (place < size)
+            point, inside = (
+                point * size + place.clip(0, size - 1),
+                inside & (place >= 0) & (place < size),
+            )
         point, inside = point.reshape(*windows.output, -1), inside.reshape(*windows.output, -1, 1)
         flat = x.astype(real).reshape(*windows.rows_of(x), math.prod(windows.input), x.shape[-1])
         taps = jnp.where(inside, jnp.take(flat, point, -2), -jnp.inf if self.is_max else 0)
@@ -81,7 +90,11 @@ class Pool(_Pooling):
         if "y" not in cotangents:
             return {"x": jnp.zeros_like(saved["x"])}
         op = PoolBackward(self.windows)
-        return {"x": op(dy=cotangents["y"], chosen=saved.get("chosen"), shares=saved.get("shares"))["dx"]}
+        return {
+            "x": op(dy=cotangents["y"], chosen=saved.get("chosen"), shares=saved.get("shares"))[
+                "dx"
+            ]
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +107,14 @@ class PoolBackward(_Pooling):
 
     def reference(self, dy: Array, **given: Array) -> Arrays:
         operands = given | {"x": jnp.zeros(*self.results(like(dy))["dx"])}  # it is linear in x
-        return {"dx": pull_back(Pool(self.windows, "chosen" in given), operands, {"y": dy}, ["x"])["x"]}
+        return {
+            "dx": pull_back(Pool(self.windows, "chosen" in given), operands, {"y": dy}, ["x"])["x"]
+        }
 
 
-def _windows(x: Array, window: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Windows:
+def _windows(
+    x: Array, window: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Windows:
     window = per_axis("window", window, x.ndim - 2)
     strides, ceil_mode = window if strides is None else strides, static_flag("ceil_mode", ceil_mode)
     windows = windows_over(x.shape[1:-1], window, strides, padding, dilation, ceil_mode)
@@ -106,7 +123,9 @@ def _windows(x: Array, window: Any, strides: Any, padding: Any, dilation: Any, c
     for axis, size in enumerate(windows.input):
         places = _places(windows, axis)
         if not ((places >= 0) & (places < size)).any(1).all():
-            raise ValueError(f"padding is {padding!r}, which leaves a window with nothing but padding.")
+            raise ValueError(
+                f"padding is {padding!r}, which leaves a window with nothing but padding."
+            )
     return windows
 
 
@@ -154,7 +173,9 @@ def avg_pool(
     x = as_images(x, channels_first)
     windows, counts = _windows(x, window, strides, padding, dilation, ceil_mode), []
     for axis, size in enumerate(windows.input):
-        low, high = windows.padding[axis] if static_flag("count_include_pad", count_include_pad) else (0, 0)
+        low, high = (
+            windows.padding[axis] if static_flag("count_include_pad", count_include_pad) else (0, 0)
+        )
         places = _places(windows, axis)
         counts.append(((places >= -low) & (places < size + high)).sum(1))
     shares = jnp.asarray(1 / functools.reduce(np.multiply.outer, counts), arithmetic_type(x.dtype))

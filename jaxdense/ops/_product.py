@@ -106,7 +106,9 @@ class Epilogue(Op):
 
     def finish_natively(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
         """The same after a product that XLA has formed."""
-        z = (sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))).astype(dtype)
+        z = (sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))).astype(
+            dtype
+        )
         if self.activation == "identity":
             return {"y": z}
         op = Normalize(activation=self.activation, negative_slope=self.negative_slope)

@@ -35,7 +35,9 @@ def largest_persistent(kernels: str, cell: str, dtype: Any) -> int:
     return max(n for n in range(1, 1025) if _fits_on_chip(kernels, cell, n, dtype))
 
 
-def _cell(cell: str, inputs: list[Array], products: list[Array], h: Array, c: Array) -> tuple[Array, Array, list[Array]]:
+def _cell(
+    cell: str, inputs: list[Array], products: list[Array], h: Array, c: Array
+) -> tuple[Array, Array, list[Array]]:
     """The new h and c, and what the backward pass keeps."""
     sums = [a + b for a, b in zip(inputs, products, strict=True)]
     if cell == "lstm":
@@ -50,13 +52,20 @@ def _cell(cell: str, inputs: list[Array], products: list[Array], h: Array, c: Ar
     return h, c, [h]
 
 
-def _cell_backward(cell: str, kept: list[Array], h: Array, dh: Array, dc: Array) -> tuple[list[Array], list[Array], Array, Array]:
+def _cell_backward(
+    cell: str, kept: list[Array], h: Array, dh: Array, dc: Array
+) -> tuple[list[Array], list[Array], Array, Array]:
     """The gradients of the inputs and of the products, and those of h and c that pass them by."""
     if cell == "lstm":
         i, f, g, o, c = kept
         squashed = jnp.tanh(f * c + i * g)
         dc += dh * o * (1 - squashed**2)
-        gates = [dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g**2), dh * squashed * o * (1 - o)]
+        gates = [
+            dc * g * i * (1 - i),
+            dc * c * f * (1 - f),
+            dc * i * (1 - g**2),
+            dh * squashed * o * (1 - o),
+        ]
         return gates, gates, jnp.zeros_like(dh), dc * f
     if cell == "gru":
         reset, z, fresh, product = kept
@@ -92,7 +101,9 @@ class _Sequence(Op):
         if algorithm == "auto":
             # A CPU's threads need rows of their own, or else they share each step.
             rows = math.prod(map(nominal, lead.shape[:-2])) * site.groups
-            algorithm = "persistent" if fits and (site.kernels == "cuda" or rows >= 8) else "standard"
+            algorithm = (
+                "persistent" if fits and (site.kernels == "cuda" or rows >= 8) else "standard"
+            )
         if algorithm == self.algorithm and w.dtype == lead.dtype:
             return None
         op = dataclasses.replace(self, algorithm=algorithm)
@@ -102,7 +113,9 @@ class _Sequence(Op):
         rows = operands[self.rows[0]].shape[:-2]
         return Spec((3, *rows, w.shape[0]), arithmetic_type(w.dtype))
 
-    def _scan(self, step: Any, state: Any, sequences: list[Array], lengths: Array | None, reverse: bool) -> Any:
+    def _scan(
+        self, step: Any, state: Any, sequences: list[Array], lengths: Array | None, reverse: bool
+    ) -> Any:
         """``step(state, active, *slices)`` along the time axis, the last but one."""
 
         def at_time(state: Any, now: Any) -> Any:
@@ -128,11 +141,16 @@ class Recurrence(_Sequence):
 
     def results(self, inputs: Spec, h: Spec, **_: Spec) -> dict[str, Spec]:
         y = Spec((*inputs.shape[:-1], h.shape[-1]), h.dtype)
-        results = {"y": y, "final_h": like(h)} | ({"final_c": like(h)} if self.cell == "lstm" else {})
+        results = {"y": y, "final_h": like(h)} | (
+            {"final_c": like(h)} if self.cell == "lstm" else {}
+        )
         if not self.returns_kept:
             return results
         width = inputs.shape[-1] + h.shape[-1] * (GATES[self.cell] > 1)
-        return results | {"kept": Spec((*inputs.shape[:-1], width), arithmetic_type(h.dtype)), "previous": y}
+        return results | {
+            "kept": Spec((*inputs.shape[:-1], width), arithmetic_type(h.dtype)),
+            "previous": y,
+        }
 
     def reference(self, inputs: Array, w: Array, h: Array, **given: Array) -> Arrays:
         dtype, real, gates = h.dtype, arithmetic_type(h.dtype), GATES[self.cell]
@@ -145,10 +163,16 @@ class Recurrence(_Sequence):
             new_h, new_c, kept = _cell(self.cell, next(parts), next(parts), h, c)
             new_h += jax.lax.stop_gradient(rounded(new_h, dtype).astype(real) - new_h)
             state = jnp.where(active, new_h, h), jnp.where(active, new_c, c)
-            return state, (jnp.where(active, new_h, 0), jnp.where(active, jnp.concatenate(kept, -1), 0), h)
+            return state, (
+                jnp.where(active, new_h, 0),
+                jnp.where(active, jnp.concatenate(kept, -1), 0),
+                h,
+            )
 
         state = h.astype(real), given.get("c", h).astype(real)
-        (h, c), (y, kept, previous) = self._scan(step, state, [inputs.astype(real)], given.get("lengths"), self.reverse)
+        (h, c), (y, kept, previous) = self._scan(
+            step, state, [inputs.astype(real)], given.get("lengths"), self.reverse
+        )
         results = {"y": y, "final_h": h, "final_c": c, "previous": previous}
         return {name: array.astype(dtype) for name, array in results.items()} | {"kept": kept}
 
@@ -158,15 +182,22 @@ class Recurrence(_Sequence):
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if not set(self.keeps).isdisjoint(cotangents):
             return None
-        forms = {"y": saved["previous"], "final_h": saved["h"]} | ({"final_c": saved["c"]} if "c" in saved else {})
-        given = {f"d{name}": cotangents[name] if name in cotangents else jnp.zeros_like(form) for name, form in forms.items()}
+        forms = {"y": saved["previous"], "final_h": saved["h"]} | (
+            {"final_c": saved["c"]} if "c" in saved else {}
+        )
+        given = {
+            f"d{name}": cotangents[name] if name in cotangents else jnp.zeros_like(form)
+            for name, form in forms.items()
+        }
         results = RecurrenceBackward(self.cell, self.reverse, self.algorithm, self.exact)(
             **given, **{name: saved.get(name) for name in ("w", "lengths", *self.keeps)}
         )
         gradients = {name: results[f"d{name}"] for name in ("inputs", "h", "c") if name in wanted}
         dproducts = results.get("dproducts", results["dinputs"])
         if "w" in wanted:
-            gradients["w"] = weight_gradient(saved["previous"], dproducts, saved["w"].dtype, self.exact)
+            gradients["w"] = weight_gradient(
+                saved["previous"], dproducts, saved["w"].dtype, self.exact
+            )
         if "bias" in wanted:
             gradients |= Normalize().gradients({"x": dproducts}, dproducts, None, ["bias"])
         return gradients
@@ -175,25 +206,47 @@ class Recurrence(_Sequence):
 @dataclasses.dataclass(frozen=True)
 class RecurrenceBackward(_Sequence):
     target = "recurrence_backward"
-    rows = ("dy", "dfinal_h", "dfinal_c", "lengths", "kept", "previous", "dinputs", "dproducts", "dh", "dc")
+    rows = (
+        "dy",
+        "dfinal_h",
+        "dfinal_c",
+        "lengths",
+        "kept",
+        "previous",
+        "dinputs",
+        "dproducts",
+        "dh",
+        "dc",
+    )
 
     def results(self, dy: Spec, dfinal_h: Spec, w: Spec, **_: Spec) -> dict[str, Spec]:
         gates = Spec((*dy.shape[:-1], w.shape[1]), dy.dtype)
         extra = {"lstm": {"dc": like(dfinal_h)}, "gru": {"dproducts": gates}}.get(self.cell, {})
         return {"dinputs": gates, "dh": like(dfinal_h)} | extra
 
-    def reference(self, dy: Array, dfinal_h: Array, w: Array, kept: Array, previous: Array, **given: Array) -> Arrays:
+    def reference(
+        self, dy: Array, dfinal_h: Array, w: Array, kept: Array, previous: Array, **given: Array
+    ) -> Arrays:
         real, w = kept.dtype, rounded_factor(w, dy.dtype)
 
         def step(state: Any, active: Any, dy: Array, kept: Array, h: Array) -> Any:
             parts = jnp.split(kept, kept.shape[-1] // h.shape[-1], -1)
-            of_inputs, of_products, dh, dc = _cell_backward(self.cell, parts, h, state[0] + dy, state[1])
-            gates = [jnp.where(active, jnp.concatenate(of, -1), 0) for of in (of_inputs, of_products)]
+            of_inputs, of_products, dh, dc = _cell_backward(
+                self.cell, parts, h, state[0] + dy, state[1]
+            )
+            gates = [
+                jnp.where(active, jnp.concatenate(of, -1), 0) for of in (of_inputs, of_products)
+            ]
             dh += dot(gates[1], w, ((h.ndim - 1,), (1,)), self.exact)
             return (jnp.where(active, dh, state[0]), jnp.where(active, dc, state[1])), gates
 
         state = dfinal_h.astype(real), given.get("dfinal_c", dfinal_h).astype(real)
         sequences = [array.astype(real) for array in (dy, kept, previous)]
-        (dh, dc), (dinputs, dproducts) = self._scan(step, state, sequences, given.get("lengths"), not self.reverse)
+        (dh, dc), (dinputs, dproducts) = self._scan(
+            step, state, sequences, given.get("lengths"), not self.reverse
+        )
         results = {"dinputs": dinputs, "dproducts": dproducts, "dh": dh, "dc": dc}
-        return {name: results[name].astype(dy.dtype) for name in self.results(like(dy), like(dfinal_h), like(w))}
+        return {
+            name: results[name].astype(dy.dtype)
+            for name in self.results(like(dy), like(dfinal_h), like(w))
+        }

@@ -47,7 +47,12 @@ def _debiased(moment: Array, decay: Array, count: Array) -> Array:
 
 
 def _step(
-    gradient: Array, w: Array, moments: Array | None, operands: Arrays, decayed: bool, nesterov: bool
+    gradient: Array,
+    w: Array,
+    moments: Array | None,
+    operands: Arrays,
+    decayed: bool,
+    nesterov: bool,
 ) -> tuple[Array, Array | None]:
     s = _settings(operands, w.dtype)
     gradient = _shaped(jnp.where(s["finite"], gradient, 0), w, s, decayed) * s.get("clip_scale", 1)
@@ -119,7 +124,12 @@ class ProductUpdate(_InPlaceStep):
         """The same through a stored gradient. ``run(op, **operands)`` applies an op."""
         gradient = run(WeightGradient(operands["w"].dtype, self.exact), a=a, b=b)["y"]
         members = {f"{old}0": operands.pop(old) for old in self.in_place(operands).values()}
-        results = run(Update(self.moment_count, self.nesterov, decayed=1), gradient0=gradient, **members, **operands)
+        results = run(
+            Update(self.moment_count, self.nesterov, decayed=1),
+            gradient0=gradient,
+            **members,
+            **operands,
+        )
         return {name.removesuffix("0"): array for name, array in results.items()}
 
     def reference(self, **operands: Array) -> Arrays:
@@ -148,7 +158,9 @@ class GradientNorm(Op):
     def reference(self, **operands: Array) -> Arrays:
         settings = _settings(operands, operands["gradient0"].dtype)
         shaped = (
-            _shaped(operands[f"gradient{i}"], operands[f"w{i}"], settings, bool(self.decayed >> i & 1))
+            _shaped(
+                operands[f"gradient{i}"], operands[f"w{i}"], settings, bool(self.decayed >> i & 1)
+            )
             for i in range(_count(operands))
         )
         return {"squares": jnp.stack([jnp.square(gradient).sum() for gradient in shaped]).sum()}

@@ -34,7 +34,9 @@ class Windows:
 
     @property
     def extent(self) -> Sizes:
-        return tuple((size - 1) * gap + 1 for size, gap in zip(self.window, self.dilation, strict=True))
+        return tuple(
+            (size - 1) * gap + 1 for size, gap in zip(self.window, self.dilation, strict=True)
+        )
 
     def attributes(self) -> dict[str, int]:
         """For kernels, which always see three axes."""
@@ -69,31 +71,54 @@ def in_layout(y: Array, channels_first: bool) -> Array:
 def per_axis(name: str, value: Any, axes: int) -> Sizes:
     sizes = value if isinstance(value, Sequence) else (value,) * axes
     if len(sizes) != axes:
-        raise ValueError(f"{name} is {value!r}, expected one number, or one for each of {axes} axes.")
+        raise ValueError(
+            f"{name} is {value!r}, expected one number, or one for each of {axes} axes."
+        )
     return tuple(static_integer(name, size) for size in sizes)
 
 
-def _padding(padding: Any, shape: Sizes, extent: Sizes, stride: Sizes) -> tuple[tuple[int, int], ...]:
+def _padding(
+    padding: Any, shape: Sizes, extent: Sizes, stride: Sizes
+) -> tuple[tuple[int, int], ...]:
     if isinstance(padding, str):
         one_of("padding", padding, ("VALID", "SAME", "SAME_LOWER"))
-        needed = (max(0, (-(-n // s) - 1) * s + e - n) for n, e, s in zip(shape, extent, stride, strict=True))
-        halves = [(0, 0) if padding == "VALID" else (total // 2, total - total // 2) for total in needed]
-        return tuple((high, low) if padding == "SAME_LOWER" else (low, high) for low, high in halves)
+        needed = (
+            max(0, (-(-n // s) - 1) * s + e - n)
+            for n, e, s in zip(shape, extent, stride, strict=True)
+        )
+        halves = [
+            (0, 0) if padding == "VALID" else (total // 2, total - total // 2) for total in needed
+        ]
+        return tuple(
+            (high, low) if padding == "SAME_LOWER" else (low, high) for low, high in halves
+        )
     entries = padding if isinstance(padding, Sequence) else (padding,) * len(shape)
     pairs = [(entry, entry) if isinstance(entry, numbers.Number) else entry for entry in entries]
     if len(pairs) != len(shape) or not all(isinstance(p, Sequence) and len(p) == 2 for p in pairs):
-        raise ValueError(f"padding is {padding!r}, expected a (low, high) pair for each of {len(shape)} axes.")
+        raise ValueError(
+            f"padding is {padding!r}, expected a (low, high) pair for each of {len(shape)} axes."
+        )
     return tuple(
-        (static_integer("padding", low, -_MAX_POINTS), static_integer("padding", high, -_MAX_POINTS))
+        (
+            static_integer("padding", low, -_MAX_POINTS),
+            static_integer("padding", high, -_MAX_POINTS),
+        )
         for low, high in pairs
     )
 
 
-def windows_over(shape: Sizes, window: Sizes, strides: Any, padding: Any, dilation: Any, ceil_mode: bool = False) -> Windows:
-    stride, dilation = per_axis("strides", strides, len(shape)), per_axis("dilation", dilation, len(shape))
+def windows_over(
+    shape: Sizes, window: Sizes, strides: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+) -> Windows:
+    stride, dilation = (
+        per_axis("strides", strides, len(shape)),
+        per_axis("dilation", dilation, len(shape)),
+    )
     windows = Windows(shape, (), window, stride, dilation, ())
     padding, output = _padding(padding, shape, windows.extent, stride), []
-    for axis, (size, extent, step, (low, high)) in enumerate(zip(shape, windows.extent, stride, padding, strict=True)):
+    for axis, (size, extent, step, (low, high)) in enumerate(
+        zip(shape, windows.extent, stride, padding, strict=True)
+    ):
         room = size + low + high - extent
         if room < 0:
             raise ValueError(
@@ -103,7 +128,10 @@ def windows_over(shape: Sizes, window: Sizes, strides: Any, padding: Any, dilati
         # As in PyTorch, a last partial window must start inside the input or the low padding.
         partial = ceil_mode and room % step > 0 and (room // step + 1) * step < size + low
         output.append(room // step + 1 + partial)
-    padded = math.prod(max(n, n + max(low, 0) + max(high, 0)) for n, (low, high) in zip(shape, padding, strict=True))
+    padded = math.prod(
+        max(n, n + max(low, 0) + max(high, 0))
+        for n, (low, high) in zip(shape, padding, strict=True)
+    )
     if max(padded, *stride, *dilation) > _MAX_POINTS or math.prod(window) > _MAX_TAPS:
         raise ValueError(
             f"a padded image has {padded} points and a window {math.prod(window)}; the limits are "

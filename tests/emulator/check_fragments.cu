@@ -29,5 +29,6 @@ int CountMismatches(int per_word) {
 int main() {
   return CountMismatches<cute::SM80_16x8x8_F32TF32TF32F32_TN>(1) +
              CountMismatches<cute::SM80_16x8x16_F32F16F16F32_TN>(2) +
-             CountMismatches<cute::SM80_16x8x16_F32BF16BF16F32_TN>(2) != 0;
+             CountMismatches<cute::SM80_16x8x16_F32BF16BF16F32_TN>(2) !=
+         0;
 }

@@ -28,7 +28,7 @@ enum class Waits { kNothing, kWarp, kBlock, kFinished };
 struct Copy {
   void* to;
   char bytes[16];
-  int group;
+  int size, group;
 };
 
 struct Fibre {
@@ -118,12 +118,14 @@ void RunBlock(Machine& machine, unsigned threads, size_t shared_bytes) {
       running |= RunWarp(machine, first, std::min(threads, first + kWarp));
     }
     const auto finished = [](const Fibre& fibre) { return fibre.waits == Waits::kFinished; };
-    if (running && !machine.error && std::any_of(&machine.fibres[0], &machine.fibres[0] + threads, finished)) {
+    if (running && !machine.error &&
+        std::any_of(&machine.fibres[0], &machine.fibres[0] + threads, finished)) {
       machine.error = "only part of a block reached a barrier";
     }
   }
   const char* guard = machine.shared + shared_bytes;
-  if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes) machine.error = "a write past the end of shared memory";
+  if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes)
+    machine.error = "a write past the end of shared memory";
 }
 
 }  // namespace
@@ -145,13 +147,13 @@ const char* Exchange(const void* offer, int bytes) {
   return offers;
 }
 
-void StartCopy(void* to, const void* from, int bytes) {
-  CheckAligned(to, 16);
-  CheckAligned(from, 16);
+void StartCopy(void* to, const void* from, int bytes, bool reads) {
+  CheckAligned(to, bytes);
+  CheckAligned(from, bytes);
   Fibre& fibre = TheMachine().current();
-  fibre.copies.push_back({to, {}, fibre.committed});
-  std::memcpy(fibre.copies.back().bytes, from, bytes);
-  std::memset(to, 0xff, 16);  // the old contents may go at any time
+  fibre.copies.push_back({to, {}, bytes, fibre.committed});
+  if (reads) std::memcpy(fibre.copies.back().bytes, from, bytes);
+  std::memset(to, 0xff, bytes);  // the old contents may go at any time
 }
 
 void CommitCopies() { ++TheMachine().current().committed; }
@@ -160,7 +162,7 @@ void WaitForCopies(int pending) {
   Fibre& fibre = TheMachine().current();
   auto copy = fibre.copies.begin();
   for (; copy != fibre.copies.end() && copy->group < fibre.committed - pending; ++copy) {
-    std::memcpy(copy->to, copy->bytes, sizeof(copy->bytes));
+    std::memcpy(copy->to, copy->bytes, copy->size);
   }
   fibre.copies.erase(fibre.copies.begin(), copy);
 }
@@ -171,12 +173,14 @@ cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
-cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread) {
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   const std::function<void()>& thread) {
   Machine& machine = TheMachine();
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || blocks > kMaxBlocks) return "invalid number of blocks";
   if (threads == 0 || threads > kMaxThreads) return "invalid number of threads";
-  if (config.dynamicSmemBytes > std::max(kDefaultSharedBytes, machine.allowed_shared_bytes[kernel])) {
+  if (config.dynamicSmemBytes >
+      std::max(kDefaultSharedBytes, machine.allowed_shared_bytes[kernel])) {
     return "too much shared memory";
   }
   machine.thread = &thread;

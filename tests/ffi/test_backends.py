@@ -49,7 +49,9 @@ def test_which_gpus_the_binary_serves(runtime, driver, capability, reason):
     assert found is None if reason is None else reason in found
 
 
-@pytest.mark.parametrize(("installed", "remedy"), [((0, 0), "Upgrade jax\\."), ((1, 0), "Upgrade jaxdense")])
+@pytest.mark.parametrize(
+    ("installed", "remedy"), [((0, 0), "Upgrade jax\\."), ((1, 0), "Upgrade jaxdense")]
+)
 def test_a_jaxlib_that_cannot_work_is_refused(installed, remedy):
     assert modules.jaxlib_ffi_version() is not None
     with pytest.raises(ImportError, match=remedy):
@@ -60,7 +62,10 @@ def test_info_follows_the_environment():
     def info(**environment):
         return python("-m", "jaxdense", "info", check=False, **environment)
 
-    assert "runs native baseline kernels" in info(JAXDENSE_CPU_ISA="baseline", JAXDENSE_BACKEND="auto").stdout
+    assert (
+        "runs native baseline kernels"
+        in info(JAXDENSE_CPU_ISA="baseline", JAXDENSE_BACKEND="auto").stdout
+    )
     assert "reference, as chosen" in info(JAXDENSE_BACKEND="reference").stdout
     assert "JAXDENSE_CPU_ISA is 'sse'" in info(JAXDENSE_CPU_ISA="sse").stderr
 
@@ -70,6 +75,8 @@ def test_check_reports_a_mismatch(monkeypatch, capsys, offset, status):
     def trial(x):
         return jd.ops.softmax(x) + offset * (command_line.current_backend() != "reference")
 
-    monkeypatch.setattr(command_line, "_trials", lambda: [("softmax float32", trial, [np.ones(3, np.float32)])])
+    monkeypatch.setattr(
+        command_line, "_trials", lambda: [("softmax float32", trial, [np.ones(3, np.float32)])]
+    )
     assert command_line.main(["check"]) == status
     assert ("MISMATCH: softmax" in capsys.readouterr().out) == bool(status)

@@ -17,7 +17,10 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 @functools.cache
 def valid_calls():
     programs = [
-        (s.function if "update" in s.kernels[0] or s.name == "forward" else s.both_passes, s.arrays(np.float32, rows=11))
+        (
+            s.function if "update" in s.kernels[0] or s.name == "forward" else s.both_passes,
+            s.arrays(np.float32, rows=11),
+        )
         for s in SUBJECTS
     ]
     return {call["target"].removeprefix("jaxdense_"): call for call in reversed(calls_of(programs))}
@@ -28,7 +31,11 @@ def run(call):
 
 
 def mistakes(call):
-    attributes, (first, *others), plain = dict(call["attributes"]), call.shapes, call.replace(aliases=())
+    attributes, (first, *others), plain = (
+        dict(call["attributes"]),
+        call.shapes,
+        call.replace(aliases=()),
+    )
 
     def with_attributes(changed):
         return call.replace(attributes=tuple(changed.items()))
@@ -42,14 +49,18 @@ def mistakes(call):
     yield with_attributes(attributes | {"names": attributes["names"] + "x"})
     yield with_attributes({"names": 1.5, "group_axes": 0})
     if call["target"] not in ("jaxdense_combine", "jaxdense_moments"):  # they have no options
-        yield with_attributes({n: v if n in ("names", "group_axes") else "?" for n, v in attributes.items()})
+        yield with_attributes(
+            {n: v if n in ("names", "group_axes") else "?" for n, v in attributes.items()}
+        )
 
 
 @pytest.mark.parametrize("kernel", sorted(modules.cpu.handlers))
 def test_wrong_shapes_types_and_attributes(kernel):
     run(valid_calls()[kernel])
     for wrong in mistakes(valid_calls()[kernel]):
-        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT: jaxdense: "):
+        with pytest.raises(
+            (jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT: jaxdense: "
+        ):
             run(wrong)
 
 

@@ -34,11 +34,17 @@ def place(tree, mesh, *spec):
 
 
 def collectives(hlo):
-    return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", hlo))
+    return set(
+        re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", hlo)
+    )
 
 
 @pytest.mark.parametrize("mode", [*MODES, "shard_map"])
-@pytest.mark.parametrize("subject", [s for s in SUBJECTS if s.shapes[0][:1] == ("rows",) and "train_step" not in s.name], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "subject",
+    [s for s in SUBJECTS if s.shapes[0][:1] == ("rows",) and "train_step" not in s.name],
+    ids=lambda s: s.name,
+)
 def test_an_op_on_a_sharded_batch(subject, mode):
     arrays, mesh = subject.arrays(np.float32, rows=8), mesh_of(mode)
     specs = tuple(P("data") if shape[:1] == ("rows",) else P() for shape in subject.shapes)
@@ -48,13 +54,19 @@ def test_an_op_on_a_sharded_batch(subject, mode):
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results)), results
 
     def both_passes(function):
-        return jax.jit(jax.grad(functools.partial(objective, function), range(len(arrays)), has_aux=True))
+        return jax.jit(
+            jax.grad(functools.partial(objective, function), range(len(arrays)), has_aux=True)
+        )
 
     expected, function = both_passes(subject.function)(*arrays), subject.function
     if mode == "shard_map":
         out_specs = jax.tree.map(lambda a: P("data") if a.shape[:1] == (8,) else P(), expected[1])
         local = function
-        if subject.name in ("matmul-tn", "mse", "binary_cross_entropy"):  # sums over the rows it is given
+        if subject.name in (
+            "matmul-tn",
+            "mse",
+            "binary_cross_entropy",
+        ):  # sums over the rows it is given
             local = lambda *xs: jax.lax.psum(subject.function(*xs), "data")  # noqa: E731
         function = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=out_specs)
     with jax.set_mesh(mesh):
@@ -80,13 +92,18 @@ def train(state, x, labels, weights):
 def training_run(norm, **options):
     blocks = jd.mlp(KEY, [8, 12, 12, 4], norm=norm, activation="gelu", dropout=0.2)
     state = jd.init_state(blocks, jd.SGD(0.1, momentum=0.9), KEY, **options)
-    batches = [(normal(16, 2, 8, seed=i), np.arange(32).reshape(16, 2) % 4, np.abs(normal(16, 2))) for i in range(4)]
+    batches = [
+        (normal(16, 2, 8, seed=i), np.arange(32).reshape(16, 2) % 4, np.abs(normal(16, 2)))
+        for i in range(4)
+    ]
     batches[2][0][13, 1, 0] = np.inf  # one device sees it, and all must skip
     return jax.device_get(state), batches
 
 
 @pytest.mark.parametrize("mode", [*MODES, "shard_map"])
-@pytest.mark.parametrize(("norm", "options"), [("batch", {}), ("layer", {}), (None, {"clip_norm": 0.5})])
+@pytest.mark.parametrize(
+    ("norm", "options"), [("batch", {}), ("layer", {}), (None, {"clip_norm": 0.5})]
+)
 def test_a_data_parallel_run(mode, norm, options):
     state, batches = training_run(norm, **options)
     expected, mesh, step = run(jax.jit(train), state, batches), mesh_of(mode), train
@@ -99,7 +116,9 @@ def test_a_data_parallel_run(mode, norm, options):
     assert_close(result, expected)
     assert result[0].skipped == 1
     assert collectives(compiled.as_text()) == {"all-reduce"}
-    assert kernels_in(compiled.as_text()).count("product") <= 8  # no weight gradient is formed twice
+    assert (
+        kernels_in(compiled.as_text()).count("product") <= 8
+    )  # no weight gradient is formed twice
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -108,7 +127,9 @@ def test_sharded_weights_and_moments_on_two_mesh_axes(mode):
     expected, mesh = run(jax.jit(train), state, batches), mesh_of(mode, (2, 2), ("data", "model"))
 
     def by_columns(leaf):
-        return place(leaf, mesh, *([*[None] * (leaf.ndim - 1), "model"] if leaf.shape[-1:] == (12,) else []))
+        return place(
+            leaf, mesh, *([*[None] * (leaf.ndim - 1), "model"] if leaf.shape[-1:] == (12,) else [])
+        )
 
     with jax.set_mesh(mesh):
         result = run(jax.jit(train), jax.tree.map(by_columns, state), place(batches, mesh, "data"))
@@ -125,7 +146,10 @@ def test_a_sharded_inner_axis_and_a_sharded_ensemble(mode):
     ensemble = jax.vmap(one, (None, 0))
     expected = one(x, scales[0]), ensemble(x, scales)
     with jax.set_mesh(mesh):
-        calls = (one, place(x, mesh, None, "data"), scales[0]), (ensemble, x, place(scales, mesh, "data"))
+        calls = (
+            (one, place(x, mesh, None, "data"), scales[0]),
+            (ensemble, x, place(scales, mesh, "data")),
+        )
         for (function, *args), wanted in zip(calls, expected, strict=True):
             compiled = jax.jit(function).lower(*args).compile()
             assert_close(compiled(*args), wanted)

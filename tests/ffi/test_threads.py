@@ -22,7 +22,9 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 def program():
     """Work that is large enough for every kernel to use its threads."""
     states = [
-        jd.init_state(jd.mlp(KEY, [90, width, 10], norm=norm, dropout=0.1), jd.Adam(0.1), KEY, clip_norm=clip)
+        jd.init_state(
+            jd.mlp(KEY, [90, width, 10], norm=norm, dropout=0.1), jd.Adam(0.1), KEY, clip_norm=clip
+        )
         for width, norm, clip in ((700, "batch", None), (700, "batch", 1.0), (64, "layer", None))
     ]
     samples = [sample for sample in SAMPLES if sample.independent_rows and "fft" not in sample.name]
@@ -38,7 +40,9 @@ def program():
 
 
 def digest(_=None):
-    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(program()()))).hexdigest()
+    return hashlib.sha256(
+        b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(program()()))
+    ).hexdigest()
 
 
 def test_eight_python_threads_change_no_bit():
@@ -58,7 +62,9 @@ def test_one_core_changes_no_bit():
 
 @pytest.mark.slow
 def test_100000_steps_do_not_grow_the_process():
-    state = jd.init_state(jd.mlp(KEY, [32, 128, 128, 4], norm="batch", dropout=0.1), jd.Adam(1e-3), KEY)
+    state = jd.init_state(
+        jd.mlp(KEY, [32, 128, 128, 4], norm="batch", dropout=0.1), jd.Adam(1e-3), KEY
+    )
     step = jax.jit(functools.partial(jd.train_step, loss="mse"), donate_argnums=0)
     x, targets, sizes = normal(128, 32), normal(128, 4), []
     for steps in (5_000, 100_000):

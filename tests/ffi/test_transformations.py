@@ -10,7 +10,16 @@ import pytest
 import jaxdense as jd
 
 from ..subjects import SUBJECTS, every_subject
-from ..support import KEY, assert_close, compiled_text, has_xla_product, kernels_in, normal, python, reference
+from ..support import (
+    KEY,
+    assert_close,
+    compiled_text,
+    has_xla_product,
+    kernels_in,
+    normal,
+    python,
+    reference,
+)
 
 
 def scalar(f):
@@ -42,7 +51,9 @@ def forward_mode(f, xs):
 
 def reverse_mode(f, xs):
     def sums(t):
-        return jnp.stack([scalar(along_a_line(f, xs))(t), jax.tree.leaves(along_a_line(f, xs)(t))[0].mean()])
+        return jnp.stack(
+            [scalar(along_a_line(f, xs))(t), jax.tree.leaves(along_a_line(f, xs)(t))[0].mean()]
+        )
 
     return grad(jax.checkpoint(f))(*xs), jax.jacrev(sums)(jnp.zeros(2))
 
@@ -64,7 +75,9 @@ def batched_gradients(f, xs):
 
 def loop(f, xs):
     def scanned(first, *rest):
-        return jax.lax.scan(lambda total, x: (total + scalar(f)(x, *rest), None), 0.0, stacked(first))[0]
+        return jax.lax.scan(
+            lambda total, x: (total + scalar(f)(x, *rest), None), 0.0, stacked(first)
+        )[0]
 
     return grad(scanned)(*xs)
 
@@ -73,10 +86,14 @@ TRANSFORMATIONS = [forward_mode, reverse_mode, second_order, batching, batched_g
 
 
 def _cases():
-    """Every pair runs in `make test-all`. Each day, each subject takes a third of them in turn."""
-    for (i, subject), (j, transformation) in itertools.product(enumerate(SUBJECTS), enumerate(TRANSFORMATIONS)):
-        marks = [pytest.mark.slow] * bool((i + j) % 3)
-        yield pytest.param(subject, transformation, id=f"{subject.name}-{transformation.__name__}", marks=marks)
+    """Every pair runs in `make test-all`. Each day, each subject takes one of them in turn."""
+    for (i, subject), (j, transformation) in itertools.product(
+        enumerate(SUBJECTS), enumerate(TRANSFORMATIONS)
+    ):
+        marks = [pytest.mark.slow] * bool((i + j) % len(TRANSFORMATIONS))
+        yield pytest.param(
+            subject, transformation, id=f"{subject.name}-{transformation.__name__}", marks=marks
+        )
 
 
 @pytest.mark.parametrize(("subject", "transformation"), list(_cases()))
@@ -93,7 +110,9 @@ def test_shapes_export_and_debug_nans(subject):
     function, arrays = jax.jit(subject.function), subject.arrays(np.float32)
     with jax.debug_nans(True):
         results = function(*arrays)
-    shapes = jax.tree.map(lambda a: (a.shape, a.dtype), (jax.eval_shape(function, *arrays), results))
+    shapes = jax.tree.map(
+        lambda a: (a.shape, a.dtype), (jax.eval_shape(function, *arrays), results)
+    )
     assert shapes[0] == shapes[1]
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in jd.ffi_targets()]
     exported = jax.export.export(function, disabled_checks=checks)(*arrays)
@@ -110,12 +129,15 @@ def test_vmap_and_checkpoint_stay_on_the_same_kernels(subject):
     f = subject.function
     for chosen in ({0}, set(range(len(subject.shapes)))):
         assert lowered(lambda *xs, chosen=chosen: vmap_over(f, xs, chosen)) == lowered(f)
-    assert set(subject.kernels) <= set(lowered(jax.value_and_grad(scalar(jax.checkpoint(f))))[0]) | {"normalize_backward"}
+    both = jax.value_and_grad(scalar(jax.checkpoint(f)), range(len(subject.shapes)))
+    assert set(subject.kernels) <= set(lowered(both)[0])
 
 
 def test_the_gradient_of_a_narrow_network_stays_native():
     blocks = jd.mlp(KEY, [5, 6, 3], norm="layer")
-    assert not has_xla_product(compiled_text(jax.grad(scalar(jax.jit(jd.forward))), blocks, normal(4, 5)))
+    assert not has_xla_product(
+        compiled_text(jax.grad(scalar(jax.jit(jd.forward))), blocks, normal(4, 5))
+    )
 
 
 def test_an_ensemble_shares_its_input_without_a_copy():
@@ -131,7 +153,11 @@ def test_linear_ops_transpose():
 
 def test_export_with_a_symbolic_batch():
     blocks, labels = jd.mlp(KEY, [5, 6, 3], norm="batch"), np.arange(7) % 3
-    step = jax.jit(lambda x, y: jd.train_step(jd.init_state(blocks, jd.SGD(0.1)), x, y, loss="cross_entropy")[1])
+    step = jax.jit(
+        lambda x, y: jd.train_step(jd.init_state(blocks, jd.SGD(0.1)), x, y, loss="cross_entropy")[
+            1
+        ]
+    )
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in jd.ffi_targets()]
     shapes = jax.export.symbolic_args_specs((normal(7, 5), labels.astype(np.int32)), ("b, _", "b"))
     exported = jax.export.export(step, disabled_checks=checks)(*shapes)
@@ -150,5 +176,11 @@ hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
 print(jax.jit(jd.ops.softmax)(np.zeros(2, np.float32)), any(hits))
 """
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    assert [python("-c", program, **cache).stdout for _ in range(2)] == ["[0.5 0.5] False\n", "[0.5 0.5] True\n"]
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert [python("-c", program, **cache).stdout for _ in range(2)] == [
+        "[0.5 0.5] False\n",
+        "[0.5 0.5] True\n",
+    ]

@@ -39,7 +39,9 @@ A100 = {
 def program(function, *args, **options):
     fields = " ".join(f"{name}: {value}" for name, value in A100.items())
     config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }}'
-    (gpu,) = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices
+    (gpu,) = topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology="1x1x1"
+    ).devices
     there = jax.sharding.SingleDeviceSharding(gpu)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there), args)
     return jax.jit(function, **options).lower(*shapes).compile().as_text()

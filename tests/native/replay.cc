@@ -51,14 +51,18 @@ void Replay(const std::string& target, const Threads& threads) {
     names.push_back(&a.name_span);
     values.push_back(a.kind == 's' ? static_cast<void*>(&a.text) : &a.scalar);
   }
-  const XLA_FFI_Attrs all{sizeof(all), nullptr, static_cast<int64_t>(types.size()), types.data(), names.data(), values.data()};
+  const XLA_FFI_Attrs all{sizeof(all),  nullptr,      static_cast<int64_t>(types.size()),
+                          types.data(), names.data(), values.data()};
 
   std::deque<Array> operands(Read<int64_t>()), results(Read<int64_t>());
-  const auto memory = [&](Array& array) -> auto& { return (array.alias < 0 ? array : operands[array.alias]).bytes; };
+  const auto memory = [&](Array& array) -> auto& {
+    return (array.alias < 0 ? array : operands[array.alias]).bytes;
+  };
   std::vector<Call::Argument> arguments;
   for (auto* arrays : {&operands, &results}) {
     for (Array& a : *arrays) {
-      arguments.push_back({memory(a).data(), a.dtype, a.dims.data(), static_cast<int64_t>(a.dims.size()), arrays == &results});
+      arguments.push_back({memory(a).data(), a.dtype, a.dims.data(),
+                           static_cast<int64_t>(a.dims.size()), arrays == &results});
     }
   }
   Call call(arguments, &all);
@@ -77,7 +81,9 @@ int main(int, char** arguments) {
   jaxdense::SelectInstructionSet(arguments[1]);
   for (std::vector<char> target; !(target = jaxdense::ReadList<char>()).empty();) {
     Helpers helpers;
-    const auto schedule = [](void* pool, void (*task)(void*), void* data) { static_cast<Helpers*>(pool)->emplace_back(task, data); };
+    const auto schedule = [](void* pool, void (*task)(void*), void* data) {
+      static_cast<Helpers*>(pool)->emplace_back(task, data);
+    };
     jaxdense::Replay({target.begin(), target.end()}, {std::stoi(arguments[2]), &helpers, schedule});
     for (std::thread& helper : helpers) helper.join();
   }

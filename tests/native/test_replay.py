@@ -21,15 +21,34 @@ from ..support import KEY, ROOT, assert_close, require
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu", "x64")]
 
 # In the order of DType in ffi/common/buffer.h.
-TYPES = [None, *map(jnp.dtype, ("bool", "int32", "uint32", "float16", "bfloat16", "float32", "float64"))]
+TYPES = [
+    None,
+    *map(jnp.dtype, ("bool", "int32", "uint32", "float16", "bfloat16", "float32", "float64")),
+]
 
 
 def programs():
-    for dtype, rows, width in (("float32", 1, 1), ("float32", 131, 67), ("float64", 13, 9), ("float16", 7, 21), ("bfloat16", 50, 16)):
+    for dtype, rows, width in (
+        ("float32", 1, 1),
+        ("float32", 131, 67),
+        ("float64", 13, 9),
+        ("float16", 7, 21),
+        ("bfloat16", 50, 16),
+    ):
         for sample in SAMPLES:
-            yield sample.both_passes, sample.arrays(jnp.dtype(dtype), rows + (not sample.independent_rows), width)
-    for rows, sizes, norm, clip_norm in ((2, [3, 70, 1], None, None), (300, [9, 70, 5], "layer", 1.0), (2100, [33, 70, 3], "batch", None), (5, [600, 601, 3], "rms", None)):
-        state = jd.init_state(jd.mlp(KEY, sizes, norm=norm, dropout=0.1), jd.Adam(0.1), KEY, clip_norm=clip_norm)
+            yield (
+                sample.both_passes,
+                sample.arrays(jnp.dtype(dtype), rows + (not sample.independent_rows), width),
+            )
+    for rows, sizes, norm, clip_norm in (
+        (2, [3, 70, 1], None, None),
+        (300, [9, 70, 5], "layer", 1.0),
+        (2100, [33, 70, 3], "batch", None),
+        (5, [600, 601, 3], "rms", None),
+    ):
+        state = jd.init_state(
+            jd.mlp(KEY, sizes, norm=norm, dropout=0.1), jd.Adam(0.1), KEY, clip_norm=clip_norm
+        )
         x = np.ones((rows, sizes[0]), np.float32)
         yield functools.partial(jd.train_step, loss="mse"), (state, x, x[:, : sizes[-1]])
         yield jd.forward, (state.params, x)
@@ -42,15 +61,25 @@ def listed(data, itemsize=1):
 def encoded(call, operands):
     def attribute(name, value):
         kind = "s" if isinstance(value, str) else "d" if isinstance(value, float) else "q"
-        return listed(name.encode()) + kind.encode() + listed(value.encode() if kind == "s" else struct.pack(f"<{kind}", value))
+        return (
+            listed(name.encode())
+            + kind.encode()
+            + listed(value.encode() if kind == "s" else struct.pack(f"<{kind}", value))
+        )
 
     def array(values, alias=-1):
-        return struct.pack("<iq", TYPES.index(values.dtype, 1), alias) + listed(np.int64(values.shape).tobytes(), 8) + listed(values.tobytes())
+        return (
+            struct.pack("<iq", TYPES.index(values.dtype, 1), alias)
+            + listed(np.int64(values.shape).tobytes(), 8)
+            + listed(values.tobytes())
+        )
 
     aliases = {result: operand for operand, result in call["aliases"]}
     results = [array(np.ones(*spec), aliases.get(i, -1)) for i, spec in enumerate(call["results"])]
     lists = [attribute(*pair) for pair in call["attributes"]], list(map(array, operands)), results
-    return listed(call["target"].encode()) + b"".join(struct.pack("<q", len(items)) + b"".join(items) for items in lists)
+    return listed(call["target"].encode()) + b"".join(
+        struct.pack("<q", len(items)) + b"".join(items) for items in lists
+    )
 
 
 @functools.cache
@@ -60,7 +89,15 @@ def script():
     for call in calls_of(programs()):
         named = zip(call.names, call.shapes, strict=False)
         operands = [
-            np.asarray(rng.uniform(0.1 if name in ("var", "settings", "moments") or "moments" in name else -0.4, 0.5, shape) if jnp.issubdtype(dtype, jnp.floating) and name != "chosen" else np.full(shape, name not in ("labels", "skipped"))).astype(dtype)
+            np.asarray(
+                rng.uniform(
+                    0.1 if name in ("var", "settings", "moments") or "moments" in name else -0.4,
+                    0.5,
+                    shape,
+                )
+                if jnp.issubdtype(dtype, jnp.floating) and name != "chosen"
+                else np.full(shape, name not in ("labels", "skipped"))
+            ).astype(dtype)
             for name, (shape, dtype) in named
         ]
         text.append(encoded(call, operands))
@@ -70,7 +107,16 @@ def script():
 
 def build(name, *definitions):
     folder = ROOT / "build" / f"replay-{name}"
-    configure = ["cmake", "-S", ROOT / "tests/native", "-B", folder, "-G", "Ninja", f"-DJAXDENSE_XLA_INCLUDE_DIR={jax.ffi.include_dir()}"]
+    configure = [
+        "cmake",
+        "-S",
+        ROOT / "tests/native",
+        "-B",
+        folder,
+        "-G",
+        "Ninja",
+        f"-DJAXDENSE_XLA_INCLUDE_DIR={jax.ffi.include_dir()}",
+    ]
     subprocess.run([*configure, *(f"-D{definition}" for definition in definitions)], check=True)
     subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True)
     return folder / "replay"
@@ -85,12 +131,21 @@ def replay(*command):
         for name, result in zip(call.names[len(call.shapes) :], results, strict=True):
             got = np.frombuffer(run.stdout, result.dtype, result.size, offset).reshape(result.shape)
             offset += result.nbytes
-            coarsest = min((t for _, t in (*call.shapes, ((), result.dtype)) if jnp.issubdtype(t, jnp.floating)), key=lambda t: jnp.finfo(t).nmant)
+            coarsest = min(
+                (
+                    t
+                    for _, t in (*call.shapes, ((), result.dtype))
+                    if jnp.issubdtype(t, jnp.floating)
+                ),
+                key=lambda t: jnp.finfo(t).nmant,
+            )
             if name != "scratch":
                 assert_close(got, result, coarsest, f"{name} of {call}")
                 kept.append(got.tobytes())
     assert offset == len(run.stdout)
-    assert {call["target"].removeprefix("jaxdense_") for call, _ in expected} == set(modules.cpu.handlers)
+    assert {call["target"].removeprefix("jaxdense_") for call, _ in expected} == set(
+        modules.cpu.handlers
+    )
     return kept
 
 
@@ -101,13 +156,23 @@ def test_address_and_undefined_behaviour_sanitizers():
 
 
 def test_thread_sanitizer_and_any_thread_count():
-    program, name = build("thread", "JAXDENSE_SANITIZE=thread"), modules.cpu.selected_instruction_set()
+    program, name = (
+        build("thread", "JAXDENSE_SANITIZE=thread"),
+        modules.cpu.selected_instruction_set(),
+    )
     assert replay(program, name, 7) == replay(program, name, 1)
 
 
 def test_neon():
-    require(shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
-    cross = "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
+    require(
+        shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"),
+        "g++-aarch64-linux-gnu and qemu-user",
+    )
+    cross = (
+        "CMAKE_SYSTEM_NAME=Linux",
+        "CMAKE_SYSTEM_PROCESSOR=aarch64",
+        "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    )
     replay("qemu-aarch64", build("neon", *cross, "CMAKE_EXE_LINKER_FLAGS=-static"), "neon", 2)
 
 

@@ -41,20 +41,25 @@ def test_ragged_sizes(sample, dtype):
 @every_sample
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(1100, 8, "float32"), (7, 72, "bfloat16")])
 def test_aligned_sizes_and_tall_batches(sample, rows, width, dtype):
-    compare(sample, jax.numpy.dtype(dtype), rows if len(sample.shapes[0]) < 3 else min(rows, 70), width)
+    compare(
+        sample, jax.numpy.dtype(dtype), rows if len(sample.shapes[0]) < 3 else min(rows, 70), width
+    )
 
 
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.shapes[0] == ("rows", "width")], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if s.shapes[0] == ("rows", "width")], ids=lambda s: s.name
+)
 def test_rows_wider_than_registers_and_cache_blocks(sample):
     compare(sample, np.dtype("float32"), rows=5, width=4203)
 
 
 @every_sample
-def test_drawn_shapes_and_types(sample):
-    @settings(max_examples=3)
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
+def test_drawn_shapes_and_types(sample, examples):
+    @settings(max_examples=examples)
     @given(st.integers(3, 150), st.integers(3, 150), st.sampled_from(DTYPES))
     def check(rows, width, dtype):
-        compare(sample, dtype, rows, width)
+        compare(sample, dtype, rows if len(sample.shapes[0]) < 3 else rows // 8 + 1, width)
 
     check()
 
@@ -62,7 +67,9 @@ def test_drawn_shapes_and_types(sample):
 @every_sample
 def test_gradients_match_finite_differences(sample):
     arrays = sample.arrays(np.float64, rows=3)
-    check_grads(jax.jit(sample.function), arrays, order=1, modes=["rev"], eps=1e-6, atol=1e-6, rtol=1e-6)
+    check_grads(
+        jax.jit(sample.function), arrays, order=1, modes=["rev"], eps=1e-6, atol=1e-6, rtol=1e-6
+    )
 
 
 @every_sample

@@ -6,7 +6,15 @@ import pytest
 import jaxdense as jd
 from jaxdense.ops._conv import problem
 
-from ..support import assert_close, assert_kernels_give, compiled_text, has_xla_product, kernels_in, normal, optional
+from ..support import (
+    assert_close,
+    assert_kernels_give,
+    compiled_text,
+    has_xla_product,
+    kernels_in,
+    normal,
+    optional,
+)
 
 
 def with_gradients(function):
@@ -30,7 +38,9 @@ def by_lax(strides=1, padding="VALID", dilation=1, groups=1):
 def drawn(seed, algorithm):
     rng = np.random.default_rng(seed)
     axes = 2 if algorithm == "winograd" else seed % 3 + 1
-    groups, inputs, outputs = [(1, 3, 20), (2, 4, 3), (9, 1, 1), (1, 16, 8), (3, 1, 2), (1, 1, 1)][seed % 6]
+    groups, inputs, outputs = [(1, 3, 20), (2, 4, 3), (9, 1, 1), (1, 16, 8), (3, 1, 2), (1, 1, 1)][
+        seed % 6
+    ]
     window, strides, dilation = rng.integers(1, [[5], [4], [3]], (3, axes)).tolist()
     if algorithm == "winograd":
         window, strides, dilation = [3, 3], 1, 1
@@ -41,7 +51,9 @@ def drawn(seed, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", [*problem.ALGORITHMS, "auto"])
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 3)) for n in range(18)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 3)) for n in range(18)]
+)
 def test_each_algorithm_matches_lax(algorithm, seed):
     x, w, options = drawn(seed, algorithm)
     ours = with_gradients(lambda x, w: jd.ops.conv(x, w, algorithm=algorithm, **options))
@@ -70,7 +82,13 @@ def test_channels_first_matches_pytorch(algorithm):
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
     y = torch.nn.functional.conv2d(*tensors, padding=(1, 2), groups=2).relu()
     y.backward(torch.tensor(normal(*y.shape, seed=9)))
-    options = {"padding": (1, 2), "groups": 2, "activation": "relu", "algorithm": algorithm, "channels_first": True}
+    options = {
+        "padding": (1, 2),
+        "groups": 2,
+        "activation": "relu",
+        "algorithm": algorithm,
+        "channels_first": True,
+    }
     expected = y.detach().numpy(), [tensor.grad.numpy() for tensor in tensors]
     assert_kernels_give(expected, with_gradients(lambda *a: jd.ops.conv(*a, **options)), *arrays)
 
@@ -78,7 +96,11 @@ def test_channels_first_matches_pytorch(algorithm):
 @pytest.mark.usefixtures("on_cpu")
 def test_a_triple_chooses_each_pass_and_auto_is_native_on_the_cpu():
     def program(algorithm):
-        return compiled_text(with_gradients(lambda x, w: jd.ops.conv(x, w, algorithm=algorithm)), normal(1, 5, 2), normal(2, 2, 3))
+        return compiled_text(
+            with_gradients(lambda x, w: jd.ops.conv(x, w, algorithm=algorithm)),
+            normal(1, 5, 2),
+            normal(2, 2, 3),
+        )
 
     assert kernels_in(program(("xla", "gemm", "fft"))) == ["conv_data"]
     assert not has_xla_product(program("auto"))
@@ -95,7 +117,10 @@ def test_workspace_size_is_the_compiled_programs(algorithm):
         return lambda x, w, dy: jax.vjp(conv, x, w)[1](dy)[which]
 
     passes = (lambda x, w, dy: conv(x, w), gradient(0), gradient(1))
-    largest = max(jax.jit(f).lower(x, w, conv(x, w)).compile().memory_analysis().temp_size_in_bytes for f in passes)
+    largest = max(
+        jax.jit(f).lower(x, w, conv(x, w)).compile().memory_analysis().temp_size_in_bytes
+        for f in passes
+    )
     assert 0 <= largest - jd.ops.conv_workspace_size(x, w, algorithm=algorithm) <= 1024  # alignment
 
 

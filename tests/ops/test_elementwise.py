@@ -15,20 +15,26 @@ from ..support import assert_close, assert_kernels_give, normal, on_every_kernel
 def test_cast_is_exact_for_every_16_bit_value_and_halfway_point(dtype):
     halves = np.arange(2**16, dtype=np.uint16).view(dtype)
     wide = halves.astype(np.float32)
-    between = np.concatenate([wide, wide[:-1] + (wide[1:] - wide[:-1]) / 2, wide * np.float32(1.0001)])
+    between = np.concatenate(
+        [wide, wide[:-1] + (wide[1:] - wide[:-1]) / 2, wide * np.float32(1.0001)]
+    )
 
     def both_ways(halves, between):
         return jd.ops.cast(halves, jnp.float32), jd.ops.cast(between, dtype)
 
     for widened, narrowed in on_every_kernel(both_ways, halves, between).values():
         np.testing.assert_array_equal(widened, wide)
-        np.testing.assert_array_equal(narrowed.astype(np.float32), between.astype(dtype).astype(np.float32))
+        np.testing.assert_array_equal(
+            narrowed.astype(np.float32), between.astype(dtype).astype(np.float32)
+        )
 
 
 def test_add_broadcasts_and_keeps_the_first_type():
     a, b = normal(3, 5, dtype=np.float16), normal(5)
     assert jd.ops.add(a, b).dtype == np.float16
-    assert_kernels_give(2.0 * a + b, lambda a, b: jd.ops.add(a, b, alpha=2), a, b, tolerance="float16")
+    assert_kernels_give(
+        2.0 * a + b, lambda a, b: jd.ops.add(a, b, alpha=2), a, b, tolerance="float16"
+    )
     assert_close(jax.grad(lambda b: jd.ops.add(a, b, beta=2).sum())(b), np.full(5, 6))
 
 

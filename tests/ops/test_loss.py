@@ -20,32 +20,57 @@ def value_and_grad(*args, **options):
 @pytest.mark.parametrize(
     ("kind", "targets", "smoothing", "of_rows"),
     [
-        ("cross_entropy", LABELS, 0, lambda z: optax.softmax_cross_entropy_with_integer_labels(z, LABELS)),
-        ("cross_entropy", SOFT, 0.2, lambda z: optax.softmax_cross_entropy(z, 0.8 * SOFT + 0.2 / 11)),
-        ("binary_cross_entropy", SOFT > 0.1, 0.2, lambda z: optax.sigmoid_binary_cross_entropy(z, 0.8 * (SOFT > 0.1) + 0.1).mean(-1)),
+        (
+            "cross_entropy",
+            LABELS,
+            0,
+            lambda z: optax.softmax_cross_entropy_with_integer_labels(z, LABELS),
+        ),
+        (
+            "cross_entropy",
+            SOFT,
+            0.2,
+            lambda z: optax.softmax_cross_entropy(z, 0.8 * SOFT + 0.2 / 11),
+        ),
+        (
+            "binary_cross_entropy",
+            SOFT > 0.1,
+            0.2,
+            lambda z: optax.sigmoid_binary_cross_entropy(z, 0.8 * (SOFT > 0.1) + 0.1).mean(-1),
+        ),
         ("mse", SOFT, 0, lambda z: optax.squared_error(z, SOFT).mean(-1)),
     ],
 )
 def test_matches_optax(kind, targets, smoothing, of_rows):
     for weights in (None, WEIGHTS):
-        expected = jax.value_and_grad(lambda z, w=weights: jax.numpy.average(of_rows(z), weights=w))(LOGITS)
+        expected = jax.value_and_grad(
+            lambda z, w=weights: jax.numpy.average(of_rows(z), weights=w)
+        )(LOGITS)
         ours = value_and_grad(targets, kind, weights=weights, label_smoothing=smoothing)
         assert_kernels_give(expected, ours, LOGITS)
-    rows = jd.loss(LOGITS, targets, kind, weights=WEIGHTS, label_smoothing=smoothing, reduction="none")
+    rows = jd.loss(
+        LOGITS, targets, kind, weights=WEIGHTS, label_smoothing=smoothing, reduction="none"
+    )
     assert_close(rows, WEIGHTS * of_rows(LOGITS))
 
 
 @pytest.mark.parametrize("targets", [1, np.float32([0, 1, 0])])
 def test_masked_logits(targets):
     expected = 0.693147, np.array([0, -0.5, 0.5])
-    assert_kernels_give(expected, value_and_grad(targets, "cross_entropy"), np.float32([-np.inf, 0, 0]))
+    assert_kernels_give(
+        expected, value_and_grad(targets, "cross_entropy"), np.float32([-np.inf, 0, 0])
+    )
 
 
 @pytest.mark.parametrize("label", [-1, 2, 2**40])
 @pytest.mark.usefixtures("x64")
 def test_a_stray_label_spoils_its_row_alone(label):
     expected = np.nan, np.array([[np.nan, np.nan], [-0.25, 0.25]])
-    assert_kernels_give(expected, value_and_grad(np.array([label, 0]), "cross_entropy"), np.zeros((2, 2), np.float32))
+    assert_kernels_give(
+        expected,
+        value_and_grad(np.array([label, 0]), "cross_entropy"),
+        np.zeros((2, 2), np.float32),
+    )
 
 
 @pytest.mark.parametrize("kind", ["cross_entropy", "binary_cross_entropy", "mse"])
@@ -81,7 +106,12 @@ def test_the_result_is_float32_for_16_bit_outputs():
         ((LOGITS, SOFT, "mse"), {"weights": SOFT}, ValueError, "weights has shape"),
         ((LOGITS, SOFT, "mse"), {"reduction": "max"}, ValueError, "'mean', 'sum', 'none'"),
         ((LOGITS, SOFT, "mse"), {"label_smoothing": 0.1}, ValueError, "no labels"),
-        ((LOGITS, SOFT, "cross_entropy"), {"label_smoothing": 2}, ValueError, "label_smoothing is 2"),
+        (
+            (LOGITS, SOFT, "cross_entropy"),
+            {"label_smoothing": 2},
+            ValueError,
+            "label_smoothing is 2",
+        ),
     ],
 )
 def test_mistakes(args, options, error, message):

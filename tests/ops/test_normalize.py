@@ -25,7 +25,12 @@ from ..support import (
     ("op", "x", "expected", "tolerance"),
     [
         (jd.ops.layer_norm, np.float32([1, 2, 3]), [-1.224736, 0, 1.224736], 1e-6),
-        (jd.ops.layer_norm, np.float32([10000, 10001, 10002, 10003]), [-1.341635, -0.447212, 0.447212, 1.341635], 1e-6),
+        (
+            jd.ops.layer_norm,
+            np.float32([10000, 10001, 10002, 10003]),
+            [-1.341635, -0.447212, 0.447212, 1.341635],
+            1e-6,
+        ),
         (jd.ops.rms_norm, np.float16([300, 400]), [0.8486, 1.132], 1e-3),
     ],
     ids=["odd width", "large mean", "squares that overflow float16"],
@@ -69,7 +74,9 @@ def test_batch_norm_follows_its_formula_at_a_large_mean():
     expected = (exact - mean) / np.sqrt(var + 1e-6), 0.25 * mean, 0.75 + 0.25 * var
 
     def op(x):
-        return jd.ops.batch_norm(x, None, None, np.zeros(5), np.ones(5), training=True, momentum=0.75)
+        return jd.ops.batch_norm(
+            x, None, None, np.zeros(5), np.ones(5), training=True, momentum=0.75
+        )
 
     assert_kernels_give(expected, op, x, tolerance=2e-4)  # the mean's own rounding is 3e-5
 
@@ -78,7 +85,9 @@ def test_batch_norm_follows_its_formula_at_a_large_mean():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.usefixtures("x64")
 def test_activations_match_jax_nn_element_by_element(kind, dtype):
-    x = np.concatenate([np.linspace(-30, 30, 601), [0, 1e-6, -1e-6, 100, -100, 1e4, -1e4]]).astype(dtype)
+    x = np.concatenate([np.linspace(-30, 30, 601), [0, 1e-6, -1e-6, 100, -100, 1e4, -1e4]]).astype(
+        dtype
+    )
 
     def value_and_slope(function):
         return lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x))
@@ -86,12 +95,16 @@ def test_activations_match_jax_nn_element_by_element(kind, dtype):
     expected = value_and_slope(getattr(jax.nn, kind))(x.astype(np.float64))
     # In float64, jax.nn.gelu's own slope loses two digits to 1 - tanh(u)**2.
     limit = 8 * np.finfo(dtype).eps if dtype == "float32" else 1e-13
-    for result in on_every_kernel(value_and_slope(lambda x: jd.ops.activation(x, kind)), x).values():
+    for result in on_every_kernel(
+        value_and_slope(lambda x: jd.ops.activation(x, kind)), x
+    ).values():
         np.testing.assert_allclose(result, expected, rtol=limit, atol=limit)
 
 
 def test_activations_keep_nan():
-    results = on_every_kernel(lambda x: [jd.ops.activation(x, k) for k in ACTIVATIONS], np.float32("nan"))
+    results = on_every_kernel(
+        lambda x: [jd.ops.activation(x, k) for k in ACTIVATIONS], np.float32("nan")
+    )
     assert np.isnan(list(results.values())).all()
 
 
@@ -118,10 +131,17 @@ def test_dropout_has_one_mask_for_every_type_kernel_and_key_kind():
 
 
 def test_dropout_masks_are_fair_and_independent():
-    masks = [np.asarray(jd.ops.dropout(np.ones((400, 400)), 0.3, k)) > 0 for k in jax.random.split(KEY)]
+    masks = [
+        np.asarray(jd.ops.dropout(np.ones((400, 400)), 0.3, k)) > 0 for k in jax.random.split(KEY)
+    ]
     a, b = (mask - 0.7 for mask in masks)
     assert abs(a.mean()) < 0.005
-    for product in (a * b, a[1:] * a[:-1], a[:, 1:] * a[:, :-1], a * a.T - np.diag(a.diagonal() ** 2)):
+    for product in (
+        a * b,
+        a[1:] * a[:-1],
+        a[:, 1:] * a[:, :-1],
+        a * a.T - np.diag(a.diagonal() ** 2),
+    ):
         assert abs(product.mean()) < 0.003
     assert_close(a.mean(0).std(), np.sqrt(0.21 / 400), 0.15)
 
@@ -132,7 +152,11 @@ def test_dropout_masks_are_fair_and_independent():
         (lambda x: jd.ops.rms_norm(x.astype(int)), TypeError, "x has type int"),
         (lambda x: jd.ops.rms_norm(1.0), ValueError, "x is a scalar"),
         (lambda x: jd.ops.rms_norm("x"), TypeError, "x must be an array"),
-        (lambda x: jd.ops.layer_norm(x, x), ValueError, r"scale has shape \(2, 3\), expected \(3,\)"),
+        (
+            lambda x: jd.ops.layer_norm(x, x),
+            ValueError,
+            r"scale has shape \(2, 3\), expected \(3,\)",
+        ),
         (lambda x: jd.ops.layer_norm(x, eps=-1), ValueError, "eps is -1"),
         (lambda x: jd.ops.add_rms_norm(x, x[0]), ValueError, "residual has shape"),
         (lambda x: jd.ops.activation(x, "rleu"), ValueError, "'rleu'.*'relu'"),

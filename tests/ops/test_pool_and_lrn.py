@@ -22,12 +22,19 @@ def test_pools_match_pytorch(kind, seed):
     rng, axes = np.random.default_rng(seed), seed % 3 + 1
     window, strides = rng.integers([[2], [1]], [[5], [4]], (2, axes)).tolist()
     x = normal(2, 11, *rng.integers(7, 11, axes), seed=seed).round()  # with many equal values
-    options = {"padding": [int(rng.integers(n // 2 + 1)) for n in window], "ceil_mode": seed % 2 == 1}
+    options = {
+        "padding": [int(rng.integers(n // 2 + 1)) for n in window],
+        "ceil_mode": seed % 2 == 1,
+    }
     options |= {"dilation": seed // 5 + 1} if kind == "max" else {"count_include_pad": seed > 4}
     pool = getattr(optional("torch").nn.functional, f"{kind}_pool{axes}d")
     expected = by_torch(lambda t: pool(t, window, strides, **options), x)
     ours = getattr(jd.ops, f"{kind}_pool")
-    assert_kernels_give(expected, with_gradients(lambda x: ours(x, window, strides=strides, channels_first=True, **options)), x)
+    assert_kernels_give(
+        expected,
+        with_gradients(lambda x: ours(x, window, strides=strides, channels_first=True, **options)),
+        x,
+    )
 
 
 def test_same_padding_matches_lax():
@@ -38,7 +45,9 @@ def test_same_padding_matches_lax():
 
 def test_a_window_of_minus_infinity_and_one_with_nan():
     def pool(x):
-        y, pull_back = jax.vjp(lambda x: jd.ops.max_pool(x.reshape(1, -1, 1), 3, padding=[(1, 0)]).ravel(), x)
+        y, pull_back = jax.vjp(
+            lambda x: jd.ops.max_pool(x.reshape(1, -1, 1), 3, padding=[(1, 0)]).ravel(), x
+        )
         return y, pull_back(np.ones(2, np.float32))[0]
 
     expected = np.array([-np.inf, np.nan]), np.array([1, 0, 0, 1, 0])
@@ -55,7 +64,9 @@ def test_lrn_matches_pytorch(size):
     x, lrn = 3 * normal(2, 21, 3), optional("torch").nn.functional.local_response_norm
     # PyTorch puts the longer side of an even window first.
     expected = by_torch(lambda t: lrn(t.flip(1), size, 0.3, 0.6, 0.5).flip(1), x)
-    ours = with_gradients(lambda x: jd.ops.lrn(x, size, alpha=0.3, beta=0.6, k=0.5, channels_first=True))
+    ours = with_gradients(
+        lambda x: jd.ops.lrn(x, size, alpha=0.3, beta=0.6, k=0.5, channels_first=True)
+    )
     assert_kernels_give(expected, ours, x)
 
 

@@ -22,7 +22,14 @@ from ..support import (
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((5,), (5,)), ((5,), (5, 3)), ((2, 4, 5), (5,)), ((2, 1, 4, 5), (3, 5, 6)), ((4, 5), (2, 5, 1)), ((3, 0), (0, 2))],
+    [
+        ((5,), (5,)),
+        ((5,), (5, 3)),
+        ((2, 4, 5), (5,)),
+        ((2, 1, 4, 5), (3, 5, 6)),
+        ((4, 5), (2, 5, 1)),
+        ((3, 0), (0, 2)),
+    ],
 )
 def test_matmul_has_numpys_shapes(a, b):
     a, b = normal(*a), normal(*b, seed=1)
@@ -30,7 +37,16 @@ def test_matmul_has_numpys_shapes(a, b):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(1, 300, 1100), (1, 1, 1), (11, 40, 203), (13, 1030, 17), (301, 530, 150), (60, 3, 600), (9, 2100, 3)]
+    ("m", "k", "n"),
+    [
+        (1, 300, 1100),
+        (1, 1, 1),
+        (11, 40, 203),
+        (13, 1030, 17),
+        (301, 530, 150),
+        (60, 3, 600),
+        (9, 2100, 3),
+    ],
 )
 def test_every_layout_across_block_edges(m, k, n):
     a, b = normal(m, k), normal(k, n, seed=1)
@@ -50,12 +66,16 @@ def test_dense_with_each_activation(kind):
     def total(x, w, b):
         return (jd.ops.dense(x, w, b, activation=kind, negative_slope=-0.2) * np.arange(19)).sum()
 
-    assert_kernels_agree(jax.value_and_grad(total, (0, 1, 2)), normal(2, 4, 7), normal(7, 19), normal(19))
+    assert_kernels_agree(
+        jax.value_and_grad(total, (0, 1, 2)), normal(2, 4, 7), normal(7, 19), normal(19)
+    )
 
 
 def test_float32_weights_are_rounded_to_the_activations_type():
     x, w = normal(9, 40, dtype=jnp.bfloat16), normal(40, 24, seed=1)
-    for wide, narrow in on_every_kernel(lambda x, w: [jd.ops.dense(x, v) for v in (w, w.astype(x.dtype))], x, w).values():
+    for wide, narrow in on_every_kernel(
+        lambda x, w: [jd.ops.dense(x, v) for v in (w, w.astype(x.dtype))], x, w
+    ).values():
         assert_same(wide, narrow)
 
 

@@ -16,15 +16,21 @@ struct Piece {
 template <class Real>
 class Gatherer {
  public:
-  Gatherer(const Conv& conv, View x, Range features) : windows_(conv.windows), channels_(conv.inputs), x_(x) {
+  Gatherer(const Conv& conv, View x, Range features)
+      : windows_(conv.windows), channels_(conv.inputs), x_(x) {
     const int64_t most = features.size() / channels_ + 2;
     pieces_ = Workspace<Piece>(WorkspaceUse::kRow, 2 * most);
     joined_ = pieces_ + most;
     const WindowAxis* axes = windows_.axes;
     for (int64_t feature = features.begin; feature < features.end;) {
       const uint32_t tap = uint32_t(feature) / uint32_t(channels_), line = tap / axes[2].taps;
-      Piece piece{{int32_t(line / axes[1].taps), int32_t(line % axes[1].taps), int32_t(tap % axes[2].taps)}, feature - tap * channels_};
-      piece.offset = piece.channel + channels_ * windows_.SourcePoint(0, piece.taps[0] * axes[0].tap_step, piece.taps[1] * axes[1].tap_step, piece.taps[2] * axes[2].tap_step);
+      Piece piece{
+          {int32_t(line / axes[1].taps), int32_t(line % axes[1].taps), int32_t(tap % axes[2].taps)},
+          feature - tap * channels_};
+      piece.offset =
+          piece.channel + channels_ * windows_.SourcePoint(0, piece.taps[0] * axes[0].tap_step,
+                                                           piece.taps[1] * axes[1].tap_step,
+                                                           piece.taps[2] * axes[2].tap_step);
       piece.to = feature - features.begin;
       piece.size = Min(channels_ - piece.channel, features.end - feature);
       feature += piece.size;
@@ -47,11 +53,14 @@ class Gatherer {
       for (int i = 0; i < kAxes; ++i) {
         origin[i] = window.at[i] * axes[i].step + axes[i].origin;
         const int32_t other_end = origin[i] + (axes[i].taps - 1) * axes[i].tap_step;
-        is_inside &= axes[i].divisor == 1 && Min(origin[i], other_end) >= 0 && Max(origin[i], other_end) < axes[i].source;
+        is_inside &= axes[i].divisor == 1 && Min(origin[i], other_end) >= 0 &&
+                     Max(origin[i], other_end) < axes[i].source;
       }
       if (is_inside) {
-        const View first = x_ + windows_.SourcePoint(window.image, origin[0], origin[1], origin[2]) * channels_;
-        for (const Piece* p = joined_; p < joined_ + joined_count_; ++p) CopyRun(first + p->offset, to + p->to, p->size);
+        const View first =
+            x_ + windows_.SourcePoint(window.image, origin[0], origin[1], origin[2]) * channels_;
+        for (const Piece* p = joined_; p < joined_ + joined_count_; ++p)
+          CopyRun(first + p->offset, to + p->to, p->size);
       } else {
         CopyChecked(window, to);
       }
@@ -64,9 +73,11 @@ class Gatherer {
  private:
   static JAXDENSE_INLINE void CopyRun(View from, View to, int64_t size) {
     constexpr DType kPlain = kTypeOf<Real>;
-    if (from.dtype != kPlain || to.dtype != kPlain || size < kLanes<Real>) return Convert<Real>(from, to, size);
+    if (from.dtype != kPlain || to.dtype != kPlain || size < kLanes<Real>)
+      return Convert<Real>(from, to, size);
     // The last vector overlaps the one before it, which is quicker than a mask.
-    for (int64_t i = 0; i < size - kLanes<Real>; i += kLanes<Real>) Store(to.as<Real>() + i, Load(from.as<Real>() + i));
+    for (int64_t i = 0; i < size - kLanes<Real>; i += kLanes<Real>)
+      Store(to.as<Real>() + i, Load(from.as<Real>() + i));
     Store(to.as<Real>() + size - kLanes<Real>, Load(from.as<Real>() + size - kLanes<Real>));
   }
 
@@ -77,7 +88,9 @@ class Gatherer {
       if ((at[0] | at[1] | at[2]) < 0) {
         __builtin_memset((to + p->to).data, 0, p->size * ByteWidth(to.dtype));
       } else {
-        CopyRun(x_ + (windows_.SourcePoint(window.image, at[0], at[1], at[2]) * channels_ + p->channel), to + p->to, p->size);
+        CopyRun(
+            x_ + (windows_.SourcePoint(window.image, at[0], at[1], at[2]) * channels_ + p->channel),
+            to + p->to, p->size);
       }
     }
   }
@@ -98,7 +111,8 @@ struct Gathering : MatrixFactors<Real>, ActivationEpilogue<Real> {
 
   Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const {
     const int64_t stride = transposed ? kStripRows : StripStride<Real>(depth.size());
-    Gatherer<Real>(conv, x, transposed ? rows : depth).Copy(transposed ? depth : rows, ViewOf(buffer), stride);
+    Gatherer<Real>(conv, x, transposed ? rows : depth)
+        .Copy(transposed ? depth : rows, ViewOf(buffer), stride);
     return transposed ? Rows<Real>{buffer, 1, stride, kTileRows} : RowsAt<Real>(buffer, stride);
   }
 };
@@ -108,9 +122,12 @@ struct Gathering : MatrixFactors<Real>, ActivationEpilogue<Real> {
 void Unfold(const Conv& c, View x, Range points, View to, Context threads) {
   WithReal(c.real, [&](auto zero) {
     using Real = decltype(zero);
-    const Patches patches{1, points.size(), c.depth(), CeilDiv(points.size(), 2 * kStripRows), c.depth()};
+    const Patches patches{1, points.size(), c.depth(), CeilDiv(points.size(), 2 * kStripRows),
+                          c.depth()};
     patches.ForEach<Real>(threads, 6, [&](const Patch& patch) {
-      Gatherer<Real>(c, x, patch.columns).Copy({points.begin + patch.rows.begin, points.begin + patch.rows.end}, to + patch.rows.begin * c.depth(), c.depth());
+      Gatherer<Real>(c, x, patch.columns)
+          .Copy({points.begin + patch.rows.begin, points.begin + patch.rows.end},
+                to + patch.rows.begin * c.depth(), c.depth());
     });
   });
 }
@@ -122,9 +139,12 @@ void ImplicitGemm(const ConvArgs& args, Context threads) {
     ProductShape shape{c.groups, c.windows.points(), c.outputs, c.depth()};
     shape.a_is_costly = true;
     Multiply<Real>(threads, shape, [&](int64_t group) {
-      return Gathering<Real>{{{}, {args.w[group], c.outputs, false}, c.depth()},
-                             {args.y[group], args.z[group], c.outputs, args.bias[group].as<Real>(), args.activation},
-                             c, args.x[group], false};
+      return Gathering<Real>{
+          {{}, {args.w[group], c.outputs, false}, c.depth()},
+          {args.y[group], args.z[group], c.outputs, args.bias[group].as<Real>(), args.activation},
+          c,
+          args.x[group],
+          false};
     });
   });
 }
@@ -136,7 +156,11 @@ void ImplicitGemmFilter(const ConvFilterArgs& args, Context threads) {
     ProductShape shape{c.groups, c.depth(), c.outputs, c.windows.points(), c.splits, c.scratch};
     shape.a_is_costly = true;
     Multiply<Real>(threads, shape, [&](int64_t group) {
-      return Gathering<Real>{{{}, {args.dy[group], c.outputs, false}, shape.k}, {args.dw[group], {}, c.outputs, nullptr, {}}, c, args.x[group], true};
+      return Gathering<Real>{{{}, {args.dy[group], c.outputs, false}, shape.k},
+                             {args.dw[group], {}, c.outputs, nullptr, {}},
+                             c,
+                             args.x[group],
+                             true};
     });
   });
 }

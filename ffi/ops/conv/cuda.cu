@@ -15,7 +15,9 @@ struct WindowSource {
   bool vectorized;
 
   JAXDENSE_FORMULA WindowSource(View x, const Conv& conv)
-      : data(x.as<T>()), conv(conv), vectorized(IsAligned(data, 16) && conv.inputs * sizeof(T) % 16 == 0) {}
+      : data(x.as<T>()),
+        conv(conv),
+        vectorized(IsAligned(data, 16) && conv.inputs * sizeof(T) % 16 == 0) {}
 
   JAXDENSE_FORMULA const T* At(int64_t point, int64_t feature) const {
     if (point >= conv.windows.points() || feature >= conv.depth()) return nullptr;
@@ -54,7 +56,8 @@ struct Unfolding {
   int64_t first;
 
   JAXDENSE_FORMULA void operator()(int64_t, int64_t item) const {
-    const T* from = WindowSource<T, true>(x, conv).At(first + item / conv.depth(), item % conv.depth());
+    const T* from =
+        WindowSource<T, true>(x, conv).At(first + item / conv.depth(), item % conv.depth());
     to.as<T>()[item] = from ? *from : T{};
   }
 };
@@ -62,7 +65,10 @@ struct Unfolding {
 }  // namespace
 
 void Unfold(const Conv& c, View x, Range points, View to, cudaStream_t stream) {
-  const auto copy = [&](auto bits) { LaunchItems(Unfolding<decltype(bits)>{c, x, to, points.begin}, 1, points.size() * c.depth(), stream); };
+  const auto copy = [&](auto bits) {
+    LaunchItems(Unfolding<decltype(bits)>{c, x, to, points.begin}, 1, points.size() * c.depth(),
+                stream);
+  };
   Is16Bit(x.dtype) ? copy(uint16_t{}) : WithReal(c.real, copy);
 }
 
@@ -74,8 +80,8 @@ void ImplicitGemm(const ConvArgs& args, cudaStream_t stream) {
 
 void ImplicitGemmFilter(const ConvFilterArgs& args, cudaStream_t stream) {
   const Conv& c = args.conv;
-  Multiply({c.groups, c.depth(), c.outputs, c.windows.points(), c.splits, c.scratch}, args.x.dtype, c.exact,
-           Gathering<true>{c, args.x, args.dy, {}, args.dw}, stream);
+  Multiply({c.groups, c.depth(), c.outputs, c.windows.points(), c.splits, c.scratch}, args.x.dtype,
+           c.exact, Gathering<true>{c, args.x, args.dy, {}, args.dw}, stream);
 }
 
 }  // namespace jaxdense::cuda

@@ -11,23 +11,25 @@ void Direct(const ConvArgs args, Context context) {
   const Conv c = args.conv;
   ForEachPoint<Real>(context, c.groups, c.windows.points(), c.outputs, 10 + 4 * c.depth(),
                      [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
-    const Hits hits(c.windows, point);
-    const Outputs outputs(args, group);
-    const View x = args.x[group], w = args.w[group];
-    channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
-      ValuesOf<decltype(lanes)> sum{};
-      hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
-        if (c.depthwise) {
-          sum += lanes.Get(x + source * c.inputs) * lanes.Get(w + tap * c.outputs);
-          return;
-        }
-        for (int64_t i = 0; i < c.inputs; ++i) {
-          sum += lanes.GetOne(x + (source * c.inputs + i)) * lanes.Get(w + (tap * c.inputs + i) * c.outputs);
-        }
-      });
-      outputs.Finish(lanes, point, sum);
-    });
-  });
+                       const Hits hits(c.windows, point);
+                       const Outputs outputs(args, group);
+                       const View x = args.x[group], w = args.w[group];
+                       channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
+                         ValuesOf<decltype(lanes)> sum{};
+                         hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
+                           if (c.depthwise) {
+                             sum +=
+                                 lanes.Get(x + source * c.inputs) * lanes.Get(w + tap * c.outputs);
+                             return;
+                           }
+                           for (int64_t i = 0; i < c.inputs; ++i) {
+                             sum += lanes.GetOne(x + (source * c.inputs + i)) *
+                                    lanes.Get(w + (tap * c.inputs + i) * c.outputs);
+                           }
+                         });
+                         outputs.Finish(lanes, point, sum);
+                       });
+                     });
 }
 
 // A point here is one row of the filter, summed over one part of the outputs' lines.
@@ -36,31 +38,34 @@ void DirectFilter(const ConvFilterArgs args, Context context) {
   const Conv c = args.conv;
   const WindowAxis last = c.windows.axes[kAxes - 1];
   const int64_t depth = c.depth(), lines = c.windows.points() / last.positions;
-  ForEachPoint<Real>(context, c.groups, c.splits * depth, c.outputs, 10 + 4.0 * c.windows.points() / c.splits,
-                     [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
-    const int64_t per_tap = c.depthwise ? 1 : c.inputs, tap = point % depth / per_tap;
-    const View x = args.x[group] + point % depth % per_tap, dy = args.dy[group];
-    const View partial = c.scratch[group] + point * c.outputs;
-    // The positions along a line at which this tap hits the input.
-    const int64_t shift = tap % last.taps * last.tap_step + last.origin;
-    const Range along{CeilDiv(Max<int64_t>(0, -shift), last.step),
-                      Min<int64_t>(last.positions, CeilDiv(Max<int64_t>(0, last.source - shift), last.step))};
-    channels.ForEach([&](auto lanes) { lanes.Set(partial, ValuesOf<decltype(lanes)>{}); });
-    const Range mine = Part(lines, c.splits, point / depth);
-    for (int64_t line = mine.begin; line < mine.end && along.size() > 0; ++line) {
-      const int64_t first = line * last.positions + along.begin;
-      const int64_t source = c.windows.Source(c.windows.At(first), tap);
-      if (source < 0) continue;
-      channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
-        ValuesOf<decltype(lanes)> sum{};
-        for (int64_t i = 0; i < along.size(); ++i) {
-          const View input = x + (source + i * last.step) * c.inputs;
-          sum += (c.depthwise ? lanes.Get(input) : lanes.GetOne(input)) * lanes.Get(dy + (first + i) * c.outputs);
+  ForEachPoint<Real>(
+      context, c.groups, c.splits * depth, c.outputs, 10 + 4.0 * c.windows.points() / c.splits,
+      [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
+        const int64_t per_tap = c.depthwise ? 1 : c.inputs, tap = point % depth / per_tap;
+        const View x = args.x[group] + point % depth % per_tap, dy = args.dy[group];
+        const View partial = c.scratch[group] + point * c.outputs;
+        // The positions along a line at which this tap hits the input.
+        const int64_t shift = tap % last.taps * last.tap_step + last.origin;
+        const Range along{
+            CeilDiv(Max<int64_t>(0, -shift), last.step),
+            Min<int64_t>(last.positions, CeilDiv(Max<int64_t>(0, last.source - shift), last.step))};
+        channels.ForEach([&](auto lanes) { lanes.Set(partial, ValuesOf<decltype(lanes)>{}); });
+        const Range mine = Part(lines, c.splits, point / depth);
+        for (int64_t line = mine.begin; line < mine.end && along.size() > 0; ++line) {
+          const int64_t first = line * last.positions + along.begin;
+          const int64_t source = c.windows.Source(c.windows.At(first), tap);
+          if (source < 0) continue;
+          channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
+            ValuesOf<decltype(lanes)> sum{};
+            for (int64_t i = 0; i < along.size(); ++i) {
+              const View input = x + (source + i * last.step) * c.inputs;
+              sum += (c.depthwise ? lanes.Get(input) : lanes.GetOne(input)) *
+                     lanes.Get(dy + (first + i) * c.outputs);
+            }
+            lanes.Set(partial, lanes.Get(partial) + sum);
+          });
         }
-        lanes.Set(partial, lanes.Get(partial) + sum);
       });
-    }
-  });
   SumArrays<Real>(context, c.groups, c.scratch, c.splits, depth, c.outputs, false, args.dw);
 }
 

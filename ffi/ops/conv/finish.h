@@ -26,13 +26,18 @@ JAXDENSE_OUTLINED V ActivateAny(Activation activation, ScalarOf<V> negative_slop
 class Outputs {
  public:
   JAXDENSE_FORMULA Outputs(const ConvArgs& args, int64_t group)
-      : y_(args.y[group]), z_(args.z[group]), bias_(args.bias[group]), stride_(args.conv.outputs), activation_(args.activation) {}
+      : y_(args.y[group]),
+        z_(args.z[group]),
+        bias_(args.bias[group]),
+        stride_(args.conv.outputs),
+        activation_(args.activation) {}
 
   template <class Lanes, class V>
   JAXDENSE_FORMULA void Finish(const Lanes& lanes, int64_t point, V sums) const {
     if (bias_) sums += lanes.Get(bias_);
     if (z_) lanes.Set(z_ + point * stride_, sums);
-    if (activation_.kind != Activation::kIdentity) sums = ActivateAny<V>(activation_.kind, activation_.negative_slope, sums);
+    if (activation_.kind != Activation::kIdentity)
+      sums = ActivateAny<V>(activation_.kind, activation_.negative_slope, sums);
     lanes.Set(y_ + point * stride_, sums);
   }
 
@@ -44,15 +49,19 @@ class Outputs {
 
 // to = the sum of `parts` arrays of `size` elements, plus `to` itself if `adds`.
 template <class Real>
-void SumArrays(Context context, int64_t groups, Buffer from, int64_t parts, int64_t rows, int64_t columns, bool adds, Buffer to) {
-  ForEachPoint<Real>(context, groups, rows, columns, 4 + 2 * parts, [=] JAXDENSE_LAMBDA(int64_t group, int64_t row, Channels<Real> channels) {
-    const View first = from[group] + row * columns, total = to[group] + row * columns;
-    channels.ForEach([&](auto lanes) {
-      auto sum = adds ? lanes.Get(total) : ValuesOf<decltype(lanes)>{};
-      for (int64_t part = 0; part < parts; ++part) sum += lanes.Get(first + part * rows * columns);
-      lanes.Set(total, sum);
-    });
-  });
+void SumArrays(Context context, int64_t groups, Buffer from, int64_t parts, int64_t rows,
+               int64_t columns, bool adds, Buffer to) {
+  ForEachPoint<Real>(context, groups, rows, columns, 4 + 2 * parts,
+                     [=] JAXDENSE_LAMBDA(int64_t group, int64_t row, Channels<Real> channels) {
+                       const View first = from[group] + row * columns,
+                                  total = to[group] + row * columns;
+                       channels.ForEach([&](auto lanes) {
+                         auto sum = adds ? lanes.Get(total) : ValuesOf<decltype(lanes)>{};
+                         for (int64_t part = 0; part < parts; ++part)
+                           sum += lanes.Get(first + part * rows * columns);
+                         lanes.Set(total, sum);
+                       });
+                     });
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -15,7 +15,8 @@ void Run(const ConvArgs& args, Context context) {
   if (algorithm == ConvAlgorithm::kGemm) return Gemm(args, context);
   WithReal(args.conv.real, [&](auto zero) {
     using Real = decltype(zero);
-    algorithm == ConvAlgorithm::kDirect ? Direct<Real>(args, context) : Winograd<Real>(args, context);
+    algorithm == ConvAlgorithm::kDirect ? Direct<Real>(args, context)
+                                        : Winograd<Real>(args, context);
   });
 }
 
@@ -30,7 +31,8 @@ void Run(const ConvFilterArgs& args, Context context) {
   if (algorithm == ConvAlgorithm::kImplicitGemm) return ImplicitGemmFilter(args, context);
   WithReal(args.conv.real, [&](auto zero) {
     using Real = decltype(zero);
-    algorithm == ConvAlgorithm::kDirect ? DirectFilter<Real>(args, context) : GemmFilter<Real>(args, context);
+    algorithm == ConvAlgorithm::kDirect ? DirectFilter<Real>(args, context)
+                                        : GemmFilter<Real>(args, context);
   });
 }
 

@@ -8,8 +8,9 @@ namespace {
 void CheckWinograd(const Conv& conv) {
   for (int i = 0; i < kAxes; ++i) {
     const WindowAxis& axis = conv.windows.axes[i];
-    const bool fits = i == 0 ? axis.taps == 1 && axis.positions == 1 && axis.source == 1 && axis.origin == 0
-                             : axis.taps == 3 && axis.step == 1 && axis.tap_step == 1;
+    const bool fits =
+        i == 0 ? axis.taps == 1 && axis.positions == 1 && axis.source == 1 && axis.origin == 0
+               : axis.taps == 3 && axis.step == 1 && axis.tap_step == 1;
     if (!fits) Refuse("winograd needs a 3 x 3 filter with stride and dilation 1");
   }
 }
@@ -20,7 +21,8 @@ int64_t ScratchSize(const Conv& conv, bool is_filter) {
     case ConvAlgorithm::kGemm:
       return RoundUp(conv.chunk * conv.depth(), 4) + (is_filter ? (conv.splits + 1) * filter : 0);
     case ConvAlgorithm::kWinograd:
-      return kWinogradPlanes * (conv.inputs * conv.outputs + conv.chunk * (conv.inputs + conv.outputs));
+      return kWinogradPlanes *
+             (conv.inputs * conv.outputs + conv.chunk * (conv.inputs + conv.outputs));
     case ConvAlgorithm::kDirect:
       return is_filter ? conv.splits * filter : 0;
     default:
@@ -30,7 +32,8 @@ int64_t ScratchSize(const Conv& conv, bool is_filter) {
 
 Conv ParseConv(Call& call, std::string_view input, std::string_view output, bool is_filter) {
   Conv conv{call.groups(), RealFor(call.TypeOf(input))};
-  conv.algorithm = call.Choice<ConvAlgorithm>("algorithm", {"implicit_gemm", "gemm", "direct", "winograd"});
+  conv.algorithm =
+      call.Choice<ConvAlgorithm>("algorithm", {"implicit_gemm", "gemm", "direct", "winograd"});
   conv.windows = Windows::Parse(call);
   conv.inputs = call.ShapeOf(input).columns;
   conv.outputs = call.ShapeOf(output).columns;
@@ -41,12 +44,14 @@ Conv ParseConv(Call& call, std::string_view input, std::string_view output, bool
   if (conv.depthwise && (conv.algorithm != ConvAlgorithm::kDirect || conv.inputs != conv.outputs)) {
     Refuse("a depthwise filter needs the direct algorithm, and as many outputs as inputs");
   }
-  if (double(conv.windows.taps()) * Max(conv.inputs, conv.outputs) > INT32_MAX) Refuse("the filter is too large");
+  if (double(conv.windows.taps()) * Max(conv.inputs, conv.outputs) > INT32_MAX)
+    Refuse("the filter is too large");
   if (conv.algorithm == ConvAlgorithm::kWinograd) {
     if (is_filter) Refuse("winograd has no filter gradient");
     CheckWinograd(conv);
   }
-  if (const int64_t size = ScratchSize(conv, is_filter)) conv.scratch = call.Output("scratch", size, conv.real);
+  if (const int64_t size = ScratchSize(conv, is_filter))
+    conv.scratch = call.Output("scratch", size, conv.real);
   return conv;
 }
 
@@ -68,9 +73,11 @@ ConvDataArgs ConvDataArgs::Parse(Call& call) {
   ConvArgs args{ParseConv(call, "dx", "dy", false)};
   Conv& conv = args.conv;
   const bool folds = conv.algorithm == ConvAlgorithm::kGemm;
-  args.y = call.Output("dx", conv.windows.source_points() * conv.inputs, folds ? kWideFloating : kFloating);
+  args.y = call.Output("dx", conv.windows.source_points() * conv.inputs,
+                       folds ? kWideFloating : kFloating);
   args.x = call.Input("dy", conv.windows.points() * conv.outputs, kFloating);
-  if (args.y.dtype != (folds ? RealFor(args.x.dtype) : args.x.dtype)) Refuse("'dx' has the wrong element type");
+  if (args.y.dtype != (folds ? RealFor(args.x.dtype) : args.x.dtype))
+    Refuse("'dx' has the wrong element type");
   args.w = call.Input("w", conv.depth() * conv.outputs, args.x.dtype);
   if (folds) return {args};
   conv.windows = conv.windows.Transposed();

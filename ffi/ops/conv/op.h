@@ -34,8 +34,8 @@ struct ConvArgs {
   static ConvArgs Parse(Call& call);
 };
 
-// For all algorithms but gemm, this is a convolution of dy over transposed windows, whose filter the
-// caller has transposed to [taps, outputs, inputs]. gemm sums into a dx of the arithmetic type.
+// For all algorithms but gemm, this is a convolution of dy over transposed windows, whose filter
+// the caller has transposed to [taps, outputs, inputs]. gemm sums into a dx of the arithmetic type.
 struct ConvDataArgs {
   ConvArgs as_forward;
 

@@ -9,7 +9,8 @@ namespace {
 template <class Real>
 JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ FiniteArgs args) {
   BlockNumber block;
-  const int64_t part = block.Take(args.parts), member = block.Take(args.count), group = block.rest();
+  const int64_t part = block.Take(args.parts), member = block.Take(args.count),
+                group = block.rest();
   const View array = args.arrays[member][group];
   const Range span = Part(args.arrays[member].size, args.parts, part, 4 * kThreads);
   Real largest = 0;
@@ -26,11 +27,12 @@ JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ FiniteArgs args) 
 constexpr int kPerArray = 16;
 
 template <class Real>
-JAXDENSE_KERNEL(kMaxChecked * kPerArray) Decide(const __grid_constant__ FiniteArgs args) {
+JAXDENSE_KERNEL(kMaxChecked* kPerArray) Decide(const __grid_constant__ FiniteArgs args) {
   const int member = threadIdx.x / kPerArray;
   const Real* partials = args.scratch[blockIdx.x].as<Real>();
   Real largest = 0;
-  for (int64_t part = threadIdx.x % kPerArray; member < args.count && part < args.parts; part += kPerArray) {
+  for (int64_t part = threadIdx.x % kPerArray; member < args.count && part < args.parts;
+       part += kPerArray) {
     largest = Max(largest, partials[member * args.parts + part]);
   }
   largest = ReduceAcross(kPerArray, largest, Largest{});
@@ -45,7 +47,8 @@ JAXDENSE_KERNEL(kMaxChecked * kPerArray) Decide(const __grid_constant__ FiniteAr
 void Run(const FiniteArgs& args, cudaStream_t stream) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
-    Launch(MeasureParts<Real>, {args.groups * args.count * args.parts, kThreads, kReduceBytes}, stream, args);
+    Launch(MeasureParts<Real>, {args.groups * args.count * args.parts, kThreads, kReduceBytes},
+           stream, args);
     const int threads = RoundUp(args.count * kPerArray, kWarp);
     Launch(Decide<Real>, {args.groups, threads, kMaxChecked * sizeof(Real)}, stream, args);
   });

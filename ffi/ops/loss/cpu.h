@@ -10,9 +10,8 @@ template <class Real>
 JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View logits,
                                   View targets, Real* gradient) {
   using V = Vec<Real>;
-  const auto logit = [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-    return Load<Real>(logits, j, count);
-  };
+  const auto logit = [&](int64_t j, auto count)
+                         JAXDENSE_INLINE_LAMBDA { return Load<Real>(logits, j, count); };
   const auto target = [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
     if (targets) return row.Smooth(Load<Real>(targets, j, count));
     return row.Smooth(Iota<V>() == Real(row.label - j) ? Splat<V>(1) : V{});
@@ -31,13 +30,15 @@ JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View 
   if (gradient) {
     const Real share = total_target / total_exp;
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      Store(gradient + j, (Load(gradient + j, count) * share - target(j, count)) * row.factor, count);
+      Store(gradient + j, (Load(gradient + j, count) * share - target(j, count)) * row.factor,
+            count);
     });
   }
   return (total_target * Log(total_exp) - SumLanes(sum_weighted)) * row.factor;
 }
 
-// Returns the loss, and writes its gradient unless `gradient` is null. That may overwrite `outputs`.
+// Returns the loss, and writes its gradient unless `gradient` is null. That may overwrite
+// `outputs`.
 template <class Real>
 Real LossOfRow(const LossOptions& options, int64_t group, int64_t row_index, int64_t width,
                View outputs, Real* gradient) {
@@ -49,7 +50,8 @@ Real LossOfRow(const LossOptions& options, int64_t group, int64_t row_index, int
     return 0;
   }
   const LossKind kind = options.kind;
-  if (kind == LossKind::kCrossEntropy) return CrossEntropy(row, columns, outputs, targets, gradient);
+  if (kind == LossKind::kCrossEntropy)
+    return CrossEntropy(row, columns, outputs, targets, gradient);
   return row.factor * SumOver<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
            const auto loss = ElementLoss(kind, Load<Real>(outputs, j, count),
                                          row.Smooth(Load<Real>(targets, j, count)));

@@ -10,7 +10,8 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
   const TeamRow at(args, teams);
   const RowLoss<Real> row(args.options, at.group, at.index, args.columns);
   const View given = at.In(args.options.targets), gradient = at.In(args.gradient);
-  const auto outputs = Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.outputs), place); });
+  const auto outputs = Hold<Real>(
+      teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.outputs), place); });
   const auto targets = Hold<Real>(teams, at.columns, [&](Place place) {
     Quad<Real> t = LoadOr<Real>(given, place, 0);
     JAXDENSE_FOR_QUAD(i) t[i] = row.Smooth(given ? t[i] : Real(place.first + i == row.label));
@@ -30,15 +31,18 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
     Quad<Real> slopes;
     JAXDENSE_FOR_QUAD(i) {
       const Real shifted = z[i] - largest;
-      const Curve<Real> term = categorical ? Curve<Real>{-Weighted(t[i], shifted), Exp(shifted) * (total_target / total_exp) - t[i]}
-                                           : ElementLoss(args.options.kind, z[i], t[i]);
+      const Curve<Real> term = categorical
+                                   ? Curve<Real>{-Weighted(t[i], shifted),
+                                                 Exp(shifted) * (total_target / total_exp) - t[i]}
+                                   : ElementLoss(args.options.kind, z[i], t[i]);
       sum += i < place.count ? term.value : 0;
       slopes[i] = row.ignored ? 0 : term.slope * row.factor;
     }
     if (gradient) Store(gradient, place, slopes);
   });
   const Real loss = (teams.Sum(sum) + total_target * Log(total_exp)) * row.factor;
-  if (teams.member() == 0 && at.columns.size() > 0) args.losses[at.group].as<Real>()[at.index] = row.ignored ? 0 : loss;
+  if (teams.member() == 0 && at.columns.size() > 0)
+    args.losses[at.group].as<Real>()[at.index] = row.ignored ? 0 : loss;
 }
 
 }  // namespace

@@ -30,7 +30,8 @@ LrnBackwardArgs LrnBackwardArgs::Parse(Call& call) {
   Lrn lrn = ParseLrn(call);
   lrn.scale = call.Input("scale", lrn.x.size, lrn.real);
   lrn.ratio = call.Input("ratio", lrn.x.size, lrn.real);
-  return {lrn, call.Input("dy", lrn.x.size, lrn.x.dtype), call.Output("dx", lrn.x.size, lrn.x.dtype)};
+  return {lrn, call.Input("dy", lrn.x.size, lrn.x.dtype),
+          call.Output("dx", lrn.x.size, lrn.x.dtype)};
 }
 
 }  // namespace jaxdense

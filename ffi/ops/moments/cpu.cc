@@ -15,15 +15,15 @@ void MeasurePatch(const MomentsArgs& args, const Patch& patch) {
     for (int64_t row = patch.rows.begin; row < patch.rows.end; ++row) {
       const View values = x + row * args.columns;
       ForVectors<Real>(patch.columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        Store(sums + j, Load(sums + j, count) + term(Load<Real>(values, j, count), j, count), count);
+        Store(sums + j, Load(sums + j, count) + term(Load<Real>(values, j, count), j, count),
+              count);
       });
     }
   };
   // Summing distances from the first row keeps the mean's digits when it is large.
   const View first = x + patch.rows.begin * args.columns;
-  sum_into(mean, [&](Vec<Real> value, int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-    return value - Load<Real>(first, j, count);
-  });
+  sum_into(mean, [&](Vec<Real> value, int64_t j, auto count)
+                     JAXDENSE_INLINE_LAMBDA { return value - Load<Real>(first, j, count); });
   ForVectors<Real>(patch.columns, [&](int64_t j, auto count) {
     const Vec<Real> distance = Load(mean + j, count) / Real(patch.rows.size());
     Store(mean + j, Load<Real>(first, j, count) + distance, count);

@@ -7,19 +7,24 @@ namespace jaxdense::cuda {
 namespace {
 
 template <class Real>
-JAXDENSE_FORMULA void StoreMoments(const MomentsArgs& args, int64_t group, int64_t column, const Moments<Real>& all) {
+JAXDENSE_FORMULA void StoreMoments(const MomentsArgs& args, int64_t group, int64_t column,
+                                   const Moments<Real>& all) {
   args.mean[group].as<Real>()[column] = all.mean;
   args.var[group].as<Real>()[column] = all.squares / Real(args.rows);
 }
 
 template <class Real>
-JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ MomentsArgs args, ColumnStrips strips) {
+JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ MomentsArgs args,
+                                       ColumnStrips strips) {
   BlockNumber block;
-  const int64_t strip = block.Take(strips.count), part = block.Take(args.parts), group = block.rest();
+  const int64_t strip = block.Take(strips.count), part = block.Take(args.parts),
+                group = block.rest();
   const View x = args.x[group];
   strips.Reduce<Moments<Real>>(
       strip, Part(args.rows, args.parts, part), args.columns,
-      [&](int64_t row, int64_t column) { return Moments<Real>{1, LoadOne<Real>(x, row * args.columns + column), 0}; },
+      [&](int64_t row, int64_t column) {
+        return Moments<Real>{1, LoadOne<Real>(x, row * args.columns + column), 0};
+      },
       [&](int64_t column, const Moments<Real>& moments) {
         if (args.parts == 1) return StoreMoments(args, group, column, moments);
         Real* const partial = args.scratch[group].as<Real>() + part * 2 * args.columns + column;
@@ -29,14 +34,16 @@ JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ MomentsArgs args,
 }
 
 template <class Real>
-JAXDENSE_KERNEL(kThreads) MergeParts(const __grid_constant__ MomentsArgs args, ColumnStrips strips) {
+JAXDENSE_KERNEL(kThreads) MergeParts(const __grid_constant__ MomentsArgs args,
+                                     ColumnStrips strips) {
   BlockNumber block;
   const int64_t strip = block.Take(strips.count), group = block.rest();
   strips.Reduce<Moments<Real>>(
       strip, {0, args.parts}, args.columns,
       [&](int64_t part, int64_t column) {
         const Real* partial = args.scratch[group].as<Real>() + part * 2 * args.columns + column;
-        return Moments<Real>{Real(Part(args.rows, args.parts, part).size()), partial[0], partial[args.columns]};
+        return Moments<Real>{Real(Part(args.rows, args.parts, part).size()), partial[0],
+                             partial[args.columns]};
       },
       [&](int64_t column, const Moments<Real>& all) { StoreMoments(args, group, column, all); });
 }
@@ -52,7 +59,8 @@ struct Backward {
     const Quad<Real> x = load(args.x[group] + offset), mean = load(args.mean[group]);
     const Quad<Real> dmean = load(args.dmean[group]), dvar = load(args.dvar[group]);
     Quad<Real> dx = load(args.direct[group] + offset);
-    JAXDENSE_FOR_QUAD(i) dx[i] = MomentsBackward(dx[i], x[i] - mean[i], dmean[i], dvar[i], 1 / Real(args.batch_rows));
+    JAXDENSE_FOR_QUAD(i)
+      dx[i] = MomentsBackward(dx[i], x[i] - mean[i], dmean[i], dvar[i], 1 / Real(args.batch_rows));
     Store(args.dx[group] + offset, place, dx);
   }
 };
@@ -62,8 +70,10 @@ struct Backward {
 void Run(const MomentsArgs& args, cudaStream_t stream) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
-    const ColumnStrips of_rows(args.rows / args.parts, args.columns), of_parts(args.parts, args.columns);
-    Launch(MeasureParts<Real>, of_rows.GridFor<Moments<Real>>(args.groups * args.parts), stream, args, of_rows);
+    const ColumnStrips of_rows(args.rows / args.parts, args.columns),
+        of_parts(args.parts, args.columns);
+    Launch(MeasureParts<Real>, of_rows.GridFor<Moments<Real>>(args.groups * args.parts), stream,
+           args, of_rows);
     if (args.parts == 1) return;
     Launch(MergeParts<Real>, of_parts.GridFor<Moments<Real>>(args.groups), stream, args, of_parts);
   });
@@ -71,7 +81,8 @@ void Run(const MomentsArgs& args, cudaStream_t stream) {
 
 void Run(const MomentsBackwardArgs& args, cudaStream_t stream) {
   WithReal(args.real, [&](auto zero) {
-    LaunchItems(Backward<decltype(zero)>{args}, args.groups, args.rows * CeilDiv(args.columns, 4), stream);
+    LaunchItems(Backward<decltype(zero)>{args}, args.groups, args.rows * CeilDiv(args.columns, 4),
+                stream);
   });
 }
 

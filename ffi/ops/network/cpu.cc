@@ -1,8 +1,8 @@
 // A task takes a part of the batch through the network, one tile of rows at a time. The tile's
 // activations, the packed weights and the gradients' sums all stay in that core's cache.
+#include "ops/loss/cpu.h"
 #include "cpu/activate.h"
 #include "cpu/product.h"
-#include "ops/loss/cpu.h"
 #include "ops/network/op.h"
 #include "ops/normalize/cpu.h"
 
@@ -37,8 +37,10 @@ class Pass {
       const Stage& stage = stages_[i];
       const Range in{0, layer.inputs}, out{0, layer.outputs};
       if (keeps_panels_) PackPanels(Weights(i, false).b, in, out, stage.panels[0]);
-      if (keeps_panels_ && gradients && i > 0) PackPanels(Weights(i, true).b, out, in, stage.panels[1]);
-      if (layer.after.shift) CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
+      if (keeps_panels_ && gradients && i > 0)
+        PackPanels(Weights(i, true).b, out, in, stage.panels[1]);
+      if (layer.after.shift)
+        CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
       if (gradients) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
     }
   }
@@ -49,11 +51,14 @@ class Pass {
       const NetworkLayer& layer = network_.layers[i];
       const Stage& stage = stages_[i];
       const bool plain = IsPlain(layer.after);
-      MultiplyByWeights(i, false, rows.size(), InputOf(i, rows), plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride);
+      MultiplyByWeights(i, false, rows.size(), InputOf(i, rows),
+                        plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride);
       if (!plain) {
-        NormalizeRows<Real>(layer.after, PatchOf(i, rows), {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
+        NormalizeRows<Real>(layer.after, PatchOf(i, rows),
+                            {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
       } else if (layer.after.activation.kind != Activation::kIdentity) {
-        ActivateRun<Real>(layer.after.activation, rows.size() * stage.stride, ViewOf(stage.z), ViewOf(stage.y));
+        ActivateRun<Real>(layer.after.activation, rows.size() * stage.stride, ViewOf(stage.z),
+                          ViewOf(stage.y));
       }
     }
     return stages_[network_.count - 1].y;
@@ -70,15 +75,20 @@ class Pass {
         if (layer.after.activation.kind != Activation::kIdentity) {
           ActivateRunBackward<Real>(layer.after.activation, rows.size() * stage.stride, z, g, g);
         }
-        if (layer.after.shift) AddRows(dz, rows.size(), stage.stride, stage.sums + kShiftSum * stage.stride);
+        if (layer.after.shift)
+          AddRows(dz, rows.size(), stage.stride, stage.sums + kShiftSum * stage.stride);
       } else {
-        NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows), {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
+        NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows),
+                                    {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
       }
       const Rows<Real> x = InputOf(i, rows);
-      MultiplyInCache<Real>(layer.inputs, layer.outputs, rows.size(), {x.data, 1, x.row_stride, kTileRows},
-                            {dz, stage.stride, 1}, is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw, stage.dw_stride);
+      MultiplyInCache<Real>(layer.inputs, layer.outputs, rows.size(),
+                            {x.data, 1, x.row_stride, kTileRows}, {dz, stage.stride, 1},
+                            is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw,
+                            stage.dw_stride);
       if (i == 0) break;
-      MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr, gradients_[(i - 1) % 2], stages_[i - 1].stride);
+      MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr,
+                        gradients_[(i - 1) % 2], stages_[i - 1].stride);
     }
   }
 
@@ -89,11 +99,13 @@ class Pass {
   void StoreWeightGradient(int i, Real* to) const {
     const NetworkLayer& layer = network_.layers[i];
     for (int64_t row = 0; to != stages_[i].dw && row < layer.inputs; ++row) {
-      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].dw_stride), ViewOf(to + row * layer.outputs), layer.outputs);
+      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].dw_stride),
+                    ViewOf(to + row * layer.outputs), layer.outputs);
     }
   }
   void StoreColumnSum(int i, int which, Real* to) const {
-    Convert<Real>(ViewOf(stages_[i].sums + which * stages_[i].stride), ViewOf(to), network_.layers[i].outputs);
+    Convert<Real>(ViewOf(stages_[i].sums + which * stages_[i].stride), ViewOf(to),
+                  network_.layers[i].outputs);
   }
 
  private:
@@ -117,18 +129,23 @@ class Pass {
       const NetworkLayer& layer = network_.layers[i];
       Stage& stage = stages_[i];
       // A stride of many lines would put a column in few cache sets.
-      stage.stride = layer.outputs > 64 ? StripStride<Real>(layer.outputs) : RoundUp(layer.outputs, kLanes<Real>);
+      stage.stride = layer.outputs > 64 ? StripStride<Real>(layer.outputs)
+                                        : RoundUp(layer.outputs, kLanes<Real>);
       widest = Max(widest, stage.stride);
-      if (keeps_panels_) stage.panels[0] = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
+      if (keeps_panels_)
+        stage.panels[0] = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
       stage.bias = take(stage.stride);
       // The backward pass of a ReLU can read its result in place of its input.
-      const bool keeps_z = training && !(IsPlain(layer.after) && layer.after.activation.kind <= Activation::kRelu);
+      const bool keeps_z =
+          training && !(IsPlain(layer.after) && layer.after.activation.kind <= Activation::kRelu);
       stage.y = take(tile * stage.stride);
       stage.z = keeps_z ? take(tile * stage.stride) : stage.y;
       if (!training) continue;
-      if (keeps_panels_ && i > 0) stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
+      if (keeps_panels_ && i > 0)
+        stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
       stage.dw_stride = RoundUp(layer.outputs, kLanes<Real>);
-      stage.dw = stage.dw_stride == layer.outputs ? gradients[i] : take(layer.inputs * stage.dw_stride);
+      stage.dw =
+          stage.dw_stride == layer.outputs ? gradients[i] : take(layer.inputs * stage.dw_stride);
       stage.sums = take(kColumnSums * stage.stride);
     }
     for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
@@ -141,9 +158,11 @@ class Pass {
   }
 
   // c = bias + a w, or a w^T. A pass of a single tile packs each panel just before its only use.
-  void MultiplyByWeights(int i, bool transposed, int64_t rows, Rows<Real> a, const Real* bias, Real* c, int64_t c_stride) const {
+  void MultiplyByWeights(int i, bool transposed, int64_t rows, Rows<Real> a, const Real* bias,
+                         Real* c, int64_t c_stride) const {
     const NetworkLayer& layer = network_.layers[i];
-    const int64_t k = transposed ? layer.outputs : layer.inputs, n = transposed ? layer.inputs : layer.outputs;
+    const int64_t k = transposed ? layer.outputs : layer.inputs,
+                  n = transposed ? layer.inputs : layer.outputs;
     if (keeps_panels_) {
       const PanelsOfB<Real> b{stages_[i].panels[transposed], kTileColumns<Real>, k};
       return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride);
@@ -154,8 +173,10 @@ class Pass {
     Real* const panel = Workspace<Real>(WorkspaceUse::kProduct, k * step);
     for (int64_t first = 0; first < n; first += step) {
       const Range columns{first, Min(n, first + step)};
-      const PanelsOfB<Real> b = Weights(i, transposed).LoadB({0, k}, columns, rows <= 2 * kTileRows, panel);
-      MultiplyInCache<Real>(rows, columns.size(), k, a, b, bias ? bias + first : nullptr, 0, c + first, c_stride);
+      const PanelsOfB<Real> b =
+          Weights(i, transposed).LoadB({0, k}, columns, rows <= 2 * kTileRows, panel);
+      MultiplyInCache<Real>(rows, columns.size(), k, a, b, bias ? bias + first : nullptr, 0,
+                            c + first, c_stride);
     }
   }
 
@@ -165,7 +186,9 @@ class Pass {
     return RowsAt<Real>(network_.x[group_].template as<Real>() + rows.begin * width, width);
   }
 
-  Patch PatchOf(int i, Range rows) const { return {group_, 0, rows, {0, network_.layers[i].outputs}}; }
+  Patch PatchOf(int i, Range rows) const {
+    return {group_, 0, rows, {0, network_.layers[i].outputs}};
+  }
 
   static void AddRows(const Real* rows, int64_t count, int64_t stride, Real* sums) {
     for (int64_t j = 0; j < stride; j += kLanes<Real>) {
@@ -198,7 +221,8 @@ void ForEachGradient(const NetworkGradientArgs& args, const Visit& visit) {
   int64_t offset = 1;  // after the loss
   for (int i = 0; i < args.network.count; ++i) {
     for (int which = 0; which <= kColumnSums; ++which) {
-      const Buffer& result = which < kColumnSums ? args.gradients[i].columns[which] : args.gradients[i].w;
+      const Buffer& result =
+          which < kColumnSums ? args.gradients[i].columns[which] : args.gradients[i].w;
       if (result) visit(result, offset, i, which);
       offset += result.size;
     }
@@ -233,7 +257,8 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
     Real of_tile = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t offset = (row - first) * pass.output_stride();
-      of_tile += LossOfRow(args.loss, group, row, width, ViewOf(outputs + offset), pass.output_gradient() + offset);
+      of_tile += LossOfRow(args.loss, group, row, width, ViewOf(outputs + offset),
+                           pass.output_gradient() + offset);
     }
     value += of_tile;
     pass.Backward(rows, first == batch.begin);
@@ -248,19 +273,20 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
 template <class Real>
 void SumParts(const NetworkGradientArgs& args, const Threads& threads) {
   const int64_t others = args.parts - 1, size = args.scratch.size / others;
-  ForEachSpan<Real>(threads, args.network.groups, size, 4 * args.parts, [&](int64_t group, Range span) {
-    const Real* partials = args.scratch[group].as<Real>();
-    const auto sum_into = [&](const Buffer& result, int64_t offset, auto...) {
-      const Range mine{Max(span.begin, offset), Min(span.end, offset + result.size)};
-      Real* const to = result[group].as<Real>();
-      ForVectors<Real>(mine, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
-        Real* const sum = to + (i - offset);
- Store(sum, Load(sum, count) + SumOfParts(partials + i, others, size, count), count);
+  ForEachSpan<Real>(
+      threads, args.network.groups, size, 4 * args.parts, [&](int64_t group, Range span) {
+        const Real* partials = args.scratch[group].as<Real>();
+        const auto sum_into = [&](const Buffer& result, int64_t offset, auto...) {
+          const Range mine{Max(span.begin, offset), Min(span.end, offset + result.size)};
+          Real* const to = result[group].as<Real>();
+          ForVectors<Real>(mine, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+            Real* const sum = to + (i - offset);
+            Store(sum, Load(sum, count) + SumOfParts(partials + i, others, size, count), count);
+          });
+        };
+        sum_into(args.value, 0);
+        ForEachGradient(args, sum_into);
       });
-    };
-    sum_into(args.value, 0);
-    ForEachGradient(args, sum_into);
-  });
 }
 
 }  // namespace
@@ -273,7 +299,9 @@ void Run(const NetworkArgs& args, const Threads& threads) {
     // Nothing is summed across rows here, so the parts may follow the threads.
     const int64_t tile = TileRowsOf(network);
     const int helpers = threads.For(cost);
-    const int64_t parts = helpers == 1 ? 1 : Min<int64_t>(Max<int64_t>(helpers, network.rows / (4 * tile)), 4 * helpers);
+    const int64_t parts =
+        helpers == 1 ? 1
+                     : Min<int64_t>(Max<int64_t>(helpers, network.rows / (4 * tile)), 4 * helpers);
     const int64_t width = network.layers[network.count - 1].outputs;
     ParallelFor(threads, network.groups * parts, cost, [&](int64_t item) {
       const Range batch = Part(network.rows, parts, item % parts);

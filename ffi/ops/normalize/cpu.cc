@@ -2,8 +2,8 @@
 // find it in the first-level cache; so the backward pass recomputes them and nothing is kept.
 #include "ops/normalize/cpu.h"
 
-#include "cpu/shuffle.h"
 #include "cpu/activate.h"
+#include "cpu/shuffle.h"
 #include "math/dropout.h"
 #include "math/norm.h"
 
@@ -104,7 +104,8 @@ bool OnlyActivates(const NormalizeOptions& options) {
 
 // The same for values and for their gradients.
 template <class Real>
-JAXDENSE_INLINE void Drop(const Dropout<Real> dropout, int64_t row, Range columns, View from, View to) {
+JAXDENSE_INLINE void Drop(const Dropout<Real> dropout, int64_t row, Range columns, View from,
+                          View to) {
   const auto key = dropout.Row(row);
   ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
     Store(to, j, dropout.Apply(Load<Real>(from, j, count), key, ColumnNumbers<Real>(j)), count);
@@ -161,7 +162,8 @@ void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const Fo
     }
     if (activates) {
       const View to = dropout.active() ? buffers[0] : y;
-      ActivateRun<Real>(options.activation, columns.size(), from + columns.begin, to + columns.begin);
+      ActivateRun<Real>(options.activation, columns.size(), from + columns.begin,
+                        to + columns.begin);
       from = to;
     }
     if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, from, y);
@@ -169,7 +171,8 @@ void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const Fo
 }
 
 template <class Real>
-void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, const BackwardRows& rows) {
+void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
+                           const BackwardRows& rows) {
   using V = Vec<Real>;
   const BackwardRows at = rows;
   const Range columns = patch.columns;
@@ -181,8 +184,9 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, 
   const bool activates = options.activation.kind != Activation::kIdentity;
   const bool normalizes = !OnlyActivates(options);
   // Without a norm, the stages below leave only the bias gradient to do.
-  const bool ends_early = !normalizes && !at.dpre_norm && !at.dresidual &&
-                          (!at.dx || ((activates || dropout.active()) && (!at.sums || at.dx.dtype == kTypeOf<Real>)));
+  const bool ends_early =
+      !normalizes && !at.dpre_norm && !at.dresidual &&
+      (!at.dx || ((activates || dropout.active()) && (!at.sums || at.dx.dtype == kTypeOf<Real>)));
   const bool couples_columns = IsRowNorm(options.norm), centred = options.norm == Norm::kLayer;
   const bool has_scale = options.scale || options.var, has_shift = options.shift || options.mean;
   Real* const sums = static_cast<Real*>(at.sums);
@@ -214,7 +218,8 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch, 
     }
     View from = dy;
     const View to = ends_early && dx ? dx : buffers[1];
-    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, dy, from = activates ? buffers[1] : to);
+    if (dropout.active())
+      Drop(dropout, patch.rows.begin + row, columns, dy, from = activates ? buffers[1] : to);
     if (activates) {
       const View input = normalizes ? buffers[2] : x;
       ActivateRunBackward<Real>(options.activation, columns.size(), input + columns.begin,
@@ -273,7 +278,8 @@ void SumParts(const NormalizeBackwardArgs& args, const Threads& threads) {
     ForVectors<Real>(patch.columns, [&](int64_t j, auto count) {
       Vec<Real> sums[kColumnSums];
       for (int i = 0; i < kColumnSums; ++i) {
-        sums[i] = SumOfParts(partials + i * args.columns + j, args.parts, kColumnSums * args.columns, count);
+        sums[i] = SumOfParts(partials + i * args.columns + j, args.parts,
+                             kColumnSums * args.columns, count);
       }
       StoreColumnGradients(
           args, patch.group, sums, [&](View from) { return Load<Real>(from, j, count); },
@@ -296,9 +302,12 @@ void Run(const NormalizeArgs& args, const Threads& threads) {
     using Real = decltype(zero);
     const Patches patches = Patches::OfRows(args, SegmentOf(args));
     patches.ForEach<Real>(threads, CostOf(args.options), [&](const Patch& patch) {
-      const auto at = [&](const Buffer& b) { return b[patch.group] + patch.rows.begin * args.columns; };
-      NormalizeRows<Real>(args.options, patch,
-                          {at(args.x), at(args.residual), at(args.pre_norm), at(args.y), args.columns});
+      const auto at = [&](const Buffer& b) {
+        return b[patch.group] + patch.rows.begin * args.columns;
+      };
+      NormalizeRows<Real>(
+          args.options, patch,
+          {at(args.x), at(args.residual), at(args.pre_norm), at(args.y), args.columns});
     });
   });
 }
@@ -309,7 +318,9 @@ void Run(const NormalizeBackwardArgs& args, const Threads& threads) {
     Patches patches = Patches::OfRows(args, SegmentOf(args));
     if (args.scratch) patches.parts = args.parts;
     patches.ForEach<Real>(threads, 2 * CostOf(args.options), [&](const Patch& patch) {
-      const auto at = [&](const Buffer& b) { return b[patch.group] + patch.rows.begin * args.columns; };
+      const auto at = [&](const Buffer& b) {
+        return b[patch.group] + patch.rows.begin * args.columns;
+      };
       const View sums = args.scratch[patch.group] + patch.part * kColumnSums * args.columns;
       for (int i = 0; sums && i < kColumnSums; ++i) {
         __builtin_memset((sums + (i * args.columns + patch.columns.begin)).data, 0,

@@ -1,5 +1,6 @@
 // A team takes a row; see cuda/rows.h. Where columns are independent, a block takes only as many as
 // its teams can hold.
+#include "cuda/access.h"
 #include "cuda/rows.h"
 #include "math/dropout.h"
 #include "math/norm.h"
@@ -12,19 +13,26 @@ JAXDENSE_INLINE int64_t SegmentOf(const Args& args, const Teams& teams) {
   return IsRowNorm(args.options.norm) ? args.columns : teams.held_columns();
 }
 
-template <class Real>
+template <class Access>
 class RowNorm {
  public:
+  using Real = typename Access::Real;
+
   JAXDENSE_FORMULA RowNorm(const NormalizeOptions& options, int64_t group)
       : options_(options), group_(group), dropout_(options.dropout, group) {}
 
-  JAXDENSE_FORMULA Quad<Real> Shifted(Quad<Real> x, Place place) const { return Plus(x, options_.shift, place); }
+  JAXDENSE_FORMULA Quad<Real> Shifted(Quad<Real> x, Place place) const {
+    return Plus(x, options_.shift, place);
+  }
 
   template <class Row>
   JAXDENSE_FORMULA void Measure(const Teams& teams, Range columns, int64_t width, const Row& row) {
     if (!IsRowNorm(options_.norm)) return;
-    if (options_.norm == Norm::kLayer) mean_ = SumOver<Real>(teams, columns, row, [](Real x) { return x; }) / Real(width);
-    const Real squares = SumOver<Real>(teams, columns, row, [&](Real x) { return (x - mean_) * (x - mean_); });
+    if (options_.norm == Norm::kLayer)
+      mean_ = SumOver<Real, Access::kStreams>(teams, columns, row, [](Real x) { return x; }) /
+              Real(width);
+    const Real squares = SumOver<Real, Access::kStreams>(
+        teams, columns, row, [&](Real x) { return (x - mean_) * (x - mean_); });
     inverse_ = InverseDeviation(squares / Real(width), options_.eps);
   }
 
@@ -37,7 +45,8 @@ class RowNorm {
   }
 
   JAXDENSE_FORMULA Quad<Real> Normalized(Quad<Real> x, Place place) const {
-    const Quad<Real> mean = options_.mean ? Column(options_.mean, place) : Quad<Real>{mean_, mean_, mean_, mean_};
+    const Quad<Real> mean =
+        options_.mean ? Column(options_.mean, place) : Quad<Real>{mean_, mean_, mean_, mean_};
     const Quad<Real> inverse = Inverse(place);
     JAXDENSE_FOR_QUAD(i) x[i] = i < place.count ? (x[i] - mean[i]) * inverse[i] : 0;
     return x;
@@ -63,7 +72,7 @@ class RowNorm {
 
  private:
   JAXDENSE_FORMULA Quad<Real> Column(const Buffer& vector, Place place) const {
-    return Load<Real>(ViewOf(vector[group_].as<Real>()), place);
+    return Access::Columns::Get(vector, group_, 0, place);
   }
 
   JAXDENSE_FORMULA Quad<Real> Plus(Quad<Real> x, const Buffer& vector, Place place) const {
@@ -79,27 +88,28 @@ class RowNorm {
   Real mean_ = 0, inverse_ = 1;
 };
 
-template <class Real>
-JAXDENSE_KERNEL(kMaxTeam) Normalize(const __grid_constant__ NormalizeArgs args, Teams teams, int64_t segments) {
+template <class Access, class Real = typename Access::Real>
+JAXDENSE_KERNEL(kMaxTeam) Normalize(const __grid_constant__ NormalizeArgs args, Teams teams,
+                                    int64_t segments) {
   BlockNumber block;
   const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
   const TeamRow at(args, teams, block);
   const Range columns{segment.begin, Min(segment.end, at.columns.end)};
-  const View x = at.In(args.x), residual = at.In(args.residual), pre_norm = at.In(args.pre_norm), y = at.In(args.y);
-  RowNorm<Real> norm(args.options, at.group);
+  RowNorm<Access> norm(args.options, at.group);
   const auto row = Hold<Real>(teams, columns, [&](Place place) {
-    Quad<Real> sum = Load<Real>(x, place);
-    if (residual) {
-      const Quad<Real> other = Load<Real>(residual, place);
-      JAXDENSE_FOR_QUAD(i) sum[i] = RoundedTo(residual.dtype, sum[i] + other[i]);
-      Store(pre_norm, place, sum);
+    Quad<Real> sum = Access::Get(args.x, at.group, at.offset, place);
+    if (args.residual) {
+      const Quad<Real> other = Access::Get(args.residual, at.group, at.offset, place);
+      JAXDENSE_FOR_QUAD(i) sum[i] = RoundedTo(args.residual.dtype, sum[i] + other[i]);
+      Access::Set(args.pre_norm, at.group, at.offset, place, sum);
     }
     return norm.Shifted(sum, place);
   });
   norm.Measure(teams, columns, args.columns, row);
-  teams.ForAll(columns, [&](int slot, Place place) {
+  teams.ForAll<Access::kStreams>(columns, [&](int slot, Place place) {
     const Quad<Real> affine = norm.Affine(norm.Normalized(row.At(slot, place), place), place);
-    Store(y, place, norm.Dropped(Activated(args.options.activation, affine), at.index, place));
+    Access::Set(args.y, at.group, at.offset, place,
+                norm.Dropped(Activated(args.options.activation, affine), at.index, place));
   });
 }
 
@@ -110,70 +120,83 @@ class BlockSums {
  public:
   JAXDENSE_FORMULA BlockSums(View partials, int64_t width) : partials_(partials), width_(width) {}
 
-  JAXDENSE_FORMULA void Add(ColumnSum which, int slot, Place place, Quad<Real> terms, bool is_first_row) {
+  JAXDENSE_FORMULA void Add(ColumnSum which, int slot, Place place, Quad<Real> terms,
+                            bool is_first_row) {
     if (slot != kStreamed) {
-      JAXDENSE_FOR_QUAD(i) held_[slot][which][i] += terms[i];
+      held_.quads[slot][which].Merge(terms);
     } else if (partials_) {
-      const Quad<Real> before = is_first_row ? Quad<Real>{} : Load<Real>(partials_ + which * width_, place);
+      const Quad<Real> before =
+          is_first_row ? Quad<Real>{} : Load<Real>(partials_ + which * width_, place);
       JAXDENSE_FOR_QUAD(i) terms[i] += before[i];
       Store(partials_ + which * width_, place, terms);
     }
   }
 
-  // Adds the teams' held sums in their order, and stores them.
-  JAXDENSE_FORMULA void Finish(const Teams& teams, Range columns) const {
+  // Adds the teams' held sums in a fixed order, and stores them.
+  JAXDENSE_FORMULA void Finish(const Teams& teams, Range columns) {
     if (!partials_) return;
-    Quad<Real>* const shared = reinterpret_cast<Quad<Real>*>(SharedMemory());
+    __syncthreads();  // the last reduction's readers are done
+    MergeDown(held_, teams.size);
+    if (teams.index() > 0) return;
     teams.ForHeld(columns, [&](int slot, Place place) {
 #pragma unroll
-      for (int which = 0; which < kColumnSums; ++which) {
-        Quad<Real> total = held_[slot][which];
-        __syncthreads();
-        shared[threadIdx.x] = total;
-        __syncthreads();
-        if (teams.index() > 0) continue;
-        for (int team = 1; team < teams.per_block; ++team) {
-          JAXDENSE_FOR_QUAD(i) total[i] += shared[team * teams.size + threadIdx.x][i];
-        }
-        Store(partials_ + which * width_, place, total);
-      }
+      for (int which = 0; which < kColumnSums; ++which)
+        Store(partials_ + which * width_, place, held_.quads[slot][which]);
     });
   }
+
+  struct Held {
+    Quad<Real> quads[kHeld][kColumnSums];
+
+    JAXDENSE_FORMULA void Merge(const Held& other) {
+#pragma unroll
+      for (int i = 0; i < kHeld * kColumnSums; ++i)
+        quads[i % kHeld][i / kHeld].Merge(other.quads[i % kHeld][i / kHeld]);
+    }
+  };
 
  private:
   View partials_;
   int64_t width_;
-  Quad<Real> held_[kHeld][kColumnSums] = {};
+  Held held_ = {};
 };
 
 // A block takes one of `parts` runs of rows.
-template <class Real>
-JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args, Teams teams, int64_t segments, int64_t parts) {
+template <class Access, class Real = typename Access::Real>
+JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args,
+                                            Teams teams, int64_t segments, int64_t parts) {
   BlockNumber block;
   const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
   const int64_t part = block.Take(parts), group = block.rest();
   const Range rows = Part(args.rows, parts, part);
   const NormalizeOptions& options = args.options;
-  RowNorm<Real> norm(options, group);
+  RowNorm<Access> norm(options, group);
   BlockSums<Real> sums(args.scratch[group] + part * kColumnSums * args.columns, args.columns);
 
   for (int64_t first = rows.begin; first < rows.end; first += teams.per_block) {
     const int64_t index = first + teams.index();
     const Range columns{segment.begin, index < rows.end ? segment.end : 0};
-    const auto in = [&](const Buffer& buffer) { return buffer[group] + index * args.columns; };
-    const auto row = Hold<Real>(teams, columns, [&](Place place) { return norm.Shifted(Load<Real>(in(args.x), place), place); });
-    const auto dy = Hold<Real>(teams, columns, [&](Place place) { return Load<Real>(in(args.dy), place); });
+    const int64_t offset = index * args.columns;
+    const auto row = Hold<Real>(teams, columns, [&](Place place) {
+      return norm.Shifted(Access::Get(args.x, group, offset, place), place);
+    });
+    const auto dy = Hold<Real>(
+        teams, columns, [&](Place place) { return Access::Get(args.dy, group, offset, place); });
+    const auto direct = Hold<Real>(teams, columns, [&](Place place) {
+      return args.dpre_norm ? Access::Get(args.dpre_norm, group, offset, place) : Quad<Real>{};
+    });
     norm.Measure(teams, columns, args.columns, row);
     // The gradient before the activation.
     const auto gradient_at = [&](int slot, Place place, const Quad<Real>& normalized) {
       const Quad<Real> g = norm.Dropped(dy.At(slot, place), index, place);
       if (options.activation.kind == Activation::kIdentity) return g;
-      return ActivateQuadBackward(options.activation.kind, Real(options.activation.negative_slope), norm.Affine(normalized, place), g);
+      return ActivateQuadBackward(options.activation.kind, Real(options.activation.negative_slope),
+                                  norm.Affine(normalized, place), g);
     };
 
     Quad<Real> held[kHeld];
     RowCorrection<Real> correction{};
-    teams.ForAll(columns, [&](int slot, Place place) {
+    teams.ForAll<Access::kStreams>(columns, [&](int slot, Place place) {
       const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place);
       Quad<Real> g = gradient_at(slot, place, normalized), product;
       JAXDENSE_FOR_QUAD(i) product[i] = g[i] * normalized[i];
@@ -187,20 +210,25 @@ JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBac
       }
     });
     const bool couples_columns = IsRowNorm(options.norm);
-    correction.mean_g = options.norm == Norm::kLayer ? teams.Sum(correction.mean_g) / Real(args.columns) : 0;
-    if (couples_columns) correction.mean_g_normalized = teams.Sum(correction.mean_g_normalized) / Real(args.columns);
+    correction.mean_g =
+        options.norm == Norm::kLayer ? teams.Sum(correction.mean_g) / Real(args.columns) : 0;
+    if (couples_columns)
+      correction.mean_g_normalized = teams.Sum(correction.mean_g_normalized) / Real(args.columns);
 
-    teams.ForAll(columns, [&](int slot, Place place) {
-      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place), inverse = norm.Inverse(place);
-      Quad<Real> g = slot == kStreamed ? norm.Scaled(gradient_at(slot, place, normalized), place) : held[slot];
+    teams.ForAll<Access::kStreams>(columns, [&](int slot, Place place) {
+      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place),
+                       inverse = norm.Inverse(place);
+      Quad<Real> g =
+          slot == kStreamed ? norm.Scaled(gradient_at(slot, place, normalized), place) : held[slot];
       JAXDENSE_FOR_QUAD(i) {
-        g[i] = i >= place.count ? 0 : couples_columns ? correction.Apply(g[i], normalized[i], inverse[i]) : g[i] * inverse[i];
+        g[i] = i >= place.count  ? 0
+               : couples_columns ? correction.Apply(g[i], normalized[i], inverse[i])
+                                 : g[i] * inverse[i];
       }
       sums.Add(kShiftSum, slot, place, g, first == rows.begin);
-      const Quad<Real> direct = LoadOr<Real>(in(args.dpre_norm), place, 0);
-      JAXDENSE_FOR_QUAD(i) g[i] += direct[i];
-      if (args.dx) Store(in(args.dx), place, g);
-      if (args.dresidual) Store(in(args.dresidual), place, g);
+      g.Merge(direct.At(slot, place));
+      if (args.dx) Access::Set(args.dx, group, offset, place, g);
+      if (args.dresidual) Access::Set(args.dresidual, group, offset, place, g);
     });
   }
   sums.Finish(teams, segment);
@@ -217,7 +245,8 @@ struct ColumnTotals {
 };
 
 template <class Real>
-JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs args, ColumnStrips strips, int64_t parts) {
+JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs args,
+                                   ColumnStrips strips, int64_t parts) {
   BlockNumber block;
   const int64_t strip = block.Take(strips.count), group = block.rest();
   const Real* partials = args.scratch[group].as<Real>();
@@ -228,34 +257,46 @@ JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs
         return ColumnTotals<Real>{{first[0], first[args.columns], first[2 * args.columns]}};
       },
       [&](int64_t column, const ColumnTotals<Real>& total) {
-        StoreColumnGradients(args, group, total.sums, [&](View from) { return from.as<Real>()[column]; },
-                             [&](View to, Real value) { to.as<Real>()[column] = value; });
+        StoreColumnGradients(
+            args, group, total.sums, [&](View from) { return from.as<Real>()[column]; },
+            [&](View to, Real value) { to.as<Real>()[column] = value; });
       });
 }
 
 }  // namespace
 
 void Run(const NormalizeArgs& args, cudaStream_t stream) {
-  const Teams teams(args.columns, IsRowNorm(args.options.norm) ? kMaxTeam : kThreads);
-  const int64_t segments = CeilDiv(args.columns, SegmentOf(args, teams));
-  WithReal(args.real, [&](auto zero) {
-    Launch(Normalize<decltype(zero)>, teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block) * segments), stream, args, teams, segments);
-  });
+  const NormalizeOptions& o = args.options;
+  const Teams teams(args.columns, IsRowNorm(o.norm) ? kMaxTeam : kThreads);
+  const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);
+  const Grid grid = teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block) * segments);
+  WithAccess(args, segment <= teams.held_columns(), {args.x, args.residual, args.pre_norm, args.y},
+             {o.shift, o.scale, o.bias, o.mean, o.var}, [&](auto access) {
+               Launch(Normalize<decltype(access)>, grid, stream, args, teams, segments);
+             });
 }
 
 void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
-  WithReal(args.real, [&](auto zero) {
-    using Real = decltype(zero);
-    const Teams teams(args.columns, kThreads);
-    const int64_t segments = CeilDiv(args.columns, SegmentOf(args, teams));
-    // Leaves out the parts that would get no row.
-    const int64_t rows_per_part = args.scratch ? CeilDiv(args.rows, args.parts) : teams.per_block;
-    const int64_t parts = CeilDiv(args.rows, rows_per_part);
-    Launch(NormalizeBackward<Real>, teams.GridOf(args.groups * parts * segments, kThreads * sizeof(Quad<Real>)), stream, args, teams, segments, parts);
-    if (!args.scratch) return;
-    const ColumnStrips strips(parts, args.columns);
-    Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips, parts);
-  });
+  const NormalizeOptions& o = args.options;
+  const Teams teams(args.columns, kThreads);
+  const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);
+  WithAccess(args, segment <= teams.held_columns(),
+             {args.x, args.dy, args.dpre_norm, args.dx, args.dresidual},
+             {o.shift, o.scale, o.bias, o.mean, o.var}, [&](auto access) {
+               using Real = typename decltype(access)::Real;
+               // Leaves out the parts that would get no row.
+               const int64_t rows_per_part =
+                   args.scratch ? CeilDiv(args.rows, args.parts) : teams.per_block;
+               const int64_t parts = CeilDiv(args.rows, rows_per_part);
+               Launch(NormalizeBackward<decltype(access)>,
+                      teams.GridOf(args.groups * parts * segments,
+                                   kThreads * sizeof(typename BlockSums<Real>::Held)),
+                      stream, args, teams, segments, parts);
+               if (!args.scratch) return;
+               const ColumnStrips strips(parts, args.columns);
+               Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args,
+                      strips, parts);
+             });
 }
 
 }  // namespace jaxdense::cuda

@@ -6,7 +6,8 @@ namespace jaxdense {
 namespace {
 
 Pooling ParsePooling(Call& call, std::string_view lead) {
-  Pooling p{call.groups(), call.ShapeOf(lead).columns, RealFor(call.TypeOf(lead)), Windows::Parse(call)};
+  Pooling p{call.groups(), call.ShapeOf(lead).columns, RealFor(call.TypeOf(lead)),
+            Windows::Parse(call)};
   p.shares = call.OptionalInput("shares", p.windows.points() / p.windows.images, p.real);
   return p;
 }

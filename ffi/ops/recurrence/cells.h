@@ -23,7 +23,8 @@ class ForwardStep {
   static JAXDENSE_INLINE int64_t Count(const Recurrence& r) { return r.steps; }
 
   // h takes turns between two buffers, since other threads still read the old one.
-  JAXDENSE_FORMULA ForwardStep(const Args& args, int64_t group, int64_t step) : args_(args), group_(group), time_(args.r.TimeOf(step)) {
+  JAXDENSE_FORMULA ForwardStep(const Args& args, int64_t group, int64_t step)
+      : args_(args), group_(group), time_(args.r.TimeOf(step)) {
     const Recurrence& r = args.r;
     const auto state = [&](int64_t index) { return r.scratch[group] + index * r.rows * r.hidden; };
     const bool first = step == 0, last = step + 1 == r.steps;
@@ -34,16 +35,22 @@ class ForwardStep {
     new_c_ = last ? args.final_c[group] : state(2);
   }
 
-  JAXDENSE_FORMULA void Finish(int64_t row, const Channels<Real>& units, View sums, int64_t stride) const {
+  JAXDENSE_FORMULA void Finish(int64_t row, const Channels<Real>& units, View sums,
+                               int64_t stride) const {
     const Recurrence& r = args_.r;
     const int64_t n = r.hidden, state = row * n, place = (row * r.steps + time_) * n;
-    const View inputs = args_.inputs[group_] + place * r.gates(), kept = r.kept[group_] + place * r.kept_count();
-    const View y = args_.y[group_] + place, previous = r.previous[group_] + place, bias = args_.bias[group_];
+    const View inputs = args_.inputs[group_] + place * r.gates(),
+               kept = r.kept[group_] + place * r.kept_count();
+    const View y = args_.y[group_] + place, previous = r.previous[group_] + place,
+               bias = args_.bias[group_];
     const bool is_padding = IsPadding(r, group_, row, time_), has_c = r.cell == Cell::kLstm;
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
-      const auto input = [&](int gate) JAXDENSE_INLINE_LAMBDA { return lanes.Get(inputs + gate * n); };
-      const auto product = [&](int gate) JAXDENSE_INLINE_LAMBDA { return lanes.Get(ViewOf(sums.as<Real>() + gate * stride)); };
+      const auto input = [&](int gate)
+                             JAXDENSE_INLINE_LAMBDA { return lanes.Get(inputs + gate * n); };
+      const auto product = [&](int gate) JAXDENSE_INLINE_LAMBDA {
+        return lanes.Get(ViewOf(sums.as<Real>() + gate * stride));
+      };
       const auto keep = [&](int index, V value) JAXDENSE_INLINE_LAMBDA {
         if (kept) lanes.Set(kept + index * n, value);
         return value;
@@ -53,14 +60,17 @@ class ForwardStep {
       if (is_padding) {
         for (int i = 0; i < r.kept_count(); ++i) keep(i, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = keep(0, Sigmoid(input(0) + product(0)).value), f = keep(1, Sigmoid(input(1) + product(1)).value);
-        const V g = keep(2, Tanh(input(2) + product(2))), o = keep(3, Sigmoid(input(3) + product(3)).value);
+        const V i = keep(0, Sigmoid(input(0) + product(0)).value),
+                f = keep(1, Sigmoid(input(1) + product(1)).value);
+        const V g = keep(2, Tanh(input(2) + product(2))),
+                o = keep(3, Sigmoid(input(3) + product(3)).value);
         c = f * keep(4, c) + i * g;
         h = o * Tanh(c);
       } else if (r.cell == Cell::kGru) {
         const V reset = keep(0, Sigmoid(input(0) + product(0) + lanes.Get(bias)).value);
         const V z = keep(1, Sigmoid(input(1) + product(1) + lanes.Get(bias + n)).value);
-        const V fresh = keep(2, Tanh(input(2) + reset * keep(3, product(2) + lanes.Get(bias + 2 * n))));
+        const V fresh =
+            keep(2, Tanh(input(2) + reset * keep(3, product(2) + lanes.Get(bias + 2 * n))));
         h = fresh + z * (h - fresh);
       } else {
         const V sum = input(0) + product(0);
@@ -81,8 +91,9 @@ class ForwardStep {
   View new_h_, c_, new_c_;
 };
 
-// Step s undoes the s-th step from the end. Its product brings in the gradient from the step that it
-// undid before, so the first has none, and one more at the end gives the initial state's gradient.
+// Step s undoes the s-th step from the end. Its product brings in the gradient from the step that
+// it undid before, so the first has none, and one more at the end gives the initial state's
+// gradient.
 template <class Real>
 class BackwardStep {
  public:
@@ -90,7 +101,8 @@ class BackwardStep {
   static constexpr bool kBackward = true;
   static JAXDENSE_INLINE int64_t Count(const Recurrence& r) { return r.steps + 1; }
 
-  JAXDENSE_FORMULA BackwardStep(const Args& args, int64_t group, int64_t step) : args_(args), group_(group), step_(step) {
+  JAXDENSE_FORMULA BackwardStep(const Args& args, int64_t group, int64_t step)
+      : args_(args), group_(group), step_(step) {
     const Recurrence& r = args.r;
     const int64_t width = r.gates() * r.hidden;
     left = args.dproducts[group] + (step == 0 ? 0 : r.TimeOf(r.steps - step) * width);
@@ -101,16 +113,23 @@ class BackwardStep {
   JAXDENSE_FORMULA void Finish(int64_t row, const Channels<Real>& units, View sums, int64_t) const {
     const Recurrence& r = args_.r;
     const bool first = step_ == 0, last = step_ == r.steps, has_c = r.cell == Cell::kLstm;
-    const int64_t n = r.hidden, state = row * n, time = last ? 0 : r.TimeOf(r.steps - 1 - step_), place = (row * r.steps + time) * n;
+    const int64_t n = r.hidden, state = row * n, time = last ? 0 : r.TimeOf(r.steps - 1 - step_),
+                  place = (row * r.steps + time) * n;
     const View carried_h = r.scratch[group_] + state, carried_c = carried_h + r.rows * n;
-    const View old_dh = first ? args_.dfinal_h[group_] + state : carried_h, old_dc = first ? args_.dfinal_c[group_] + state : carried_c;
-    const View new_dh = last ? args_.dh[group_] + state : carried_h, new_dc = last ? args_.dc[group_] + state : carried_c;
-    const View dinputs = args_.dinputs[group_] + place * r.gates(), dproducts = args_.dproducts[group_] + place * r.gates();
-    const View kept = r.kept[group_] + place * r.kept_count(), dy = args_.dy[group_] + place, previous = r.previous[group_] + place;
+    const View old_dh = first ? args_.dfinal_h[group_] + state : carried_h,
+               old_dc = first ? args_.dfinal_c[group_] + state : carried_c;
+    const View new_dh = last ? args_.dh[group_] + state : carried_h,
+               new_dc = last ? args_.dc[group_] + state : carried_c;
+    const View dinputs = args_.dinputs[group_] + place * r.gates(),
+               dproducts = args_.dproducts[group_] + place * r.gates();
+    const View kept = r.kept[group_] + place * r.kept_count(), dy = args_.dy[group_] + place,
+               previous = r.previous[group_] + place;
     const bool is_padding = IsPadding(r, group_, row, time);
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
-      const auto saved = [&](int index) JAXDENSE_INLINE_LAMBDA { return lanes.Get(ViewOf(kept.as<Real>() + index * n)); };
+      const auto saved = [&](int index) JAXDENSE_INLINE_LAMBDA {
+        return lanes.Get(ViewOf(kept.as<Real>() + index * n));
+      };
       const auto emit = [&](int gate, V of_input, V of_product) JAXDENSE_INLINE_LAMBDA {
         lanes.Set(dinputs + gate * n, of_input);
         if (r.cell == Cell::kGru) lanes.Set(dproducts + gate * n, of_product);
@@ -120,7 +139,8 @@ class BackwardStep {
       if (last || is_padding) {
         for (int gate = 0; !last && gate < r.gates(); ++gate) emit(gate, V{}, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = saved(0), f = saved(1), g = saved(2), o = saved(3), c = saved(4), squashed = Tanh(f * c + i * g);
+        const V i = saved(0), f = saved(1), g = saved(2), o = saved(3), c = saved(4),
+                squashed = Tanh(f * c + i * g);
         dc += dh * o * (1 - squashed * squashed);
         emit(0, dc * g * i * (1 - i), V{});
         emit(1, dc * c * f * (1 - f), V{});
@@ -129,8 +149,10 @@ class BackwardStep {
         dc *= f;
         dh = V{};
       } else if (r.cell == Cell::kGru) {
-        const V reset = saved(0), z = saved(1), fresh = saved(2), dfresh = dh * (1 - z) * (1 - fresh * fresh);
-        const V dreset = dfresh * saved(3) * reset * (1 - reset), dz = dh * (lanes.Get(previous) - fresh) * z * (1 - z);
+        const V reset = saved(0), z = saved(1), fresh = saved(2),
+                dfresh = dh * (1 - z) * (1 - fresh * fresh);
+        const V dreset = dfresh * saved(3) * reset * (1 - reset),
+                dz = dh * (lanes.Get(previous) - fresh) * z * (1 - z);
         emit(0, dreset, dreset);
         emit(1, dz, dz);
         emit(2, dfresh, dfresh * reset);

@@ -1,5 +1,6 @@
-// The weights are packed once for the whole sequence. `persistent` gives each task some rows for all
-// steps; `standard` shares each step among the threads by units, which also serves a single row.
+// The weights are packed once for the whole sequence. `persistent` gives each task some rows for
+// all steps; `standard` shares each step among the threads by units, which also serves a single
+// row.
 #include "cpu/product.h"
 #include "ops/recurrence/cells.h"
 
@@ -14,27 +15,36 @@ class Sequence {
   static constexpr int64_t kUnits = kTileColumns<Real>;
 
   explicit Sequence(const typename Step::Args& args)
-      : args_(args), r_(args.r), gates_(Step::kBackward ? 1 : r_.gates()),
-        depth_(r_.gates() / gates_ * r_.hidden), blocks_(CeilDiv(r_.hidden, kUnits)),
+      : args_(args),
+        r_(args.r),
+        gates_(Step::kBackward ? 1 : r_.gates()),
+        depth_(r_.gates() / gates_ * r_.hidden),
+        blocks_(CeilDiv(r_.hidden, kUnits)),
         packed_groups_(r_.w.count > 1 ? r_.groups : 1),
-        panels_(Workspace<Real>(WorkspaceUse::kShared, packed_groups_ * blocks_ * gates_ * depth_ * kUnits)) {}
+        panels_(Workspace<Real>(WorkspaceUse::kShared,
+                                packed_groups_ * blocks_ * gates_ * depth_ * kUnits)) {}
 
   void Run(const Threads& threads) const {
     const double weights = double(blocks_) * gates_ * depth_ * kTileVectors;
-    ParallelFor(threads, packed_groups_ * blocks_, 4 * weights * packed_groups_, [&](int64_t item) { Pack(item / blocks_, item % blocks_); });
+    ParallelFor(threads, packed_groups_ * blocks_, 4 * weights * packed_groups_,
+                [&](int64_t item) { Pack(item / blocks_, item % blocks_); });
     const double cost = weights * r_.groups * (r_.rows + 4);
     const int64_t steps = Step::Count(r_);
     if (r_.persistent) {
       // Few, large tasks: each reads all weights at every step.
-      const int64_t parts = Max(CeilDiv(r_.rows, kStripRows), Min(r_.rows, CeilDiv(threads.For(cost * steps), r_.groups)));
+      const int64_t parts = Max(CeilDiv(r_.rows, kStripRows),
+                                Min(r_.rows, CeilDiv(threads.For(cost * steps), r_.groups)));
       return ParallelFor(threads, r_.groups * parts, cost * steps, [&](int64_t item) {
-        for (int64_t step = 0; step < steps; ++step) Advance(item / parts, step, Part(r_.rows, parts, item % parts), {0, blocks_});
+        for (int64_t step = 0; step < steps; ++step)
+          Advance(item / parts, step, Part(r_.rows, parts, item % parts), {0, blocks_});
       });
     }
-    const int64_t down = CeilDiv(r_.rows, kStripRows), across = Min<int64_t>(blocks_, threads.For(cost));
+    const int64_t down = CeilDiv(r_.rows, kStripRows),
+                  across = Min<int64_t>(blocks_, threads.For(cost));
     for (int64_t step = 0; step < steps; ++step) {
       ParallelFor(threads, r_.groups * down * across, cost, [&](int64_t item) {
-        Advance(item / across / down, step, Part(r_.rows, down, item / across % down), Part(blocks_, across, item % across));
+        Advance(item / across / down, step, Part(r_.rows, down, item / across % down),
+                Part(blocks_, across, item % across));
       });
     }
   }
@@ -57,14 +67,18 @@ class Sequence {
     const Step step(args_, group, index);
     const int64_t left_stride = StripStride<Real>(depth_), width = blocks.size() * kUnits;
     const int64_t stride = StripStride<Real>(gates_ * width);
-    Real* const left = Workspace<Real>(WorkspaceUse::kProduct, rows.size() * (left_stride + stride));
+    Real* const left =
+        Workspace<Real>(WorkspaceUse::kProduct, rows.size() * (left_stride + stride));
     Real* const sums = left + rows.size() * left_stride;
     CopyBlock({step.left, step.left_stride, false}, rows, {0, step.depth}, left, left_stride);
     // Every other step runs backwards, and so starts with the weights that are still in the cache.
     for (int64_t i = 0; i < blocks.size() * gates_; ++i) {
-      const int64_t panel = index % 2 ? blocks.size() * gates_ - 1 - i : i, block = panel / gates_, gate = panel % gates_;
-      MultiplyInCache<Real>(rows.size(), Slice(r_.hidden, kUnits, blocks.begin + block).size(), step.depth, RowsAt<Real>(left, left_stride),
-                            {PanelOf(group, blocks.begin + block, gate), kUnits, 0}, nullptr, 0, sums + gate * width + block * kUnits, stride);
+      const int64_t panel = index % 2 ? blocks.size() * gates_ - 1 - i : i, block = panel / gates_,
+                    gate = panel % gates_;
+      MultiplyInCache<Real>(rows.size(), Slice(r_.hidden, kUnits, blocks.begin + block).size(),
+                            step.depth, RowsAt<Real>(left, left_stride),
+                            {PanelOf(group, blocks.begin + block, gate), kUnits, 0}, nullptr, 0,
+                            sums + gate * width + block * kUnits, stride);
     }
     const Range units{blocks.begin * kUnits, Min(r_.hidden, blocks.end * kUnits)};
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -81,11 +95,13 @@ class Sequence {
 }  // namespace
 
 void Run(const RecurrenceArgs& args, const Threads& threads) {
-  WithReal(args.r.real, [&](auto zero) { Sequence<decltype(zero), ForwardStep>(args).Run(threads); });
+  WithReal(args.r.real,
+           [&](auto zero) { Sequence<decltype(zero), ForwardStep>(args).Run(threads); });
 }
 
 void Run(const RecurrenceBackwardArgs& args, const Threads& threads) {
-  WithReal(args.r.real, [&](auto zero) { Sequence<decltype(zero), BackwardStep>(args).Run(threads); });
+  WithReal(args.r.real,
+           [&](auto zero) { Sequence<decltype(zero), BackwardStep>(args).Run(threads); });
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -29,7 +29,9 @@ struct GateSource : MatrixSource<T, false> {
   JAXDENSE_FORMULA const T* At(int64_t k, int64_t column) const {
     const int within = column % kTile;
     const int64_t unit = column / kTile * units + (within & (units - 1));
-    return unit < hidden ? MatrixSource<T, false>::At(k, within / (kTile / kMaxGates) * (units < kTile) * hidden + unit) : nullptr;
+    return unit < hidden ? MatrixSource<T, false>::At(
+                               k, within / (kTile / kMaxGates) * (units < kTile) * hidden + unit)
+                         : nullptr;
   }
 };
 
@@ -46,25 +48,30 @@ JAXDENSE_FORMULA auto WeightsOf(const Recurrence& r, int64_t group) {
 }
 
 template <class Sums, class Step, class Weights>
-JAXDENSE_FORMULA void Advance(const typename Step::Args& args, int64_t group, int64_t index, Range rows, int64_t tile, const Weights& weights) {
+JAXDENSE_FORMULA void Advance(const typename Step::Args& args, int64_t group, int64_t index,
+                              Range rows, int64_t tile, const Weights& weights) {
   const Step step(args, group, index);
-  const MatrixSource<typename Sums::Element, true> left(step.left, args.r.rows, step.depth, step.left_stride);
+  const MatrixSource<typename Sums::Element, true> left(step.left, args.r.rows, step.depth,
+                                                        step.left_stride);
   const auto* sums = SumTile<Sums>(left, weights, rows.begin, tile * kTile, {0, step.depth});
   const int units = UnitsPerTile<Step>(args.r);
   const int64_t first = tile * units, unit = first + threadIdx.x % units;
 #pragma unroll 1
-  for (int row = threadIdx.x / units; row < rows.size() && unit < args.r.hidden; row += kTileThreads / units) {
+  for (int row = threadIdx.x / units; row < rows.size() && unit < args.r.hidden;
+       row += kTileThreads / units) {
     step.Finish(rows.begin + row, {unit}, ViewOf(sums) + (row * kSumsPitch - first), units);
   }
 }
 
 template <class Sums, class Step>
-JAXDENSE_KERNEL(kTileThreads) OneStep(const __grid_constant__ typename Step::Args args, int64_t index) {
+JAXDENSE_KERNEL(kTileThreads) OneStep(const __grid_constant__ typename Step::Args args,
+                                      int64_t index) {
   const Recurrence& r = args.r;
   BlockNumber block;
   const int64_t tile = block.Take(CeilDiv(r.hidden, UnitsPerTile<Step>(r)));
   const Range rows = Slice(r.rows, kTile, block.Take(CeilDiv(r.rows, kTile)));
-  Advance<Sums, Step>(args, block.rest(), index, rows, tile, WeightsOf<typename Sums::Element, Step>(r, block.rest()));
+  Advance<Sums, Step>(args, block.rest(), index, rows, tile,
+                      WeightsOf<typename Sums::Element, Step>(r, block.rest()));
 }
 
 template <class Sums, class Step>
@@ -75,14 +82,18 @@ JAXDENSE_KERNEL(kTileThreads) AllSteps(const __grid_constant__ typename Step::Ar
   BlockNumber block;
   const Range rows = Slice(r.rows, kTile, block.Take(CeilDiv(r.rows, kTile)));
   const int64_t tiles = CeilDiv(r.hidden, UnitsPerTile<Step>(r)), depth = DepthOf<Step>(r);
-  const auto weights_of = [&](int64_t tile) { return Weights{SharedMemory() + kBytesBeforeResident<Sums> + tile * Weights::Bytes(depth)}; };
+  const auto weights_of = [&](int64_t tile) {
+    return Weights{SharedMemory() + kBytesBeforeResident<Sums> + tile * Weights::Bytes(depth)};
+  };
 #pragma unroll 1
-  for (int64_t tile = 0; tile < tiles; ++tile) weights_of(tile).Fill(WeightsOf<T, Step>(r, block.rest()), tile * kTile, depth);
+  for (int64_t tile = 0; tile < tiles; ++tile)
+    weights_of(tile).Fill(WeightsOf<T, Step>(r, block.rest()), tile * kTile, depth);
   CommitCopies();
   WaitForCopies<0>();
 #pragma unroll 1
   for (int64_t item = 0; item < Step::Count(r) * tiles; ++item) {
-    Advance<Sums, Step>(args, block.rest(), item / tiles, rows, item % tiles, weights_of(item % tiles));
+    Advance<Sums, Step>(args, block.rest(), item / tiles, rows, item % tiles,
+                        weights_of(item % tiles));
   }
 }
 
@@ -92,14 +103,17 @@ void RunSequence(const Args& args, cudaStream_t stream) {
   WithSums(r.w.dtype, r.exact, [&](auto sums) {
     using Sums = decltype(sums);
     using Step = StepOf<typename Sums::Real>;
-    const int64_t blocks = r.groups * CeilDiv(r.rows, kTile), tiles = CeilDiv(r.hidden, UnitsPerTile<Step>(r));
+    const int64_t blocks = r.groups * CeilDiv(r.rows, kTile),
+                  tiles = CeilDiv(r.hidden, UnitsPerTile<Step>(r));
     if (!r.persistent) {
       for (int64_t index = 0; index < Step::Count(r); ++index) {
-        Launch(OneStep<Sums, Step>, {blocks * tiles, kTileThreads, kProductSharedBytes}, stream, args, index);
+        Launch(OneStep<Sums, Step>, {blocks * tiles, kTileThreads, kProductSharedBytes}, stream,
+               args, index);
       }
       return;
     }
-    const int64_t bytes = kBytesBeforeResident<Sums> + tiles * Resident<typename Sums::Element, true>::Bytes(DepthOf<Step>(r));
+    const int64_t bytes = kBytesBeforeResident<Sums> +
+                          tiles * Resident<typename Sums::Element, true>::Bytes(DepthOf<Step>(r));
     if (bytes > kMaxSharedBytes) Refuse("the recurrent weights do not fit shared memory");
     Launch(AllSteps<Sums, Step>, {blocks, kTileThreads, static_cast<int>(bytes)}, stream, args);
   });
@@ -107,7 +121,11 @@ void RunSequence(const Args& args, cudaStream_t stream) {
 
 }  // namespace
 
-void Run(const RecurrenceArgs& args, cudaStream_t stream) { RunSequence<ForwardStep>(args, stream); }
-void Run(const RecurrenceBackwardArgs& args, cudaStream_t stream) { RunSequence<BackwardStep>(args, stream); }
+void Run(const RecurrenceArgs& args, cudaStream_t stream) {
+  RunSequence<ForwardStep>(args, stream);
+}
+void Run(const RecurrenceBackwardArgs& args, cudaStream_t stream) {
+  RunSequence<BackwardStep>(args, stream);
+}
 
 }  // namespace jaxdense::cuda

@@ -8,7 +8,8 @@ namespace {
 // `state` and `sequence` name an operand [rows, hidden] and one [rows, steps, ...].
 Recurrence ParseRecurrence(Call& call, std::string_view state, std::string_view sequence) {
   const Shape shape = call.ShapeOf(state);
-  Recurrence r{call.groups(), shape.rows, Max<int64_t>(1, call.ShapeOf(sequence).rows / shape.rows), shape.columns};
+  Recurrence r{call.groups(), shape.rows, Max<int64_t>(1, call.ShapeOf(sequence).rows / shape.rows),
+               shape.columns};
   r.real = RealFor(call.TypeOf(sequence));
   r.cell = call.Choice<Cell>("cell", {"relu", "tanh", "lstm", "gru"});
   r.reverse = call.Flag("reverse");

@@ -8,9 +8,8 @@ namespace {
 
 template <class Real>
 void SoftmaxOfRow(bool log, Range columns, View x, View y) {
-  const auto input = [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-    return Load<Real>(x, j, count);
-  };
+  const auto input = [&](int64_t j, auto count)
+                         JAXDENSE_INLINE_LAMBDA { return Load<Real>(x, j, count); };
   const Real largest = MaxOver<Real>(columns, input);
   // A 16-bit y cannot hold the exponentials until their sum is known, so they are taken twice.
   const bool keeps_exponentials = !log && y.dtype == kTypeOf<Real>;
@@ -35,7 +34,8 @@ void Run(const SoftmaxArgs& args, const Threads& threads) {
     using Real = decltype(zero);
     ForEachRow<Real>(threads, args, 25, [&](int64_t group, int64_t row) {
       const int64_t offset = row * args.columns;
-      SoftmaxOfRow<Real>(args.log, {0, args.columns}, args.x[group] + offset, args.y[group] + offset);
+      SoftmaxOfRow<Real>(args.log, {0, args.columns}, args.x[group] + offset,
+                         args.y[group] + offset);
     });
   });
 }

@@ -9,22 +9,28 @@ namespace {
 template <class Real>
 JAXDENSE_KERNEL(kMaxTeam) Softmax(const __grid_constant__ SoftmaxArgs args, Teams teams) {
   const TeamRow at(args, teams);
-  const auto x = Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.x), place); });
+  const auto x =
+      Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.x), place); });
   const Real largest = MaxOver<Real>(teams, at.columns, x);
-  const Real total = SumOver<Real>(teams, at.columns, x, [&](Real value) { return Exp(value - largest); });
+  const Real total =
+      SumOver<Real>(teams, at.columns, x, [&](Real value) { return Exp(value - largest); });
   const Real inverse = 1 / total, log_total = Log(total);
   teams.ForAll(at.columns, [&](int slot, Place place) {
     Quad<Real> y = x.At(slot, place);
-    JAXDENSE_FOR_QUAD(i) y[i] = args.log ? y[i] - largest - log_total : Exp(y[i] - largest) * inverse;
+    JAXDENSE_FOR_QUAD(i)
+      y[i] = args.log ? y[i] - largest - log_total : Exp(y[i] - largest) * inverse;
     Store(at.In(args.y), place, y);
   });
 }
 
 template <class Real>
-JAXDENSE_KERNEL(kMaxTeam) SoftmaxGradient(const __grid_constant__ SoftmaxBackwardArgs args, Teams teams) {
+JAXDENSE_KERNEL(kMaxTeam) SoftmaxGradient(const __grid_constant__ SoftmaxBackwardArgs args,
+                                          Teams teams) {
   const TeamRow at(args, teams);
-  const auto ys = Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.y), place); });
-  const auto dys = Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.dy), place); });
+  const auto ys =
+      Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.y), place); });
+  const auto dys =
+      Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.dy), place); });
   Real sum = 0;
   teams.ForAll(at.columns, [&](int slot, Place place) {
     const Quad<Real> y = ys.At(slot, place), dy = dys.At(slot, place);
@@ -46,7 +52,8 @@ void Run(const SoftmaxArgs& args, cudaStream_t stream) {
 }
 
 void Run(const SoftmaxBackwardArgs& args, cudaStream_t stream) {
-  WithReal(args.real, [&](auto zero) { LaunchRows(SoftmaxGradient<decltype(zero)>, args, stream); });
+  WithReal(args.real,
+           [&](auto zero) { LaunchRows(SoftmaxGradient<decltype(zero)>, args, stream); });
 }
 
 }  // namespace jaxdense::cuda

@@ -12,10 +12,12 @@ struct Update {
 
   JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
     int member = 0;
-    for (; item >= CeilDiv(list.members[member].w.size, 4); ++member) item -= CeilDiv(list.members[member].w.size, 4);
+    for (; item >= CeilDiv(list.members[member].w.size, 4); ++member)
+      item -= CeilDiv(list.members[member].w.size, 4);
     const Parameter& p = list.members[member];
     const Place place(4 * item, p.w.size);
-    const OptimizerEpilogue<Real> step(list.optimizer, group, list.IsDecayed(member), p.w, p.moments, 0);
+    const OptimizerEpilogue<Real> step(list.optimizer, group, list.IsDecayed(member), p.w,
+                                       p.moments, 0);
     step(0, place, Load<Real>(p.gradient[group], place));
   }
 };
@@ -25,14 +27,16 @@ template <class Real>
 JAXDENSE_KERNEL(kThreads) SquareParts(const __grid_constant__ GradientNormArgs args) {
   const ParameterList& list = args.list;
   BlockNumber block;
-  const int64_t part = block.Take(args.parts), member = block.Take(list.count), group = block.rest();
+  const int64_t part = block.Take(args.parts), member = block.Take(list.count),
+                group = block.rest();
   const Parameter& p = list.members[member];
   const GradientTerms<Real> terms(list.optimizer, group, list.IsDecayed(member));
   const Range span = Part(p.w.size, args.parts, part, 4);
   Real sum = 0;
   for (int64_t first = span.begin + 4 * threadIdx.x; first < span.end; first += 4 * kThreads) {
     const Place place(first, span.end);
-    const Quad<Real> gradient = Load<Real>(p.gradient[group], place), w = Load<Real>(p.w[group], place);
+    const Quad<Real> gradient = Load<Real>(p.gradient[group], place),
+                     w = Load<Real>(p.w[group], place);
     JAXDENSE_FOR_QUAD(i) {
       const Real shaped = terms.Apply(gradient[i], w[i]);
       sum += shaped * shaped;
@@ -56,16 +60,21 @@ JAXDENSE_KERNEL(kThreads) AddSquares(Buffer scratch, Buffer squares) {
 void Run(const UpdateArgs& args, cudaStream_t stream) {
   const ParameterList& list = args.list;
   int64_t quads = 0;
-  for (int member = 0; member < list.count; ++member) quads += CeilDiv(list.members[member].w.size, 4);
-  WithReal(list.real, [&](auto zero) { LaunchItems(Update<decltype(zero)>{list}, list.groups, quads, stream); });
+  for (int member = 0; member < list.count; ++member)
+    quads += CeilDiv(list.members[member].w.size, 4);
+  WithReal(list.real, [&](auto zero) {
+    LaunchItems(Update<decltype(zero)>{list}, list.groups, quads, stream);
+  });
 }
 
 void Run(const GradientNormArgs& args, cudaStream_t stream) {
   const ParameterList& list = args.list;
   WithReal(list.real, [&](auto zero) {
     using Real = decltype(zero);
-    Launch(SquareParts<Real>, {list.groups * list.count * args.parts, kThreads, kReduceBytes}, stream, args);
-    Launch(AddSquares<Real>, {list.groups, kThreads, kReduceBytes}, stream, args.scratch, args.squares);
+    Launch(SquareParts<Real>, {list.groups * list.count * args.parts, kThreads, kReduceBytes},
+           stream, args);
+    Launch(AddSquares<Real>, {list.groups, kThreads, kReduceBytes}, stream, args.scratch,
+           args.squares);
   });
 }
 

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..._arguments import arithmetic_type, as_floating, one_of, per_feature, static_integer, static_number
+from ..._arguments import (
+    arithmetic_type,
+    as_floating,
+    one_of,
+    per_feature,
+    static_integer,
+    static_number,
+)
 from ..._ffi import Site, current_backend, like
 from ..._ffi.backend import default_device
 from .._activations import as_activation
@@ -24,7 +31,9 @@ from .problem import ALGORITHMS, NATIVE, PASSES, Problem
 def _algorithms(algorithm: Any, problem: Problem) -> tuple[str, ...]:
     names = tuple(algorithm) if isinstance(algorithm, list | tuple) else (algorithm,) * len(PASSES)
     if len(names) != len(PASSES):
-        raise ValueError(f"algorithm is {algorithm!r}, expected one name, or one for each of {PASSES}.")
+        raise ValueError(
+            f"algorithm is {algorithm!r}, expected one name, or one for each of {PASSES}."
+        )
     for name in names:
         if reason := problem.why_not(one_of("algorithm", name, ("auto", *ALGORITHMS))):
             raise ValueError(f"the algorithm {name!r} does not fit: {reason}.")
@@ -45,7 +54,11 @@ def _checked(
     channels_first: bool = False,
 ) -> tuple[Conv, Array, Array]:
     """The op, and x and w with their channels last."""
-    x, w, groups = as_images(x, channels_first), as_floating("w", w), static_integer("groups", groups)
+    x, w, groups = (
+        as_images(x, channels_first),
+        as_floating("w", w),
+        static_integer("groups", groups),
+    )
     layout = "[out, in / groups, *kernel]" if channels_first else "[*kernel, in / groups, out]"
     given = f"w has shape {w.shape}, expected {layout}"
     if w.ndim != x.ndim or 0 in w.shape:
@@ -54,10 +67,19 @@ def _checked(
         w = jnp.moveaxis(w, (0, 1), (-1, -2))
     inputs, outputs = x.shape[-1], w.shape[-1]
     if inputs % groups or outputs % groups:
-        raise ValueError(f"{inputs} input and {outputs} output channels do not divide into {groups} groups.")
+        raise ValueError(
+            f"{inputs} input and {outputs} output channels do not divide into {groups} groups."
+        )
     if w.shape[-2] * groups != inputs:
-        raise ValueError(f"{given} with in / groups = {inputs // groups}, since x has {inputs} channels.")
-    problem = Problem(windows_over(x.shape[1:-1], w.shape[:-2], strides, padding, dilation), inputs, outputs, groups)
+        raise ValueError(
+            f"{given} with in / groups = {inputs // groups}, since x has {inputs} channels."
+        )
+    problem = Problem(
+        windows_over(x.shape[1:-1], w.shape[:-2], strides, padding, dilation),
+        inputs,
+        outputs,
+        groups,
+    )
     op = Conv(
         as_activation("activation", activation),
         static_number("negative_slope", negative_slope),
@@ -107,7 +129,9 @@ def conv(
         algorithm=algorithm,
         channels_first=channels_first,
     )
-    return in_layout(op(x=x, w=w, bias=per_feature("b", b, w.shape[-1], x.dtype))["y"], channels_first)
+    return in_layout(
+        op(x=x, w=w, bias=per_feature("b", b, w.shape[-1], x.dtype))["y"], channels_first
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +153,12 @@ class _Trial:
         site, images = Site("cuda" if on_cuda else "cpu", 1, 1), lead.shape[0]
         algorithm = problem.resolve(self.op.algorithms[PASSES.index(which)], which, site, images)
         real = arithmetic_type(lead.dtype)
-        if algorithm in NATIVE and problem.runs_whole(algorithm) and lead.dtype == real and which != "data":
+        if (
+            algorithm in NATIVE
+            and problem.runs_whole(algorithm)
+            and lead.dtype == real
+            and which != "data"
+        ):
             return problem.plan(algorithm, which, site, images)[-1] * real.itemsize * (images > 0)
         # Elsewhere XLA adds copies in other layouts or types, and only it knows which share memory.
         return self.compile().memory_analysis().temp_size_in_bytes
@@ -160,7 +189,11 @@ def trials(x: Any, w: Any, options: dict[str, Any]) -> list[_Trial]:
     (op,) = found
     dy = jax.ShapeDtypeStruct(*op.results(like(x))["y"])
     shared: dict[str, Any] = {"problem": op.problem, "algorithms": op.algorithms}
-    return [_Trial(op, {"x": x, "w": w}), _Trial(ConvData(**shared), {"dy": dy, "w": w}), _Trial(ConvFilter(**shared), {"x": x, "dy": dy})]
+    return [
+        _Trial(op, {"x": x, "w": w}),
+        _Trial(ConvData(**shared), {"dy": dy, "w": w}),
+        _Trial(ConvFilter(**shared), {"x": x, "dy": dy}),
+    ]
 
 
 def conv_workspace_size(x: ArrayLike, w: ArrayLike, **conv_options: Any) -> int:
@@ -183,16 +216,31 @@ def find_conv_algorithm(
         workspace_limit: leave out what needs more bytes of scratch memory.
     """
     if isinstance(x, jax.core.Tracer) or isinstance(w, jax.core.Tracer):
-        raise TypeError("x or w is traced, but find_conv_algorithm runs and times. Call it outside jit.")
-    limit = math.inf if workspace_limit is None else static_integer("workspace_limit", workspace_limit, 0)
+        raise TypeError(
+            "x or w is traced, but find_conv_algorithm runs and times. Call it outside jit."
+        )
+    limit = (
+        math.inf
+        if workspace_limit is None
+        else static_integer("workspace_limit", workspace_limit, 0)
+    )
 
     def fastest(trial: _Trial) -> str:
         # Winograd has no filter gradient of its own.
-        names = [n for n in ALGORITHMS if not trial.op.problem.why_not(n) and (n, trial.op.which) != ("winograd", "filter")]
+        names = [
+            n
+            for n in ALGORITHMS
+            if not trial.op.problem.why_not(n) and (n, trial.op.which) != ("winograd", "filter")
+        ]
         needs = {name: trial.by(name).workspace() if limit < math.inf else 0 for name in names}
         if min(needs.values()) > limit:
-            raise ValueError(f"workspace_limit is {limit}, but the {trial.op.which} pass needs {min(needs.values())} bytes.")
-        return min((name for name in names if needs[name] <= limit), key=lambda name: trial.by(name).seconds())
+            raise ValueError(
+                f"workspace_limit is {limit}, but the {trial.op.which} pass needs {min(needs.values())} bytes."
+            )
+        return min(
+            (name for name in names if needs[name] <= limit),
+            key=lambda name: trial.by(name).seconds(),
+        )
 
     forward, data, of_filter = map(fastest, trials(x, w, conv_options))
     return forward, data, of_filter

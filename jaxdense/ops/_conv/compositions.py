@@ -37,7 +37,12 @@ def by_fft(problem: Problem, x: Array, w: Array, exact: bool) -> Array:
         tiles, low = -(-span // hop), windows.padding[axis][0]
         config = [(0, 0, 0)] * x.ndim
         config[1 + 2 * axis] = (low, (tiles - 1) * hop + length - low - windows.input[axis], 0)
-        x = jnp.take(jax.lax.pad(x, zero, config), np.arange(tiles)[:, None] * hop + np.arange(length), 1 + 2 * axis, mode="clip")
+        x = jnp.take(
+            jax.lax.pad(x, zero, config),
+            np.arange(tiles)[:, None] * hop + np.arange(length),
+            1 + 2 * axis,
+            mode="clip",
+        )
         lengths.append(length)
         kept.append(np.divmod(np.arange(windows.output[axis]) * windows.stride[axis], hop))
 

@@ -57,7 +57,9 @@ class _Pass(Epilogue):
         else:
             x, w = x.astype(arithmetic_type(x.dtype)), rounded_factor(w, x.dtype)
         windows = self.problem.windows
-        y = (by_fft if algorithm == "fft" else by_xla)(self.problem, windows.flattened(x), w, self.exact)
+        y = (by_fft if algorithm == "fft" else by_xla)(
+            self.problem, windows.flattened(x), w, self.exact
+        )
         return y.reshape(*windows.rows_of(x), *y.shape[1:])
 
     def _composed(self, algorithm: str, **operands: Array) -> Arrays:
@@ -79,7 +81,9 @@ class _Pass(Epilogue):
         if self.plan:
             return None
         images = math.prod(map(nominal, self.problem.windows.rows_of(operands[self.rows[0]])))
-        algorithm = self.problem.resolve(self.algorithms[PASSES.index(self.which)], self.which, site, images)
+        algorithm = self.problem.resolve(
+            self.algorithms[PASSES.index(self.which)], self.which, site, images
+        )
         if algorithm not in NATIVE:
             return functools.partial(self._composed, algorithm)
         if not self.problem.runs_whole(algorithm):
@@ -99,11 +103,17 @@ class Conv(_Pass):
     rows = ("x", "y", "z")
 
     def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
-        return self.finished_specs(self._images(x, self.problem.windows.output, self.problem.outputs))
+        return self.finished_specs(
+            self._images(x, self.problem.windows.output, self.problem.outputs)
+        )
 
     def _composed(self, algorithm: str, **operands: Array) -> Arrays:
         finish = self.finish if algorithm == "reference" else self.finish_natively
-        return finish(self._sums(operands["x"], operands["w"], algorithm), operands.get("bias"), operands["x"].dtype)
+        return finish(
+            self._sums(operands["x"], operands["w"], algorithm),
+            operands.get("bias"),
+            operands["x"].dtype,
+        )
 
     def _prepared(self, **operands: Array) -> Arrays:
         return self(**operands | {"w": operands["w"].astype(operands["x"].dtype)})
@@ -113,11 +123,17 @@ class Conv(_Pass):
             return None
         gradients = self.back_to_sums(saved, cotangents["y"], wanted)
         dz = gradients.pop("x")
-        options: dict[str, Any] = {"problem": self.problem, "algorithms": self.algorithms, "exact": self.exact}
+        options: dict[str, Any] = {
+            "problem": self.problem,
+            "algorithms": self.algorithms,
+            "exact": self.exact,
+        }
         if "x" in wanted:
             gradients["x"] = ConvData(**options)(dy=dz, w=saved["w"])["dx"]
         if "w" in wanted:
-            gradients["w"] = ConvFilter(**options)(x=saved["x"], dy=dz)["dw"].astype(saved["w"].dtype)
+            gradients["w"] = ConvFilter(**options)(x=saved["x"], dy=dz)["dw"].astype(
+                saved["w"].dtype
+            )
         return gradients
 
 
@@ -137,7 +153,9 @@ class ConvData(_Pass):
 
     def _composed(self, algorithm: str, **operands: Array) -> Arrays:
         dy, w = operands["dy"], operands["w"]
-        zeros = jnp.zeros(*self._images(Spec(dy.shape, dy.dtype), self.problem.windows.input, self.problem.inputs))
+        zeros = jnp.zeros(
+            *self._images(Spec(dy.shape, dy.dtype), self.problem.windows.input, self.problem.inputs)
+        )
         y, pull_back = jax.vjp(lambda x: self._sums(x, w, algorithm), zeros)
         return {"dx": pull_back(dy.astype(y.dtype))[0]}
 

@@ -58,7 +58,12 @@ class Problem:
         group, strided = self.one_group, max(self.windows.stride) > 1
         # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
         many_tiles = images * math.prod(self.windows.output) >= 512
-        if which != "filter" and not self.why_not("winograd") and min(group.inputs, group.outputs) >= 32 and many_tiles:
+        if (
+            which != "filter"
+            and not self.why_not("winograd")
+            and min(group.inputs, group.outputs) >= 32
+            and many_tiles
+        ):
             return "winograd"
         # Gathering dy would multiply mostly zeros if strided, or fill few lanes if the input is thin.
         return "gemm" if which == "data" and (strided or group.inputs < 16) else "implicit_gemm"
@@ -68,19 +73,30 @@ class Problem:
         points, size = images * math.prod(self.windows.output), math.prod(self.filter_shape)
         depth, budget, chunk = size // self.outputs, _CHUNK_ELEMENTS[site.kernels], 1
         if algorithm == "winograd":
-            tiles = images * math.prod((n + 1) // 2 for n in (self.windows.input if which == "data" else self.windows.output))
+            tiles = images * math.prod(
+                (n + 1) // 2
+                for n in (self.windows.input if which == "data" else self.windows.output)
+            )
             # An odd count keeps the 16 planes in different cache sets.
             chunk = min(tiles, max(192, budget // (16 * (self.inputs + self.outputs))) | 1)
-            return chunk, 1, 16 * (self.inputs * self.outputs + chunk * (self.inputs + self.outputs))
+            return (
+                chunk,
+                1,
+                16 * (self.inputs * self.outputs + chunk * (self.inputs + self.outputs)),
+            )
         if algorithm == "gemm":
             points = chunk = min(points, max(96, min(budget // depth, 1 << 20)))
         unfolded = -(-chunk * depth // 4) * 4 if algorithm == "gemm" else 0
         if which != "filter":
             return chunk, 1, unfolded
         if algorithm == "direct":  # each part's inputs are read once for every tap, from the cache
-            splits = max(1, min(points // 128, points // self.windows.output[-1], (1 << 21) // size, 1024))
+            splits = max(
+                1, min(points // 128, points // self.windows.output[-1], (1 << 21) // size, 1024)
+            )
             return chunk, splits, splits * size
-        tiles = math.ceil(depth / (64 if site.kernels == "cuda" else 512)) * math.ceil(self.outputs / 64)
+        tiles = math.ceil(depth / (64 if site.kernels == "cuda" else 512)) * math.ceil(
+            self.outputs / 64
+        )
         splits = parts_of(site, points * 4096, at_most=points // 512, beside=2 * tiles)
         partials = splits + 1 if algorithm == "gemm" else splits * (splits > 1)
         return chunk, splits, unfolded + partials * size

@@ -66,7 +66,7 @@ struct Aligned {
 };
 
 // An asynchronous copy lands only when it is waited for.
-void StartCopy(void* to, const void* from, int bytes);
+void StartCopy(void* to, const void* from, int bytes, bool reads);
 void CommitCopies();
 void WaitForCopies(int pending);
 
@@ -109,7 +109,8 @@ struct cudaLaunchConfig_t {
 
 namespace emulator {
 cudaError_t AllowSharedBytes(const void* kernel, int bytes);
-cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread);
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   const std::function<void()>& thread);
 }  // namespace emulator
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
@@ -120,7 +121,10 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel takes at most 4 KiB of arguments");
-  return emulator::Launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments...); });
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096,
+                "a kernel takes at most 4 KiB of arguments");
+  return emulator::Launch(*config, reinterpret_cast<const void*>(kernel),
+                          [&] { kernel(arguments...); });
 }

@@ -10,7 +10,12 @@ namespace jaxdense::cuda {
 using emulator::CommitCopies;
 using emulator::SharedMemory;
 
-inline void CopyAsync(void* to, const void* from, int bytes) { emulator::StartCopy(to, from, bytes); }
+template <int kBytes>
+void CopyAsync(void* to, const void* from, bool reads) {
+  emulator::StartCopy(to, from, kBytes, reads);
+}
+
+inline void PrefetchLine(const void*) {}
 
 template <int kPending>
 void WaitForCopies() {
@@ -27,7 +32,8 @@ void LoadMatrices(uint32_t (&to)[4], const void* row) {
   const int lane = threadIdx.x % 32, outer = lane / 4, inner = lane % 4 * 2;
   for (int matrix = 0; matrix < 4; ++matrix) {
     const auto half = [&](int i) -> uint32_t {
-      return kTransposed ? rows[8 * matrix + inner + i].halves[outer] : rows[8 * matrix + outer].halves[inner + i];
+      return kTransposed ? rows[8 * matrix + inner + i].halves[outer]
+                         : rows[8 * matrix + outer].halves[inner + i];
     };
     to[matrix] = half(0) | half(1) << 16;
   }
@@ -76,7 +82,8 @@ inline void WidenF16Pair(uint32_t pair, float& first, float& second) {
 }
 
 inline uint32_t NarrowPair(DType type, float first, float second) {
-  const auto narrow = type == DType::kF16 ? NarrowF16<uint32_t, float> : NarrowBF16<uint32_t, float>;
+  const auto narrow =
+      type == DType::kF16 ? NarrowF16<uint32_t, float> : NarrowBF16<uint32_t, float>;
   return narrow(first) | narrow(second) << 16;
 }
 
