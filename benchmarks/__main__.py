@@ -90,7 +90,7 @@ class Tables:
         memory_mean, start_mean = map(mean, zip(*ratios, strict=True))
         line("geometric mean", "", memory_mean, "", start_mean)
 
-    def _pairs(self, title: str, rows: Iterable[Any], **systems: str) -> None:
+    def _pairs(self, title: str, rows: Iterable[Any], **systems: Any) -> None:
         """The first system beside the fastest of the others."""
         header(title, "", *systems, "speed-up")
         speedups = []
@@ -139,6 +139,16 @@ class Tables:
         where = {name: f"single_ops.{function}" for name, function in systems.items()}
         self._pairs("Single ops, forward and backward (ms)", single_ops.ROWS, **where)
 
+    def conv(self) -> None:
+        for rows, own in ((single_ops.CONVS_3X3, ["winograd"]), (single_ops.OTHER_CONVS, [])):
+            names = ["auto", "implicit_gemm", "gemm", *own, "xla"]
+            self._pairs("conv's algorithms (ms)", rows, **{n: ("extras.conv_by", n) for n in names})
+
+    def conveniences(self) -> None:
+        self._pairs("An epoch of 200 steps (ms)", [WORKLOADS[3]], fit="extras.by_fit", loop="extras.by_hand")
+        systems = {"jaxdense": ("extras.round_trip", True), "safetensors": ("extras.round_trip", False)}
+        self._pairs("Saving and loading (ms)", [WORKLOADS[0]], **systems)
+
     def sweep(self) -> None:
         self._steps("A training step on other shapes (ms)", random_workloads(48))
 
@@ -155,7 +165,7 @@ class Tables:
 
 def main() -> None:
     usual = ["training", "composed", "forward", "ensemble", "ops"]
-    extra = ["sweep", "growth"]
+    extra = ["sweep", "growth", "conv", "conveniences"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"by default {usual}; also {extra}")
     parser.add_argument("--rounds", type=int, default=11, help="bursts for each system")

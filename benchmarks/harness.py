@@ -38,8 +38,9 @@ def _build(where: str, *args: Any) -> Runner:
     return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args)
 
 
-def builder(where: str, *args: Any) -> Callable[[], Runner]:
-    return functools.partial(_build, where, *args)
+def builder(where: Any, *args: Any) -> Callable[[], Runner]:
+    """`where` is "module.function", or a tuple of that and its first arguments."""
+    return functools.partial(_build, *(where if isinstance(where, tuple) else (where,)), *args)
 
 
 def _burst(runner: Runner, calls: int) -> float:

@@ -7,7 +7,9 @@
 // Forced inline, so that the linker never has to choose between an AVX-512 and a baseline copy.
 #ifdef __CUDACC__
 #define JAXDENSE_INLINE __host__ __device__ __forceinline__
+#define JAXDENSE_UNROLL _Pragma("unroll")
 #else
+#define JAXDENSE_UNROLL _Pragma("GCC unroll 4")
 #define JAXDENSE_INLINE inline __attribute__((always_inline))
 #endif
 #define JAXDENSE_INLINE_LAMBDA __attribute__((always_inline))

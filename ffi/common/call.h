@@ -85,6 +85,16 @@ class Call {
     return static_cast<Enum>(IndexOf(name, choices));
   }
 
+  // Calls visit(data, bytes) for each result.
+  template <class Visit>
+  void ForEachResult(const Visit& visit) const {
+    for (const Argument& argument : arguments_) {
+      int64_t bytes = ByteWidth(argument.dtype);
+      for (int64_t axis = 0; axis < argument.rank; ++axis) bytes *= argument.dims[axis];
+      if (argument.is_result) visit(argument.data, bytes);
+    }
+  }
+
   // A buffer that nothing fetched is a mistake, and a result that nothing would write.
   void CheckAllFetched() const;
 

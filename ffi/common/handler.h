@@ -71,7 +71,7 @@ struct xla::ffi::CtxDecoding<jaxdense::WholeFrame> {
 
 namespace jaxdense {
 
-// `Platform` gives the context that its kernels need, its traits, and Run(args, context).
+// `Platform` gives the context that its kernels need, its traits, and Run(call, args, context).
 template <class Platform, class Args>
 XLA_FFI_Error* Handler(XLA_FFI_CallFrame* call_frame) {
   using Context = typename Platform::Context;
@@ -89,7 +89,7 @@ XLA_FFI_Error* Handler(XLA_FFI_CallFrame* call_frame) {
                   Call call = ReadCall(*frame);
                   const Args args = Args::Parse(call);
                   call.CheckAllFetched();
-                  Platform::Run(args, context);
+                  Platform::Run(call, args, context);
                   return ffi::Error::Success();
                 } catch (const std::invalid_argument& error) {
                   return ffi::Error::InvalidArgument(std::string("jaxdense: ") + error.what());

@@ -81,6 +81,14 @@ struct Windows {
   }
 
   JAXDENSE_INLINE TapRun RunAlong(int axis, int32_t position) const {
+    const WindowAxis& a = axes[axis];
+    const int32_t first = position * a.step + a.origin, last = first + (a.taps - 1) * a.tap_step;
+    // The usual cases: a window that is wholly inside, and windows that do not overlap.
+    if (a.divisor == 1 && Min(first, last) >= 0 && Max(first, last) < a.source) return {a.taps, 0, 1, first, a.tap_step};
+    if (a.divisor >= a.taps && a.tap_step == -1 && first >= 0) {
+      const int32_t source = first / a.divisor, tap = first % a.divisor;
+      return {tap < a.taps && source < a.source, tap, 0, source, 0};
+    }
     TapRun run{};
     for (int32_t tap = 0; tap < axes[axis].taps; ++tap) {
       const int32_t source = SourceAlong(axis, position, tap);
@@ -99,7 +107,9 @@ class Hits {
   JAXDENSE_INLINE Hits(const Windows& windows, int64_t point) {
     const Window window = windows.At(point);
     int64_t source_pitch = 1;
-    for (int32_t i = kAxes - 1, tap_pitch = 1; i >= 0; --i) {
+    int32_t tap_pitch = 1;
+    JAXDENSE_UNROLL
+    for (int i = kAxes - 1; i >= 0; --i) {
       const TapRun run = windows.RunAlong(i, window.at[i]);
       counts_[i] = run.count;
       tap_ += run.tap * tap_pitch;

@@ -5,7 +5,6 @@
 #include "cpu/vector_math.h"
 
 #define JAXDENSE_LAMBDA
-#define JAXDENSE_FOR_QUAD(i) _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i)
 
 namespace jaxdense::JAXDENSE_TARGET {
 
@@ -17,6 +16,7 @@ struct Lanes {
   int64_t first;
   Count count;
 
+  JAXDENSE_INLINE Lanes operator[](int i) const { return {first + i * kLanes<Real>, count}; }
   JAXDENSE_INLINE V Get(View from) const { return Load<Real>(from, first, count); }
   JAXDENSE_INLINE void Set(View to, V value) const { Store(to, first, value, count); }
   JAXDENSE_INLINE static V GetOne(View from) { return Splat<V>(Load<Real>(from, 0, 1)[0]); }
@@ -42,6 +42,16 @@ struct Channels {
     ForVectors<Real>(range, [&](int64_t first, auto count) JAXDENSE_INLINE_LAMBDA {
       body(Lanes<Real, decltype(count)>{first, count});
     });
+  }
+
+  template <class Body>
+  JAXDENSE_INLINE void ForRuns(View lead, const Body& body) const {
+    constexpr int kRun = 4;
+    int64_t first = range.begin;
+    for (; lead.dtype == kTypeOf<Real> && first + kRun * kLanes<Real> <= range.end; first += kRun * kLanes<Real>) {
+      body(Lanes<Real, AllLanes>{first, {}}, std::integral_constant<int, kRun>{}, kTypeOf<Real>);
+    }
+    Channels{{first, range.end}}.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA { body(lanes, std::integral_constant<int, 1>{}, lead.dtype); });
   }
 };
 

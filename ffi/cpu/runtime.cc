@@ -1,6 +1,7 @@
 #include "cpu/runtime.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -122,6 +123,15 @@ void* WorkspaceBytes(WorkspaceUse use, int64_t bytes) {
 }
 
 int64_t TotalWorkspaceBytes() { return workspace_total; }
+
+void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const int64_t start = reinterpret_cast<intptr_t>(data), first = RoundUp(start, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 int64_t SecondLevelCacheBytes() {
   static const int64_t bytes = [] {

@@ -37,6 +37,10 @@ JAXDENSE_INLINE T* Workspace(WorkspaceUse use, int64_t count) {
   return static_cast<T*>(WorkspaceBytes(use, count * sizeof(T)));
 }
 
+// XLA takes large buffers fresh from the system, and a fault for each small page then costs more
+// than the kernel that fills them. NumPy gives the same advice for its own arrays.
+void AdviseHugePages(void* data, int64_t bytes);
+
 int64_t SecondLevelCacheBytes();
 int UsableCores();
 

@@ -10,7 +10,7 @@ struct Cuda {
   static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
 
   template <class Args>
-  static void Run(const Args& args, cudaStream_t stream) {
+  static void Run(const Call&, const Args& args, cudaStream_t stream) {
     cuda::Run(args, stream);
   }
 };

@@ -2,6 +2,8 @@
 // Neighbouring threads take neighbouring channels of one point, so their loads are contiguous.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/launch.h"
 #include "cuda/quad.h"
 
@@ -16,6 +18,7 @@ struct Lane {
   using V = Real;
   int64_t first;
 
+  JAXDENSE_FORMULA Lane operator[](int) const { return *this; }
   JAXDENSE_FORMULA V Get(View from) const { return LoadOne<Real>(from, first); }
   JAXDENSE_FORMULA void Set(View to, V value) const { StoreOne(to, first, value); }
   static JAXDENSE_FORMULA V GetOne(View from) { return LoadOne<Real>(from, 0); }
@@ -33,6 +36,11 @@ struct Channels {
   JAXDENSE_FORMULA void ForEach(const Body& body) const {
 #pragma unroll 1
     for (int64_t channel = first; channel < end; channel += step) body(Lane<Real>{channel});
+  }
+
+  template <class Body>
+  JAXDENSE_FORMULA void ForRuns(View lead, const Body& body) const {
+    ForEach([&](auto lane) { body(lane, std::integral_constant<int, 1>{}, lead.dtype); });
   }
 };
 

@@ -9,8 +9,6 @@
 #include "math/activation.h"
 #include "math/half.h"
 
-// `i` runs over a quad.
-#define JAXDENSE_FOR_QUAD(i) _Pragma("unroll") for (int i = 0; i < 4; ++i)
 
 namespace jaxdense::cuda {
 

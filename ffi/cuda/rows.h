@@ -46,11 +46,12 @@ struct Teams {
   template <bool kStreams = true, class Body>
   JAXDENSE_FORMULA void ForAll(Range columns, const Body& body) const {
     ForHeld(columns, body);
-    if (!kStreams) return;
+    if constexpr (kStreams) {
 #pragma unroll 1
     for (int64_t first = columns.begin + held_columns() + 4 * member(); first < columns.end;
          first += 4 * size) {
       body(kStreamed, Place(first, columns.end));
+    }
     }
   }
 };

@@ -10,6 +10,8 @@
 #include "cuda/scalar_math.h"
 #endif
 
+#define JAXDENSE_FOR_QUAD(i) JAXDENSE_UNROLL for (int i = 0; i < 4; ++i)
+
 namespace jaxdense::JAXDENSE_TARGET {
 
 template <class Real>

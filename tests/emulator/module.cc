@@ -14,7 +14,7 @@ struct Emulated {
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
   template <class Args>
-  static void Run(const Args& args, ffi::ThreadPool) {
+  static void Run(const Call&, const Args& args, ffi::ThreadPool) {
     cuda::Run(args, nullptr);
   }
 };

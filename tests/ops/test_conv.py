@@ -38,7 +38,7 @@ def by_lax(strides=1, padding="VALID", dilation=1, groups=1):
 def drawn(seed, algorithm):
     rng = np.random.default_rng(seed)
     axes = 2 if algorithm == "winograd" else seed % 3 + 1
-    groups, inputs, outputs = [(1, 3, 20), (2, 4, 3), (9, 1, 1), (1, 16, 8), (3, 1, 2), (1, 1, 1)][
+    groups, inputs, outputs = [(1, 3, 70), (2, 4, 3), (75, 1, 1), (1, 16, 8), (3, 1, 2), (1, 1, 1)][
         seed % 6
     ]
     window, strides, dilation = rng.integers(1, [[5], [4], [3]], (3, axes)).tolist()

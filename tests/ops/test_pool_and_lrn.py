@@ -21,7 +21,7 @@ def by_torch(function, x):
 def test_pools_match_pytorch(kind, seed):
     rng, axes = np.random.default_rng(seed), seed % 3 + 1
     window, strides = rng.integers([[2], [1]], [[5], [4]], (2, axes)).tolist()
-    x = normal(2, 11, *rng.integers(7, 11, axes), seed=seed).round()  # with many equal values
+    x = normal(2, 75, *rng.integers(7, 11, axes), seed=seed).round()  # with many equal values
     options = {
         "padding": [int(rng.integers(n // 2 + 1)) for n in window],
         "ceil_mode": seed % 2 == 1,

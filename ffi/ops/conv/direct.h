@@ -13,23 +13,25 @@ void Direct(const ConvArgs args, Context context) {
                      [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
                        const Hits hits(c.windows, point);
                        const Outputs outputs(args, group);
-                       const View x = args.x[group], w = args.w[group];
-                       channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
-                         ValuesOf<decltype(lanes)> sum{};
-                         hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
-                           if (c.depthwise) {
-                             sum +=
-                                 lanes.Get(x + source * c.inputs) * lanes.Get(w + tap * c.outputs);
-                             return;
-                           }
-                           for (int64_t i = 0; i < c.inputs; ++i) {
-                             sum += lanes.GetOne(x + (source * c.inputs + i)) *
-                                    lanes.Get(w + (tap * c.inputs + i) * c.outputs);
-                           }
-                         });
-                         outputs.Finish(lanes, point, sum);
-                       });
-                     });
+                       const View images = args.x[group], filter = args.w[group];
+        channels.ForRuns(images, [&](auto lanes, auto run, DType type) JAXDENSE_INLINE_LAMBDA {
+          const View x{images.data, type}, w{filter.data, type};
+          ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
+          if (c.depthwise) {
+            hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
+              JAXDENSE_FOR_RUN(r, run) sums[r] += lanes[r].Get(x + source * c.inputs) * lanes[r].Get(w + tap * c.outputs);
+            });
+          } else {
+            hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
+              for (int64_t i = 0; i < c.inputs; ++i) {
+                const auto input = lanes.GetOne(x + (source * c.inputs + i));
+                JAXDENSE_FOR_RUN(r, run) sums[r] += input * lanes[r].Get(w + (tap * c.inputs + i) * c.outputs);
+              }
+            });
+          }
+          JAXDENSE_FOR_RUN(r, run) outputs.Finish(lanes[r], type, point, sums[r]);
+        });
+      });
 }
 
 // A point here is one row of the filter, summed over one part of the outputs' lines.
@@ -43,7 +45,7 @@ void DirectFilter(const ConvFilterArgs args, Context context) {
       [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
         const int64_t per_tap = c.depthwise ? 1 : c.inputs, tap = point % depth / per_tap;
         const View x = args.x[group] + point % depth % per_tap, dy = args.dy[group];
-        const View partial = c.scratch[group] + point * c.outputs;
+        const View partial = ViewOf(c.scratch[group].as<Real>() + point * c.outputs);
         // The positions along a line at which this tap hits the input.
         const int64_t shift = tap % last.taps * last.tap_step + last.origin;
         const Range along{
@@ -55,14 +57,14 @@ void DirectFilter(const ConvFilterArgs args, Context context) {
           const int64_t first = line * last.positions + along.begin;
           const int64_t source = c.windows.Source(c.windows.At(first), tap);
           if (source < 0) continue;
-          channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
-            ValuesOf<decltype(lanes)> sum{};
+          channels.ForRuns(x, [&](auto lanes, auto run, DType type) JAXDENSE_INLINE_LAMBDA {
+            ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
             for (int64_t i = 0; i < along.size(); ++i) {
-              const View input = x + (source + i * last.step) * c.inputs;
-              sum += (c.depthwise ? lanes.Get(input) : lanes.GetOne(input)) *
-                     lanes.Get(dy + (first + i) * c.outputs);
+              const View input = View{x.data, type} + (source + i * last.step) * c.inputs;
+              const View gradient = View{dy.data, type} + (first + i) * c.outputs;
+              JAXDENSE_FOR_RUN(r, run) sums[r] += (c.depthwise ? lanes[r].Get(input) : lanes.GetOne(input)) * lanes[r].Get(gradient);
             }
-            lanes.Set(partial, lanes.Get(partial) + sum);
+            JAXDENSE_FOR_RUN(r, run) lanes[r].Set(partial, lanes[r].Get(partial) + sums[r]);
           });
         }
       });

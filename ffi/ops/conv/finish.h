@@ -33,12 +33,12 @@ class Outputs {
         activation_(args.activation) {}
 
   template <class Lanes, class V>
-  JAXDENSE_FORMULA void Finish(const Lanes& lanes, int64_t point, V sums) const {
-    if (bias_) sums += lanes.Get(bias_);
-    if (z_) lanes.Set(z_ + point * stride_, sums);
+  JAXDENSE_FORMULA void Finish(const Lanes& lanes, DType type, int64_t point, V sums) const {
+    if (bias_) sums += lanes.Get(ViewOf(bias_.as<ScalarOf<V>>()));
+    if (z_) lanes.Set(View{z_.data, type} + point * stride_, sums);
     if (activation_.kind != Activation::kIdentity)
       sums = ActivateAny<V>(activation_.kind, activation_.negative_slope, sums);
-    lanes.Set(y_ + point * stride_, sums);
+    lanes.Set(View{y_.data, type} + point * stride_, sums);
   }
 
  private:

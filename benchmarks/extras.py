@@ -1,0 +1,65 @@
+"""Conveniences beside what they wrap: the choice of convolution, fit, and checkpoints."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.flax
+
+import jaxdense as jd
+
+from .harness import Runner
+from .single_ops import Row, in_jaxdense
+from .with_jax import blocks_of
+from .workloads import Workload
+
+_EPOCH_STEPS = 200
+
+
+def conv_by(algorithm: str, row: Row) -> Runner:
+    return in_jaxdense(Row(row.name, row.op, row.shapes, (*row.options, ("algorithm", algorithm))))
+
+
+def _epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:
+    state = jd.init_state(blocks_of(workload, jax.random.key(0)), jd.Adam(1e-3))
+    return state, [np.tile(array, (_EPOCH_STEPS, 1)) for array in workload.batch()]
+
+
+def by_fit(workload: Workload) -> Runner:
+    state, data = _epoch_of(workload)
+    options: dict[str, Any] = {"loss": workload.loss, "batch_size": workload.rows, "progress": False}
+    return Runner(lambda: jd.fit(state, *data, epochs=1, **options)[0], jax.block_until_ready)
+
+
+def by_hand(workload: Workload) -> Runner:
+    state, (x, targets) = _epoch_of(workload)
+    step = jax.jit(functools.partial(jd.train_step, loss=workload.loss), donate_argnums=0)
+
+    def epoch() -> jd.TrainState:
+        nonlocal state
+        for rows in np.random.default_rng(0).permutation(len(x)).reshape(_EPOCH_STEPS, -1):
+            state, _ = step(state, x[rows], targets[rows])
+        return state
+
+    return Runner(epoch, jax.block_until_ready)
+
+
+def round_trip(ours: bool, workload: Workload) -> Runner:
+    """A save that reaches the disk, and a load into JAX arrays."""
+    blocks, folder = blocks_of(workload, jax.random.key(0)), tempfile.TemporaryDirectory()
+
+    def run() -> Any:
+        path = Path(folder.name, "model.safetensors")
+        if ours:
+            jd.save(path, blocks)
+            return jd.load(path)
+        safetensors.flax.save_file({str(i): a for i, a in enumerate(jax.tree.leaves(blocks))}, path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        return safetensors.flax.load_file(path)
+
+    return Runner(run, jax.block_until_ready)
