@@ -145,8 +145,13 @@ class Tables:
             self._pairs("conv's algorithms (ms)", rows, **{n: ("extras.conv_by", n) for n in names})
 
     def conveniences(self) -> None:
-        self._pairs("An epoch of 200 steps (ms)", [WORKLOADS[3]], fit="extras.by_fit", loop="extras.by_hand")
-        systems = {"jaxdense": ("extras.round_trip", True), "safetensors": ("extras.round_trip", False)}
+        self._pairs(
+            "An epoch of 200 steps (ms)", [WORKLOADS[3]], fit="extras.by_fit", loop="extras.by_hand"
+        )
+        systems = {
+            "jaxdense": ("extras.round_trip", True),
+            "safetensors": ("extras.round_trip", False),
+        }
         self._pairs("Saving and loading (ms)", [WORKLOADS[0]], **systems)
 
     def sweep(self) -> None:

@@ -31,7 +31,11 @@ def _epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:
 
 def by_fit(workload: Workload) -> Runner:
     state, data = _epoch_of(workload)
-    options: dict[str, Any] = {"loss": workload.loss, "batch_size": workload.rows, "progress": False}
+    options: dict[str, Any] = {
+        "loss": workload.loss,
+        "batch_size": workload.rows,
+        "progress": False,
+    }
     return Runner(lambda: jd.fit(state, *data, epochs=1, **options)[0], jax.block_until_ready)
 
 

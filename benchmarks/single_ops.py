@@ -64,8 +64,16 @@ def _conv(side: int, inputs: int, outputs: int, window: int, strides: int = 1) -
     return Row(name, "conv", shapes, (("padding", window // 2), ("strides", strides)))
 
 
-CONVS_3X3 = [_conv(*sizes, 3) for sizes in ((56, 1, 32), (56, 16, 16), (28, 32, 64), (14, 128, 128), (7, 256, 256))]
-OTHER_CONVS = [_conv(28, 128, 64, 1), _conv(28, 64, 128, 3, 2), _conv(28, 24, 48, 5), _conv(64, 3, 32, 7, 2)]
+CONVS_3X3 = [
+    _conv(*sizes, 3)
+    for sizes in ((56, 1, 32), (56, 16, 16), (28, 32, 64), (14, 128, 128), (7, 256, 256))
+]
+OTHER_CONVS = [
+    _conv(28, 128, 64, 1),
+    _conv(28, 64, 128, 3, 2),
+    _conv(28, 24, 48, 5),
+    _conv(64, 3, 32, 7, 2),
+]
 _HIDDEN = 256
 _CELLS = ("lstm", "gru")
 

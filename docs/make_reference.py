@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the docstrings. `make format` runs it, and a test keeps it current."""
+"""Writes docs/reference.md from the docstrings. `make format` runs it."""
 
 import inspect
 import re
@@ -51,9 +51,7 @@ def _as_markdown(docstring: str) -> str:
 
 
 def page() -> str:
-    parts = [
-        "# API reference\n\nBuilt from the docstrings by `make format`. It assumes `import jaxdense as jd`."
-    ]
+    parts = ["# API reference\n\nBuilt from the docstrings by `make format`."]
     for name, value in public_objects():
         call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
         parts += [

@@ -158,7 +158,7 @@ class DenseBlock(Layer):
         return self.w.shape[-1]
 
     def replace(self, **changes: Any) -> "DenseBlock":
-        """A checked copy with other leaves or options. ``norm`` and ``use_bias`` add or drop leaves."""
+        """A checked copy with other leaves or options. A new ``norm`` adds or drops its leaves."""
         check_option_names("DenseBlock.replace", changes, (*LEAVES, *OPTIONS))
         options = {name: changes.get(name, getattr(self, name)) for name in OPTIONS}
         if "b" in changes and "use_bias" not in changes:
@@ -189,11 +189,11 @@ class DenseBlock(Layer):
         return LEAVES[leaf_name][0]
 
     def __repr__(self) -> str:
-        shape = getattr(self.w, "shape", ())
+        shape: tuple[int, ...] = getattr(self.w, "shape", ())
         if len(shape) < 2:  # a mask, or some other tree in the form of a block
             leaves = (f"{name}={getattr(self, name)!r}" for name in leaves_used(vars(self)))
             return f"DenseBlock({', '.join(leaves)})"
-        sizes = "".join(f"{size} x " for size in shape[:-2]) + f"{shape[-2]} -> {shape[-1]}"
+        sizes = " x ".join(map(str, shape[:-1])) + f" -> {shape[-1]}"
         options = {name: getattr(self, name) for name in _OPTION_CHECKS}
         return self._describe(sizes, options, DEFAULTS | {"use_bias": self.norm != "batch"})
 
@@ -265,9 +265,11 @@ def mlp(
         raise TypeError(f"output is {output!r}, expected a dict such as {{'activation': 'tanh'}}.")
     check_option_names("mlp", block_options, DEFAULTS)
     check_option_names("mlp's output", output or {}, DEFAULTS)
-    hidden = {"activation": activation, **block_options}
+    hidden: dict[str, Any] = {"activation": activation, **block_options}
     checked_options(DEFAULTS | hidden | {"use_bias": True})  # also if there is no hidden block
-    last = {name: hidden[name] for name in ("dtype", "param_dtype") if name in hidden}
+    last: dict[str, Any] = {
+        name: hidden[name] for name in ("dtype", "param_dtype") if name in hidden
+    }
     options = [hidden] * (len(sizes) - 2) + [{**last, **(output or {})}]
     shapes = itertools.pairwise(static_integer("each of sizes", size) for size in sizes)
     keys = jax.random.split(as_key("key", key), len(options))

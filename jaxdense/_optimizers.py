@@ -140,7 +140,7 @@ class Adam(Optimizer):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """An optimiser as a state holds it: one leaf, since each leaf costs every step a microsecond."""
+    """An optimiser as a state holds it: one leaf, since each costs a step a microsecond."""
 
     settings: Array  # [..., len(SETTINGS)]
     form: Any = dataclasses.field(metadata={"static": True})  # the optimiser's tree structure

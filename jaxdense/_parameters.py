@@ -36,7 +36,7 @@ def _bare_role(leaf: Any) -> Role:
 
 
 def _roles(params: Any) -> list[tuple[Role, bool]]:
-    roles = []
+    roles: list[tuple[Role, bool]] = []
     for node in jax.tree.leaves(params, is_leaf=is_layer):
         roles += (
             [(r, False) for r in node._roles()] if is_layer(node) else [(_bare_role(node), True)]

@@ -31,7 +31,8 @@ def _checked_initial(net: RNN, initial: Any, x: Array) -> Arrays:
     for state in states:
         if state.shape != shape:
             raise ValueError(
-                f"initial has shape {state.shape}, expected {shape}: [layers * directions, batch, hidden]."
+                f"initial has shape {state.shape}, expected {shape}: "
+                "[layers * directions, batch, hidden]."
             )
     return {name: state.astype(net.dtype) for name, state in zip(names, states, strict=True)}
 
@@ -89,7 +90,7 @@ def rnn(
             own rows for the whole sequence, and needs the recurrent weights to fit on chip.
 
     Returns:
-        ``y``, ``[batch, time, directions * hidden]``, and the final state in the form of ``initial``.
+        ``y``, ``[batch, time, directions * hidden]``, and the final state, like ``initial``.
     """
     if not isinstance(net, RNN):
         raise TypeError(f"net is a {type(net).__name__}, expected a jd.RNN.")

@@ -80,7 +80,7 @@ class RNN(Layer):
         """A network whose leaves are uniform within ``1 / sqrt(hidden_size)``.
 
         Args:
-            cell: ``"relu"``, ``"tanh"``, ``"lstm"`` or ``"gru"``, with PyTorch's equations and gates.
+            cell: ``"relu"``, ``"tanh"``, ``"lstm"`` or ``"gru"``, with PyTorch's equations.
             dropout: acts between layers in training.
             skip_input: feeds ``x`` to every gate of the first layer, with no ``w_ih``.
             dtype: and ``param_dtype`` as for `DenseBlock.create`.
@@ -152,7 +152,7 @@ class RNN(Layer):
         return net
 
     def to_state_dict(self) -> dict[str, np.ndarray]:
-        """NumPy arrays under PyTorch's names and shapes. ``skip_input`` becomes identity matrices."""
+        """NumPy arrays under PyTorch's names and shapes. ``skip_input`` gives identities."""
         identities = np.tile(
             np.eye(self.hidden_size if self.skip_input else 0, dtype=self.param_dtype),
             GATES[self.cell],
@@ -249,7 +249,7 @@ def _build(
             leaf: leaf_of(_torch_name(leaf, layer, direction), shape, checked["param_dtype"])
             for leaf, shape in shapes.items()
         }
-        return Weights(**{"w_ih": None} | leaves)
+        return Weights(leaves.pop("w_ih", None), **leaves)
 
     weights = tuple(
         tuple(weights_of(layer, d) for d in range(directions)) for layer in range(checked["layers"])

@@ -95,7 +95,12 @@ def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
 
 def _rnn(cell: str, algorithm: str) -> Callable[..., Any]:
     def run(x: Any, h: Any, w_ih: Any, w_hh: Any, b: Any) -> Any:
-        sizes = {"in_features": len(w_ih), "hidden_size": len(w_hh), "layers": 1, "dropout": 0.0}
+        sizes: dict[str, Any] = {
+            "in_features": len(w_ih),
+            "hidden_size": len(w_hh),
+            "layers": 1,
+            "dropout": 0.0,
+        }
         options = {
             "bidirectional": True,
             "skip_input": False,

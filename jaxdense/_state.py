@@ -68,7 +68,7 @@ class TrainState:
         """A checked copy with other attributes.
 
         New ``params`` may differ in ``dtype``, ``dropout`` or ``activation``, but not in their
-        leaves' shapes. The moments and the step are kept, and a default loss scale follows the type.
+        leaves' shapes. The moments and the step stay, and a default loss scale follows the type.
         """
         plain = ("params", "clip_norm", "step", "skipped", "loss_scale", "lr_scale")
         check_option_names("TrainState.replace", changes, (*plain, *_RULE_FIELDS, "key"))

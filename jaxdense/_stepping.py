@@ -58,7 +58,10 @@ def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array
 
 
 def _clip_scale(
-    state: TrainState, leaves: Sequence[Parameter], gradients: Gradients, loss_scale: Array | None
+    state: TrainState,
+    leaves: Sequence[Parameter],
+    gradients: dict[int, Array],
+    loss_scale: Array | None,
 ) -> Array | None:
     if state.clip_norm is None or not gradients:
         return None
@@ -73,7 +76,7 @@ def _clip_scale(
     return state.clip_norm / jnp.maximum(safe_sqrt(jnp.asarray(sum(squares))), state.clip_norm)
 
 
-def _counted(state: TrainState, finite: Array) -> dict[str, Array]:
+def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
     counters = {"step": state.step + 1, "skipped": state.skipped + ~finite}
     if not is_dynamic(state):
         return counters
@@ -108,12 +111,12 @@ def take_step(
     moments = [
         m if m is None else m.astype(v.dtype) for m, v in zip(state._moments, values, strict=True)
     ]
-    for position, new in statistics.items():
-        values[position] = jnp.where(finite, new, values[position])
+    for position, statistic in statistics.items():
+        values[position] = jnp.where(finite, statistic, values[position])
     shared = {
         "lr_scale": state.lr_scale,
         "loss_scale": loss_scale,
-        "clip_scale": _clip_scale(state, leaves, dict(stored), loss_scale),
+        "clip_scale": _clip_scale(state, leaves, stored, loss_scale),
         "step": state.step,
         "skipped": state.skipped,
         "finite": finite,

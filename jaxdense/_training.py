@@ -37,7 +37,9 @@ def _scaled(value: Any, scale: Array | None) -> Array:
 def value_and_grad(
     objective: Callable[..., Any], state: TrainState, *args: Any, has_aux: bool = False
 ) -> tuple[Any, Any]:
-    """``jax.value_and_grad(objective)(state.params, *args)``, with the loss scale applied and undone.
+    """``jax.value_and_grad(objective)(state.params, *args)``, under the loss scale.
+
+    The scale is applied to the objective, and taken off the gradients.
 
     Returns:
         ``(value, grads)``, or ``((value, aux), grads)`` with ``has_aux``.
@@ -173,7 +175,9 @@ def train_step(
     weights: ArrayLike | None = None,
     apply: Apply | None = None,
 ) -> tuple[TrainState, Array]:
-    """Forward pass, mean loss, gradients and `update`, with the key ``fold_in(state.key, state.step)``.
+    """Forward pass, mean loss, gradients and `update`.
+
+    Dropout and ``apply`` get the key ``fold_in(state.key, state.step)``.
 
     Jit it with the state donated. On one device and without ``clip_norm``, each weight matrix is
     then updated in place from its gradient's tiles, and that gradient never reaches memory.

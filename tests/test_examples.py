@@ -1,4 +1,4 @@
-"""The examples, the notebooks and the docs' code, as a user runs them. Each checks its own result."""
+"""The examples, the notebooks and the docs' code, as a user runs them."""
 
 import contextlib
 import gzip

@@ -84,7 +84,8 @@ struct Windows {
     const WindowAxis& a = axes[axis];
     const int32_t first = position * a.step + a.origin, last = first + (a.taps - 1) * a.tap_step;
     // The usual cases: a window that is wholly inside, and windows that do not overlap.
-    if (a.divisor == 1 && Min(first, last) >= 0 && Max(first, last) < a.source) return {a.taps, 0, 1, first, a.tap_step};
+    if (a.divisor == 1 && Min(first, last) >= 0 && Max(first, last) < a.source)
+      return {a.taps, 0, 1, first, a.tap_step};
     if (a.divisor >= a.taps && a.tap_step == -1 && first >= 0) {
       const int32_t source = first / a.divisor, tap = first % a.divisor;
       return {tap < a.taps && source < a.source, tap, 0, source, 0};

@@ -18,7 +18,7 @@ struct Cpu {
 
   template <class Args>
   static void Run(const Call& call, const Args& args, ffi::ThreadPool pool) {
- call.ForEachResult(AdviseHugePages);
+    call.ForEachResult(AdviseHugePages);
     // With several host devices the pool has more threads than there are cores.
     const int count = Max(1, Min<int>(pool.num_threads(), UsableCores()));
     RunOnCpu(args, Threads{count, &pool, Schedule});

@@ -48,10 +48,13 @@ struct Channels {
   JAXDENSE_INLINE void ForRuns(View lead, const Body& body) const {
     constexpr int kRun = 4;
     int64_t first = range.begin;
-    for (; lead.dtype == kTypeOf<Real> && first + kRun * kLanes<Real> <= range.end; first += kRun * kLanes<Real>) {
+    for (; lead.dtype == kTypeOf<Real> && first + kRun * kLanes<Real> <= range.end;
+         first += kRun * kLanes<Real>) {
       body(Lanes<Real, AllLanes>{first, {}}, std::integral_constant<int, kRun>{}, kTypeOf<Real>);
     }
-    Channels{{first, range.end}}.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA { body(lanes, std::integral_constant<int, 1>{}, lead.dtype); });
+    Channels{{first, range.end}}.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
+      body(lanes, std::integral_constant<int, 1>{}, lead.dtype);
+    });
   }
 };
 

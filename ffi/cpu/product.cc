@@ -37,8 +37,9 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
   blocking.rows =
       EvenBlock(shape.m, carried ? budget / blocking.columns : shape.m + kTileRows, kTileRows);
 
-  // Four tasks for each thread even out a thread that starts late.
-  const int64_t wanted = threads == 1 ? 1 : 4 * threads;
+  // Four tasks for each thread even out a thread that starts late, but would cut a streamed row
+  // short.
+  const int64_t wanted = threads == 1 || blocking.b_in_place ? threads : 4 * threads;
   const bool prefers_long_rows = depth < kShallowDepth || shape.a_is_costly;
   for (;;) {
     const int64_t across = CeilDiv(shape.n, blocking.columns);

@@ -90,6 +90,11 @@ struct MatrixFactors {
 template <class Real>
 void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b,
                      const Real* start, int64_t start_stride, Real* c, int64_t c_stride) {
+  if (m == 1 && b.column_stride == 1 && n > 4 * kTileColumns<Real>) {
+    const int vectors = CeilDiv(n, kLanes<Real>);
+    return MultiplyRow(Tile<Real>{1, vectors, k, a.data, 0, a.depth_stride, b.data, b.depth_stride,
+                                  start, 0, c, 0});
+  }
   for (int64_t row = 0; row < m; row += kTileRows, a.data += a.tile_stride) {
     for (int64_t column = 0; column < n; column += kTileColumns<Real>) {
       MultiplyTile(Tile<Real>{
@@ -128,7 +133,8 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
   const int64_t steps = Max<int64_t>(1, CeilDiv(depth.size(), blocking.depth));
   const int64_t panel_size = blocking.depth * width;
   const int64_t strip_size = kStripRows * StripStride<Real>(blocking.depth);
-  const int64_t sums_size = (steps > 1 ? RoundUp(rows.size(), kTileRows) : kTileRows) * width;
+  const int64_t sums_size =
+      (steps > 1 || blocking.b_in_place ? RoundUp(rows.size(), kTileRows) : kTileRows) * width;
   Real* const panels = Workspace<Real>(WorkspaceUse::kProduct, panel_size + strip_size + sums_size);
   Real* const strip = panels + panel_size;
   const auto depth_of = [&](int64_t step) {
@@ -140,12 +146,17 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows,
     const Range ks = depth_of(step);
     const bool last = step + 1 == steps;
     const PanelsOfB<Real> b = problem.LoadB(ks, columns, blocking.b_in_place, panels);
+    Real* sums = strip + strip_size;
+    if (blocking.b_in_place) {  // few rows, and nothing to prefetch
+      MultiplyInCache<Real>(rows.size(), columns.size(), ks.size(), problem.LoadA(rows, ks, strip),
+                            b, step > 0 ? sums : nullptr, width, sums, width);
+      if (last) finish(rows, columns, sums, width);
+      continue;
+    }
     const int64_t tiles = CeilDiv(rows.size(), kTileRows) * (width / kColumns);
     // What comes next arrives from memory while the tiles compute.
     Prefetcher next_b;
-    if (!last && !blocking.b_in_place)
-      next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
-    Real* sums = strip + strip_size;
+    if (!last) next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
     for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
       const Range strip_rows{first, Min(rows.end, first + kStripRows)};
       const Rows<Real> a = problem.LoadA(strip_rows, ks, strip);

@@ -129,7 +129,8 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
   constexpr int64_t kHugePage = 2 << 20;
   if (bytes < 2 * kHugePage) return;
   const int64_t start = reinterpret_cast<intptr_t>(data), first = RoundUp(start, kHugePage);
-  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
 #endif
 }
 

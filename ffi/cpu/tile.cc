@@ -52,10 +52,36 @@ JAXDENSE_INLINE void MultiplyAnyShape(const Tile<Real>& tile, std::index_sequenc
   kKernels[(tile.rows - 1) * kTileVectors + tile.vectors - 1](tile);
 }
 
+template <int kRows, class Real>
+JAXDENSE_INLINE void AddRowsOfB(const Tile<Real> tile, int64_t k) {
+  Vec<Real> factors[kRows];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i)
+    factors[i] = Splat<Vec<Real>>(tile.a[(k + i) * tile.a_depth_stride]);
+  for (int64_t j = 0; j < tile.vectors * kLanes<Real>; j += kLanes<Real>) {
+    Vec<Real> sum = Load(tile.c + j);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) sum += factors[i] * Load(tile.b + (k + i) * tile.b_stride + j);
+    Store(tile.c + j, sum);
+  }
+}
+
+template <class Real>
+void MultiplyOneRow(const Tile<Real>& tile) {
+  for (int64_t j = 0; j < tile.vectors * kLanes<Real>; j += kLanes<Real>) {
+    Store(tile.c + j, tile.start ? Load(tile.start + j) : Vec<Real>{});
+  }
+  int64_t k = 0;
+  for (; k + 4 <= tile.depth; k += 4) AddRowsOfB<4>(tile, k);
+  for (; k < tile.depth; ++k) AddRowsOfB<1>(tile, k);
+}
+
 using Shapes = std::make_index_sequence<kTileRows * kTileVectors>;
 
 }  // namespace
 
+void MultiplyRow(const Tile<float>& tile) { MultiplyOneRow(tile); }
+void MultiplyRow(const Tile<double>& tile) { MultiplyOneRow(tile); }
 void MultiplyTile(const Tile<float>& tile) { MultiplyAnyShape(tile, Shapes{}); }
 void MultiplyTile(const Tile<double>& tile) { MultiplyAnyShape(tile, Shapes{}); }
 

@@ -33,4 +33,9 @@ struct Tile {
 void MultiplyTile(const Tile<float>& tile);
 void MultiplyTile(const Tile<double>& tile);
 
+// The same for a single row of any number of vectors. It reads B row after row, as it lies in
+// memory, where a tile would walk down its columns.
+void MultiplyRow(const Tile<float>& tile);
+void MultiplyRow(const Tile<double>& tile);
+
 }  // namespace jaxdense::JAXDENSE_TARGET

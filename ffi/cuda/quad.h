@@ -9,7 +9,6 @@
 #include "math/activation.h"
 #include "math/half.h"
 
-
 namespace jaxdense::cuda {
 
 template <class Real>

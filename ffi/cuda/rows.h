@@ -48,10 +48,10 @@ struct Teams {
     ForHeld(columns, body);
     if constexpr (kStreams) {
 #pragma unroll 1
-    for (int64_t first = columns.begin + held_columns() + 4 * member(); first < columns.end;
-         first += 4 * size) {
-      body(kStreamed, Place(first, columns.end));
-    }
+      for (int64_t first = columns.begin + held_columns() + 4 * member(); first < columns.end;
+           first += 4 * size) {
+        body(kStreamed, Place(first, columns.end));
+      }
     }
   }
 };

@@ -9,8 +9,9 @@
 // `lanes` is a vector of channels on the CPU, and one channel on CUDA. Views point at channel 0.
 // GetOne broadcasts that element, and GetShifted reads neighbouring channels, with zeros outside.
 //
-// channels.ForRuns(lead, body) calls body(lanes, run, type) on lanes[0] to lanes[run - 1] at once, so
-// that they share an inner loop. `type` is lead's, and in the usual case a constant to the compiler.
+// channels.ForRuns(lead, body) calls body(lanes, run, type) on lanes[0] to lanes[run - 1] at once,
+// so that they share an inner loop. `type` is lead's, and in the usual case a constant to the
+// compiler.
 #pragma once
 
 #ifdef JAXDENSE_CPU_KERNEL

@@ -20,7 +20,7 @@ from .files import TensorFile, open_tensors, parse_object, write_tensors
 
 FORMAT_VERSION = 1
 _KEY = "jaxdense"
-_CONTAINERS = {"block": lambda stack: stack[0], "list": list, "tuple": tuple}
+_CONTAINERS: dict[str, Any] = {"block": lambda stack: stack[0], "list": list, "tuple": tuple}
 
 PathLike = str | os.PathLike[str]
 
@@ -47,7 +47,7 @@ def _is_single_state(tree: Any) -> bool:
     return isinstance(tree, TrainState) and tree.step.ndim == 0
 
 
-def save(path: PathLike, tree: Any, /, *, metadata: Mapping[str, str] | None = None) -> None:
+def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write blocks, an RNN, a `TrainState` or any pytree of arrays to one safetensors file.
 
     A kill or a full disk leaves an older file whole. If the arrays span several processes, all of

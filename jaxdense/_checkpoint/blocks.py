@@ -72,7 +72,8 @@ def moments_to_tensors(
     blocks: Sequence[DenseBlock], moments: Sequence[Any]
 ) -> dict[str, np.ndarray]:
     """All eight for each block, as soklyn needs them."""
-    kept, tensors = dict(zip(leaf_names(blocks), moments, strict=True)), {}
+    kept = dict(zip(leaf_names(blocks), moments, strict=True))
+    tensors: dict[str, np.ndarray] = {}
     for (n, block), name in itertools.product(enumerate(blocks, 1), TRAINED):
         shape = block.w.shape if name == "w" else (block.out_features,)
         own = [] if kept.get((n, name)) is None else list(to_host(kept[n, name]))

@@ -113,9 +113,7 @@ def restore(
     writers, was_dynamic = fields.pop("optimizers", None), fields.pop("dynamic", None)
     has_moments = saved is not None or (is_chain and blocks.has_moments(file))
     if writers is not None and len(writers) != len(jax.tree.leaves(params)):
-        file.fail(
-            f"its state is for {len(writers)} leaves, but the model has {len(jax.tree.leaves(params))}"
-        )
+        file.fail(f"its state is for {len(writers)} leaves, not {len(jax.tree.leaves(params))}")
 
     def moments_of(position: int, leaf: Parameter) -> jax.Array | None:
         was_frozen = writers is not None and writers[position] is None
@@ -124,8 +122,9 @@ def restore(
         count = leaf.rule.moment_count
         if writers is not None and writers[position] != _OPTIMIZERS[count]:
             file.fail(
-                f"the moments of {leaf.name} are those of another optimiser: {writers[position]}, not "
-                f"{_OPTIMIZERS[count]}. To start new ones, call init_state on what load returns"
+                f"the moments of {leaf.name} are those of another optimiser: "
+                f"{writers[position]}, not {_OPTIMIZERS[count]}. To start new ones, call "
+                "init_state on what load returns"
             )
         moments = np.empty((count, *leaf.value.shape), leaf.value.dtype)
         for i, name in enumerate(_moment_names(params, is_chain, position, count)):

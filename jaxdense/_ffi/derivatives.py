@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from .abstract import sharded_like
 from .backend import use_backend
 from .batching import over_groups
-from .op import Arrays, Op, Spec, bind, like, primitive
+from .op import Arrays, Op, Spec, bind, like, one_group, primitive
 
 
 def _is_inexact(array: Any) -> bool:
@@ -70,7 +70,7 @@ class Tangent(_Derivative):
         primals, tangents = self.primals(operands), self.part("d", operands)
         moving = {name: primals[name] for name in tangents}
         _, results = jax.jvp(lambda v: self.base.reference(**primals | v), [moving], [tangents])
-        return {name: results[name] for name in self.results(**operands)}
+        return {name: results[name] for name in self.results(**one_group(operands, 0))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _jvp(
         for name, tangent in zip(names, tangents, strict=True)
         if type(tangent) is not ad.Zero and _is_inexact(operands[name])
     }
-    own = op.results(**{name: Spec(a.shape[groups:], a.dtype) for name, a in operands.items()})
+    own = op.results(**one_group(operands, groups))
     if composition := op.composition:
         with use_backend(backend):
             results, changes = jax.jvp(
@@ -163,7 +163,7 @@ def _transpose(
     operands = dict(zip(names, arrays, strict=True))
     linear = {name: a.aval for name, a in operands.items() if ad.is_undefined_primal(a)}
     shapes = {name: linear.get(name, array) for name, array in operands.items()}
-    results = op.results(**{name: Spec(a.shape[groups:], a.dtype) for name, a in shapes.items()})
+    results = op.results(**one_group(shapes, groups))
     given = {
         f"ct.{name}": cotangent
         for name, cotangent in zip(results, cotangents, strict=True)

@@ -44,7 +44,7 @@ def _automatic_devices(context: Any) -> int:
     """How many devices XLA may spread a call over. Inside ``shard_map`` it sees only one."""
     if hasattr(context, "num_devices"):
         return context.num_devices
-    sizes = context.mesh.shape if hasattr(context, "mesh") else {}
+    sizes = getattr(getattr(context, "mesh", None), "shape", {})
     return math.prod(size for axis, size in sizes.items() if axis not in context.manual_axes)
 
 

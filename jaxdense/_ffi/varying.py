@@ -27,7 +27,7 @@ def _vary(array: Array, axes: frozenset[Hashable]) -> Array:
         return array
     if hasattr(jax.lax, "pcast"):
         return jax.lax.pcast(array, missing, to="varying")
-    return jax.lax.pvary(array, missing)
+    return jax.lax.pvary(array, missing)  # type: ignore[attr-defined]  # before JAX 0.8
 
 
 def vary_together(operands: dict[str, Array]) -> dict[str, Array]:

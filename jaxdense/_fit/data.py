@@ -84,7 +84,7 @@ class Dataset:
 
     def fingerprint(self) -> np.ndarray:
         sample = jax.tree.leaves(self.take(np.linspace(0, self.rows - 1, 16).astype(int)))
-        return np.uint32([self.rows % 2**32, *(zlib.crc32(array.tobytes()) for array in sample)])
+        return np.array([self.rows % 2**32, *(zlib.crc32(a.tobytes()) for a in sample)], np.uint32)
 
     def has_binary_targets(self) -> bool:
         return all(np.isin(self.arrays["targets"][piece], (0, 1)).all() for piece in self.pieces())

@@ -97,7 +97,7 @@ class _Run:
         return count - (rest == 1 and count > 0 and may_normalize)
 
     def _calls(self, data: Dataset, order: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-        """Stacked batches of row numbers, and how many of them count. Two shapes compile at most."""
+        """Stacked batches of row numbers, and how many of them count. They have two shapes."""
         count = self.full_batches(data.rows)
         full, rest = np.split(order, [count * self.batch_size])
         per_call = max(
@@ -118,7 +118,7 @@ class _Run:
             np.random.default_rng([int(step), *([] if key is None else key.tolist())]).shuffle(
                 order
             )
-        sums = []
+        sums: list[jax.Array] = []
         for rows, count in self._calls(data, order):
             batches = self.placement.batches(data.take(rows), axis=1)
             jax.block_until_ready(sums[-1:])  # read one call ahead, and no further
@@ -134,7 +134,7 @@ class _Run:
                 "every step of an epoch was skipped, because its gradients were not finite. "
                 "Look for infinite or huge inputs, and try a lower learning rate."
             )
-        total, weight = np.sum(jax.device_get(sums), 0, np.float64)
+        total, weight = np.array(jax.device_get(sums), np.float64).sum(0).tolist()
         return float(total / weight) if weight else math.nan
 
     def validate(self, data: Dataset, classifies: bool) -> dict[str, float]:
@@ -199,7 +199,7 @@ def fit(
         shuffle: in an order drawn from ``state.key`` and ``state.step``.
         plateau: lowers the learning rate when progress stops.
         keep_best: return the state of the epoch with the lowest validation loss.
-        on_epoch: called with ``(state, history)``. It may save, and stops the run by returning true.
+        on_epoch: called with ``(state, history)``. It may save, or return true to stop.
         progress: show a bar.
 
     Raises:
@@ -255,7 +255,7 @@ def fit(
                 break
     except KeyboardInterrupt:
         warnings.warn(
-            f"jaxdense: fit was interrupted at step {int(run.state.step)}, and returns what it has trained.",
+            f"jaxdense: fit was interrupted at step {int(run.state.step)}, and returns early.",
             stacklevel=2,
         )
     finally:

@@ -18,7 +18,7 @@ def train_batches(
 ) -> tuple[TrainState, Array]:
     """Steps on the first `count` of the stacked batches, which saves a call from Python for each.
 
-    Also returns the sum of the finite losses, each times its batch's weight, and that of the weights.
+    Also returns the weighted sum of the finite losses, and the sum of their weights.
     """
 
     def step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:

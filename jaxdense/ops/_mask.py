@@ -49,7 +49,7 @@ def batch_axes(x: Array, *shared: Any) -> tuple[Any, ...]:
 
 
 def operands(x: Array, key: Any, *shared: Any) -> Arrays:
-    """The seed, and inside ``shard_map`` the number of this device's first row in the whole batch."""
+    """The seed, and inside ``shard_map`` the number of this device's first row."""
     seed = seed_of(key)
     if not (axes := batch_axes(x, seed, *shared)):
         return {"seed": seed}

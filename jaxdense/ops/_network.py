@@ -51,7 +51,7 @@ def numbered(layers: Sequence[Arrays]) -> Arrays:
 def apply_layer(
     after: Normalize, x: Array, operands: Arrays, mask: Arrays | None = None, **options: Any
 ) -> Array:
-    """One product and what follows it. A bias and an activation alone fit the product's epilogue."""
+    """One product and what follows it. A bias and an activation alone fit its epilogue."""
     vectors = dict(operands)
     w = vectors.pop("w")
     if after.norm == "none" and not after.dropout:
@@ -83,7 +83,7 @@ class Network(Op):
         return {"y": Spec((*x.shape[:-1], width), x.dtype)}
 
     def by_layers(self, x: Array, **operands: Array) -> Arrays:
-        mask = {name: operands[name] for name in ("seed", "first_row") if name in operands}
+        mask: Arrays = {name: operands[name] for name in ("seed", "first_row") if name in operands}
         for i, after in enumerate(self.layers):
             names = (*_TRAINED, "mean", "var")
             own = {name: operands[f"{name}{i}"] for name in names if f"{name}{i}" in operands}

@@ -5,7 +5,7 @@ import math
 from .._arguments import arithmetic_type
 from .._ffi import Shaped, Site, Spec, nominal
 
-# Enough to keep a large machine busy: threads on a CPU, four blocks for each multiprocessor on a GPU.
+# Enough to keep a large machine busy: threads, or four blocks for each multiprocessor.
 _WANTED_TASKS = {"cpu": 32, "cuda": 528}
 # The fewest elements that repay a task of their own.
 _TASK_ELEMENTS = {"cpu": 16384, "cuda": 2048}

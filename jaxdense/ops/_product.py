@@ -126,7 +126,7 @@ class Epilogue(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Product(Epilogue):
-    """``y = activation(a @ b + bias)`` for rows `a` and a matrix `b`, which is rounded to a's type."""
+    """``y = activation(a @ b + bias)`` for rows `a` and a matrix `b`, rounded to a's type."""
 
     transpose_b: bool = False
 
@@ -313,7 +313,7 @@ def matmul(
     depth_a, depth_b = a.shape[-1 - transpose_a], b.shape[-1 if transpose_b or b.ndim == 1 else -2]
     if depth_a != depth_b:
         raise ValueError(
-            f"a {a.shape} and b {b.shape} do not fit: their inner sizes are {depth_a} and {depth_b}."
+            f"a {a.shape} and b {b.shape} do not fit: the inner sizes are {depth_a} and {depth_b}."
         )
     y = _matmul(jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b, transpose_a, transpose_b)
     return y.squeeze([axis for axis, factor in ((-2, a), (-1, b)) if factor.ndim == 1])

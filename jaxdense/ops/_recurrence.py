@@ -94,7 +94,7 @@ class _Sequence(Op):
         if algorithm == "persistent" and not fits:
             largest = largest_persistent(site.kernels, self.cell, lead.dtype)
             raise ValueError(
-                f"the algorithm 'persistent' keeps the recurrent weights on chip, and they do not fit: "
+                "the algorithm 'persistent' keeps the weights on chip, and they do not fit: "
                 f"hidden_size is {hidden}, but a {lead.dtype} {self.cell} on {site.kernels} allows "
                 f"{largest}. Use 'standard'."
             )

@@ -1,4 +1,4 @@
-"""Compiles the benchmark's training steps for an A100 that need not exist, and reads the programs."""
+"""Compiles the benchmark's training steps for an absent A100, and reads the programs."""
 
 import functools
 
@@ -38,7 +38,8 @@ A100 = {
 
 def program(function, *args, **options):
     fields = " ".join(f"{name}: {value}" for name, value in A100.items())
-    config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }}'
+    config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA"'
+    config += " dnn_version_info { major: 9 minor: 12 }"
     (gpu,) = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology="1x1x1"
     ).devices

@@ -117,7 +117,8 @@ void TransformOutputs(const ConvArgs args, const Windows tiles, int64_t group, R
           JAXDENSE_FOR_QUAD(i) {
             const int64_t row = 2 * tile.at[1] + i / 2, column = 2 * tile.at[2] + i % 2;
             if (row < height && column < width)
-              outputs.Finish(lanes, args.y.dtype, (tile.image * height + row) * width + column, t[i / 2][i % 2]);
+              outputs.Finish(lanes, args.y.dtype, (tile.image * height + row) * width + column,
+                             t[i / 2][i % 2]);
           }
         });
       });

@@ -167,9 +167,11 @@ class Pass {
       const PanelsOfB<Real> b{stages_[i].panels[transposed], kTileColumns<Real>, k};
       return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride);
     }
-    constexpr int64_t kColumns = 32;  // two cache lines from each row of the weights
-    static_assert(kColumns % kTileColumns<Real> == 0 || kTileColumns<Real> % kColumns == 0);
-    const int64_t step = Max<int64_t>(kColumns, kTileColumns<Real>);
+    if (rows == 1 && !transposed && n % kLanes<Real> == 0) {
+      return MultiplyInCache<Real>(1, n, k, a, {layer.w[group_].template as<Real>(), n, 1}, bias, 0,
+                                   c, c_stride);
+    }
+    const int64_t step = RoundUp(2 * kCacheLine / sizeof(Real), kTileColumns<Real>);
     Real* const panel = Workspace<Real>(WorkspaceUse::kProduct, k * step);
     for (int64_t first = 0; first < n; first += step) {
       const Range columns{first, Min(n, first + step)};

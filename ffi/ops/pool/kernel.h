@@ -11,7 +11,8 @@ void Pool(const PoolArgs args, Context context) {
   const Pooling p = args.pooling;
   const auto pool = [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
     const Hits hits(p.windows, point);
-    const View x = args.x[group], y = args.y[group] + point * p.channels, chosen = p.chosen[group] + point * p.channels;
+    const View x = args.x[group], y = args.y[group] + point * p.channels,
+               chosen = p.chosen[group] + point * p.channels;
     const Real share = p.shares ? p.shares[group].as<Real>()[point % p.shares.size] : 0;
     channels.ForRuns(x, [&](auto lanes, auto run, DType type) JAXDENSE_INLINE_LAMBDA {
       using V = ValuesOf<decltype(lanes)>;
@@ -23,7 +24,8 @@ void Pool(const PoolArgs args, Context context) {
       hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
         JAXDENSE_FOR_RUN(r, run) {
           const V value = lanes[r].Get(View{x.data, type} + source * p.channels);
-          const auto stays = (value <= results[r]) | (results[r] != results[r]);  // the first NaN wins
+          const auto stays =
+              (value <= results[r]) | (results[r] != results[r]);  // the first NaN wins
           best_taps[r] = stays ? best_taps[r] : Splat<V>(tap);
           results[r] = p.shares ? results[r] + value * share : stays ? results[r] : value;
         }
@@ -34,7 +36,8 @@ void Pool(const PoolArgs args, Context context) {
       }
     });
   };
-  ForEachPoint<Real>(context, p.groups, p.windows.points(), p.channels, 10 + 6 * p.windows.taps(), pool);
+  ForEachPoint<Real>(context, p.groups, p.windows.points(), p.channels, 10 + 6 * p.windows.taps(),
+                     pool);
 }
 
 template <class Real>
@@ -52,13 +55,16 @@ void PoolBackward(const PoolBackwardArgs args, Context context) {
         const Real share = shares ? shares[output % p.shares.size] : 0;
         JAXDENSE_FOR_RUN(r, run) {
           const V gradient = lanes[r].Get(View{dy.data, type} + output * p.channels);
-          sums[r] += shares ? gradient * share : lanes[r].Get(ViewOf(chosen + output * p.channels)) == Real(tap) ? gradient : V{};
+          sums[r] += shares ? gradient * share
+                     : lanes[r].Get(ViewOf(chosen + output * p.channels)) == Real(tap) ? gradient
+                                                                                       : V{};
         }
       });
       JAXDENSE_FOR_RUN(r, run) lanes[r].Set(View{dx.data, type}, sums[r]);
     });
   };
-  ForEachPoint<Real>(context, p.groups, holders.points(), p.channels, 10 + 3 * holders.taps(), gather);
+  ForEachPoint<Real>(context, p.groups, holders.points(), p.channels, 10 + 3 * holders.taps(),
+                     gather);
 }
 
 void Run(const PoolArgs& args, Context context) {

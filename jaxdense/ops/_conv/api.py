@@ -235,7 +235,8 @@ def find_conv_algorithm(
         needs = {name: trial.by(name).workspace() if limit < math.inf else 0 for name in names}
         if min(needs.values()) > limit:
             raise ValueError(
-                f"workspace_limit is {limit}, but the {trial.op.which} pass needs {min(needs.values())} bytes."
+                f"workspace_limit is {limit}, but the {trial.op.which} pass needs "
+                f"{min(needs.values())} bytes."
             )
         return min(
             (name for name in names if needs[name] <= limit),

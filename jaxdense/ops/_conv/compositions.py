@@ -1,4 +1,4 @@
-"""The algorithms that are JAX's own functions. Each is bilinear, so JAX transposes it for gradients."""
+"""The algorithms that are JAX's own functions. JAX transposes them for the gradients."""
 
 import jax
 import jax.numpy as jnp

@@ -11,7 +11,7 @@ PASSES = ("forward", "data", "filter")
 NATIVE = ("implicit_gemm", "gemm", "direct", "winograd")
 ALGORITHMS = (*NATIVE, "fft", "xla")
 
-# A chunk of unfolded windows or of Winograd's planes: within a CPU's last cache, and enough to fill a GPU.
+# A chunk of unfolded windows or of Winograd's planes: it fits a CPU's last cache, or fills a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 
 
@@ -38,7 +38,7 @@ class Problem:
         w = self.windows
         if algorithm == "winograd" and (w.window, w.stride, w.dilation) != ((3, 3), (1, 1), (1, 1)):
             return (
-                f"it needs a 3 x 3 filter with strides and dilation 1, but the filter is {w.window} "
+                f"it needs a 3 x 3 filter with strides and dilation 1, but this is {w.window} "
                 f"with strides {w.stride} and dilation {w.dilation}"
             )
         return None
@@ -48,7 +48,7 @@ class Problem:
         return self.groups == 1 or (algorithm == "direct" and self.is_depthwise)
 
     def resolve(self, algorithm: str, which: str, site: Site, images: int) -> str:
-        """What runs a pass. "auto" looks at shapes alone; `make bench ARGS=conv` tests its rules."""
+        """What runs a pass. `make bench ARGS=conv` tests the rules of "auto"."""
         if algorithm != "auto":
             return "implicit_gemm" if (algorithm, which) == ("winograd", "filter") else algorithm
         if site.kernels == "cuda":
@@ -65,7 +65,7 @@ class Problem:
             and many_tiles
         ):
             return "winograd"
-        # Gathering dy would multiply mostly zeros if strided, or fill few lanes if the input is thin.
+        # Gathering dy would multiply mostly zeros if strided, or fill few lanes if x is thin.
         return "gemm" if which == "data" and (strided or group.inputs < 16) else "implicit_gemm"
 
     def plan(self, algorithm: str, which: str, site: Site, images: int) -> tuple[int, int, int]:
