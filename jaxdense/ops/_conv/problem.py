@@ -57,7 +57,7 @@ class Problem:
             return "direct"
         group, strided = self.one_group, max(self.windows.stride) > 1
         # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
-        many_tiles = images * math.prod(self.windows.output) >= 512
+        many_tiles = images * math.prod(self.windows.output) >= 256
         if (
             which != "filter"
             and not self.why_not("winograd")
