@@ -12,7 +12,7 @@ if(JAXDENSE_STRICT)
   list(APPEND host_flags -Werror)
 endif()
 if(JAXDENSE_SANITIZE)
-  list(APPEND host_flags -fsanitize=${JAXDENSE_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  list(APPEND host_flags -fsanitize=${JAXDENSE_SANITIZE} -fno-sanitize-recover=all -g1)
   target_link_options(jaxdense_flags INTERFACE -fsanitize=${JAXDENSE_SANITIZE})
 endif()
 target_compile_options(jaxdense_flags INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
@@ -41,7 +41,7 @@ function(add_instruction_set isa vector_bytes registers)
   # Fused multiply-adds are wanted; nothing else may be reordered. GCC 12 takes the undefined
   # vectors inside its own AVX-512 intrinsics for mistakes.
   target_compile_options(
-    jaxdense_${isa} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${ARGN}
+    jaxdense_${isa} PRIVATE $<IF:$<BOOL:${JAXDENSE_SANITIZE}>,-O1,-O2> -ffp-contract=fast -fno-math-errno ${ARGN}
                             "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_sources(jaxdense_cpu PRIVATE $<TARGET_OBJECTS:jaxdense_${isa}>)
 endfunction()

@@ -189,10 +189,11 @@ def test_a_step_that_is_not_finite_changes_nothing(norm, bad):
 
 
 def test_a_weight_gradient_that_would_overflow_is_skipped():
+    """Each row's term is finite, but not their sum."""
     state = jd.init_state(jd.DenseBlock.create(KEY, 2, 1, init="zeros"), jd.SGD(0.1))
     step = functools.partial(jd.train_step, loss="mse")
     for after, _ in on_every_kernel(
-        step, state, np.full((4, 2), 1e30, np.float32), np.full((4, 1), 1e10, np.float32)
+        step, state, np.full((64, 2), 1e20, np.float32), np.full((64, 1), 1e19, np.float32)
     ).values():
         assert after.skipped == 1
 

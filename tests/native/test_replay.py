@@ -118,7 +118,7 @@ def build(name, *definitions):
         f"-DJAXDENSE_XLA_INCLUDE_DIR={jax.ffi.include_dir()}",
     ]
     subprocess.run([*configure, *(f"-D{definition}" for definition in definitions)], check=True)
-    subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
     return folder / "replay"
 
 

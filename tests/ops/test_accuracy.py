@@ -53,6 +53,14 @@ def test_rows_wider_than_registers_and_cache_blocks(sample):
     compare(sample, np.dtype("float32"), rows=5, width=4203)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "width"), [("batch_norm", 700, 100), ("layer_norm", 600, 2100)]
+)
+def test_sums_over_many_parts_of_many_rows(name, rows, width):
+    (sample,) = (sample for sample in SAMPLES if sample.name == name)
+    compare(sample, np.dtype("float32"), rows, width)
+
+
 @every_sample
 @pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_drawn_shapes_and_types(sample, examples):

@@ -67,6 +67,13 @@ def test_gradients_through_either_result_beside_a_float32_residual(used):
     assert_kernels_agree(jax.grad(total, (0, 1, 2)), *arrays, tolerance="float16")
 
 
+def test_an_ensemble_of_aligned_rows():
+    def total(x, scales):
+        return jnp.sin(jax.vmap(jd.ops.rms_norm, (None, 0))(x, scales)).sum()
+
+    assert_kernels_agree(jax.value_and_grad(total, (0, 1)), normal(5, 8), normal(3, 8))
+
+
 def test_batch_norm_follows_its_formula_at_a_large_mean():
     x = 1000 + normal(3, 200, 5)
     exact = x.astype(np.float64)
