@@ -11,7 +11,9 @@ set(host_flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
 if(JAXDENSE_STRICT)
   list(APPEND host_flags -Werror)
 endif()
+set(kernel_optimization -O2)
 if(JAXDENSE_SANITIZE)
+  set(kernel_optimization -Og)  # the checks make the optimiser take minutes
   list(APPEND host_flags -fsanitize=${JAXDENSE_SANITIZE} -fno-sanitize-recover=all -g1)
   target_link_options(jaxdense_flags INTERFACE -fsanitize=${JAXDENSE_SANITIZE})
 endif()
@@ -41,7 +43,7 @@ function(add_instruction_set isa vector_bytes registers)
   # Fused multiply-adds are wanted; nothing else may be reordered. GCC 12 takes the undefined
   # vectors inside its own AVX-512 intrinsics for mistakes.
   target_compile_options(
-    jaxdense_${isa} PRIVATE $<IF:$<BOOL:${JAXDENSE_SANITIZE}>,-O1,-O2> -ffp-contract=fast -fno-math-errno ${ARGN}
+    jaxdense_${isa} PRIVATE ${kernel_optimization} -ffp-contract=fast -fno-math-errno ${ARGN}
                             "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_sources(jaxdense_cpu PRIVATE $<TARGET_OBJECTS:jaxdense_${isa}>)
 endfunction()

@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("reference.md")
 
 def public_objects() -> Iterator[tuple[str, Any]]:
     for prefix, module in (("jd", jd), ("jd.ops", jd.ops)):
-        for name in sorted(set(module.__all__) - {"ops"}, key=str.lower):
+        for name in sorted(set(module.__all__) - {"ops"}, key=lambda name: (name.lower(), name)):
             value = getattr(module, name)
             yield f"{prefix}.{name}", value
             for member in dir(value) if inspect.isclass(value) else ():

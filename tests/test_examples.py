@@ -97,7 +97,7 @@ def job(checkpoint, processes):
 @pytest.mark.extended
 def test_two_processes_survive_a_kill_and_give_one_devices_run(tmp_path):
     with job(tmp_path / "two", 2) as (_, second):
-        assert second.stdout.readline().startswith("step 12:")
+        assert any(line.startswith("step 12:") for line in second.stdout)
         second.kill()
     assert 0 < jd.load_state(tmp_path / "two", jd.SGD(0, momentum=0.9)).step < 240
     for name, processes in (("two", 2), ("one", 1)):

@@ -14,7 +14,7 @@ from . import modules
 from .backend import use_backend
 from .batching import over_groups
 from .launch import launch
-from .op import Arrays, Op, Site, group_shape, nominal, one_group, primitive, result_specs
+from .op import Arrays, Op, Shaped, Site, group_shape, nominal, one_group, primitive, result_specs
 from .pieces import launch_in_pieces
 
 
@@ -51,7 +51,7 @@ def _automatic_devices(context: Any) -> int:
 def _execute(
     op: Op, operands: Arrays, groups: int, backend: str, platform: str, devices: int
 ) -> Arrays:
-    shapes = [*operands.values(), *result_specs(op, operands, groups).values()]
+    shapes: list[Shaped] = [*operands.values(), *result_specs(op, operands, groups).values()]
     has_work = op.target is not None and not any(0 in array.shape for array in shapes)
     module = native_module(backend, platform) if has_work else None
     if module is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.export
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive

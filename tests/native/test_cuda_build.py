@@ -31,7 +31,7 @@ def test_the_machine_code(architecture):
     )
     found = collections.defaultdict(str)
     for name, code in re.findall(r"Function : (\S+)(.*?)(?=Function : |\Z)", listing, re.DOTALL):
-        for part in ("TensorSums", "ExactSumsIf", "MultiplyTiles", "NormalizeIf", "AllSteps"):
+        for part in ("TensorSums", "ExactSumsIf", "MultiplyTiles", "9NormalizeI", "AllSteps"):
             found[part] += code * (part in name)
     for instruction in (
         "HMMA.1688.F32.TF32",
@@ -45,8 +45,8 @@ def test_the_machine_code(architecture):
     assert "FFMA" in found["ExactSumsIf"]
     assert "HMMA" not in found["ExactSumsIf"]
     assert "LDGSTS.E.BYPASS.128" in found["MultiplyTiles"]
-    assert re.search(r"LDG?\.E\.128", found["NormalizeIf"])
-    assert "SHFL.BFLY" in found["NormalizeIf"]
+    assert re.search(r"LDG?\.E\.128", found["9NormalizeI"])
+    assert "SHFL.BFLY" in found["9NormalizeI"]
     assert not re.search(r" (ATOMG?|ATOMS|REDG?)\.", listing)
 
 
