@@ -2,6 +2,7 @@
 // compiled for other instruction sets.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 // Forced inline, so that the linker never has to choose between an AVX-512 and a baseline copy.

@@ -29,7 +29,7 @@ TYPES = [
 
 def programs():
     for dtype, rows, width in (
-        ("float32", 1, 2),
+        ("float32", 1, 3),
         ("float32", 131, 67),
         ("float64", 13, 9),
         ("float16", 7, 21),
