@@ -19,7 +19,13 @@ def main() -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "jaxdense"}
     figure, axes = pyplot.subplots(figsize=(7.5, 3), layout="constrained")
     for i, (system, color) in enumerate(zip(header[1:], ("C0", "0.35", "0.6", "0.8"), strict=True)):
-        axes.bar(np.arange(len(rows)) + 0.2 * (i - 1.5), times[:, i] / times[:, 1], 0.2, label=system, color=color)
+        axes.bar(
+            np.arange(len(rows)) + 0.2 * (i - 1.5),
+            times[:, i] / times[:, 1],
+            0.2,
+            label=system,
+            color=color,
+        )
     axes.set_xticks(range(len(rows)), [row[0] for row in rows])
     axes.set_ylabel("time of a step (JAX+Optax = 1)")
     figure.legend(loc="outside upper center", ncols=4, frameon=False)

@@ -1,4 +1,4 @@
-"""Prints the table of docs/cuda.md: the compiler's figures for the A100 kernels. Needs cuobjdump."""
+"""Prints the table of docs/cuda.md: the compiler's figures for an A100. Needs cuobjdump."""
 
 import collections
 import re
@@ -42,9 +42,8 @@ def main() -> None:
     for name, counts in sorted(registers.items()):
         launch = LAUNCHES.get(name, (256, 4))
         spread = "-".join(map(str, sorted({min(counts), max(counts)})))
-        print(
-            f"| {name} | {spread} | {launch[0]} | {launch[1]} | {occupancy(max(counts), *launch):.0%} |"
-        )
+        share = occupancy(max(counts), *launch)
+        print(f"| {name} | {spread} | {launch[0]} | {launch[1]} | {share:.0%} |")
 
 
 if __name__ == "__main__":
