@@ -158,7 +158,8 @@ SAMPLES = (
     Sample("fill", lambda value: ops.fill((3, 7), value, value.dtype), ((),), ("combine",), False),
     Sample("activation", lambda x: ops.activation(x, "mish"), (_X,), _NORMALIZE),
     Sample("dropout", lambda x: ops.dropout(x, 0.25, jax.random.key(0)), (_X,), _NORMALIZE, False),
-    Sample("softmax", ops.softmax, (_X,), _SOFTMAX),
+    # Scaled, or a smooth function's sum over a row is almost constant, and its derivatives cancel.
+    Sample("softmax", lambda x: 4 * ops.softmax(x), (_X,), _SOFTMAX),
     Sample("log_softmax", ops.log_softmax, (_X,), _SOFTMAX),
     Sample("rms_norm", ops.rms_norm, (_X, _V), _NORMALIZE),
     Sample("layer_norm", ops.layer_norm, (_X, _V, _V), _NORMALIZE),
