@@ -254,10 +254,4 @@ JAXDENSE_INLINE Vec<Real> SumOfParts(const Real* first, int64_t parts, int64_t s
   return sum;
 }
 
-// A vector of optional per-column values.
-template <class Real, class Count>
-JAXDENSE_INLINE Vec<Real> LoadOr(const Real* from, int64_t index, Count count, Real otherwise) {
-  return from ? Load(from + index, count) : Splat<Vec<Real>>(otherwise);
-}
-
 }  // namespace jaxdense::JAXDENSE_TARGET
