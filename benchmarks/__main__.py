@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import machine, single_ops
-from .harness import Arena, builder
+from .harness import Arena, Measurement, builder
 from .workloads import ENSEMBLE, WORKLOADS, random_workloads
 
 
@@ -34,14 +34,23 @@ def mean(ratios: Iterable[float]) -> str:
     return times(statistics.geometric_mean(ratios))
 
 
+def share_of(limit: Measurement, rate: float, unit: str) -> str:
+    most = (limit.work or 0) / limit.seconds
+    return f"{rate / most:.0%} of {most / 1e9:.0f} {unit}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Tables:
     rounds: int
     only: str
-    limits: machine.Limits | None  # None on a GPU
+    on_cpu: bool
 
     def _chosen(self, rows: Iterable[Any]) -> list[Any]:
         return [row for row in rows if self.only in row.name]
+
+    def _limit(self, name: str) -> dict[str, Any]:
+        """The machine's limit takes turns with the systems, since on a shared one it drifts."""
+        return {"limit": builder("machine.limit", name)} if self.on_cpu else {}
 
     def training(self) -> None:
         peers = ("JAX+Optax", "PyTorch", "torch.compile")
@@ -52,7 +61,7 @@ class Tables:
             *peers,
             "over JAX+Optax",
             "over the fastest",
-            "of peak",
+            "share of the peak",
         )
         results, speedups = {}, []
         for workload in self._chosen(WORKLOADS):
@@ -64,10 +73,12 @@ class Tables:
                         "PyTorch": builder("with_torch.torch_step", workload),
                         "torch.compile": builder("with_torch.torch_step", workload, True),
                     }
+                    | self._limit("multiply_add")
                 )
+            peak = measured.pop("limit", None)
             ours, *theirs = (measurement.seconds for measurement in measured.values())
             speedups.append((theirs[0] / ours, min(theirs) / ours))
-            share = f"{workload.flops / ours / self.limits.gflops / 1e9:.0%}" if self.limits else ""
+            share = share_of(peak, workload.flops / ours, "GFLOP/s") if peak else ""
             line(workload.name, *map(ms, [ours, *theirs]), *map(times, speedups[-1]), share)
         line("geometric mean", "", "", "", "", *map(mean, zip(*speedups, strict=True)), "")
 
@@ -96,15 +107,16 @@ class Tables:
         speedups = []
         with Arena(self.rounds) as arena:
             for row in self._chosen(rows):
-                measured = arena.compare(
-                    {name: builder(where, row) for name, where in systems.items()}
-                )
+                passes = getattr(row, "passes", None)
+                builders = {name: builder(where, row) for name, where in systems.items()}
+                measured = arena.compare(builders | (self._limit("copy") if passes else {}))
+                copy = measured.pop("limit", None)
                 ours, *theirs = (measurement.seconds for measurement in measured.values())
                 speedups.append(min(theirs) / ours)
                 cell = times(speedups[-1])
-                if self.limits and getattr(row, "passes", None):
-                    moved = 4e-9 * row.passes * math.prod(row.shapes[0]) / ours
-                    cell += f" ({moved / self.limits.copy_gb_per_second:.0%} of copy bandwidth)"
+                if copy and passes:
+                    moved = 4 * passes * math.prod(row.shapes[0])
+                    cell += f" ({share_of(copy, moved / ours, 'GB/s')})"
                 line(row.name, *map(ms, [ours, *theirs]), cell)
         if len(speedups) > 1:
             line("geometric mean", *[""] * len(systems), mean(speedups))
@@ -181,13 +193,8 @@ def main() -> None:
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the systems share one GPU
     on_gpu = shutil.which("nvidia-smi") and os.environ.get("JAX_PLATFORMS") != "cpu"
-    limits = None if on_gpu else machine.measure_limits()
     print(machine.describe())
-    if limits:
-        print(
-            f"Peak {limits.gflops:.0f} GFLOP/s; a copy moves {limits.copy_gb_per_second:.1f} GB/s."
-        )
-    tables = Tables(options.rounds, options.only, limits)
+    tables = Tables(options.rounds, options.only, on_cpu=not on_gpu)
     for name in options.tables or usual:
         getattr(tables, name)()
 

@@ -23,6 +23,7 @@ class Runner:
     wait: Callable[[Any], Any]  # for the last result of `run`
     compile_seconds: float | None = None
     temporary_bytes: Callable[[], int] | None = None
+    work: float | None = None  # operations or bytes in one run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Measurement:
     seconds: float
     compile_seconds: float | None
     temporary_bytes: int | None
+    work: float | None
 
 
 def _build(where: str, *args: Any) -> Runner:
@@ -61,7 +63,7 @@ def _serve(connection: Connection) -> None:
                 calls *= 2
             calls = max(2, round(BURST_SECONDS / seconds))
             memory = runner.temporary_bytes and runner.temporary_bytes()
-            connection.send((runner.compile_seconds, memory))
+            connection.send((runner.compile_seconds, memory, runner.work))
         else:
             _burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
             connection.send(_burst(runner, calls))

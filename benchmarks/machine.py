@@ -1,5 +1,6 @@
 """What this machine is, and the most that its cores can do."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -7,24 +8,24 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
-
-class Limits(NamedTuple):
-    gflops: float
-    copy_gb_per_second: float
+from .harness import Runner
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def measure_limits() -> Limits:
+def limit(name: str) -> Runner:
+    """A function of peak.cc, as a system to time beside the others."""
     with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "peak"), Path(__file__).with_name("peak.cc")
+        library, source = Path(folder, "peak.so"), Path(__file__).with_name("peak.cc")
         flags = ["-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-pthread"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-        return Limits(*map(float, subprocess.check_output([program, str(cores())]).split()))
+        command = [os.environ.get("CXX", "c++"), *flags, "-shared", "-fPIC", source, "-o", library]
+        subprocess.run(command, check=True)
+        function = getattr(ctypes.CDLL(str(library)), name)
+    function.restype = ctypes.c_double
+    return Runner(lambda: function(cores()), lambda _: None, work=function(cores()))
 
 
 def describe() -> str:

@@ -1,9 +1,6 @@
-// The machine's limits: prints the GFLOP/s of fused multiply-adds and the GB/s of a copy (bytes
-// read plus bytes written), each on all cores. Built with -march=native by machine.py.
-#include <algorithm>
-#include <chrono>
-#include <cstdio>
-#include <cstdlib>
+// The machine's limits: fused multiply-adds and a copy, each on all cores. machine.py builds this
+// with -march=native, and times it in turn with the systems.
+#include <atomic>
 #include <cstring>
 #include <thread>
 #include <vector>
@@ -18,7 +15,7 @@ constexpr int kLanes = 4;
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 
 // Twelve independent chains cover the latency of every multiply-add unit.
-constexpr int kChains = 12, kRounds = 4'000'000;
+constexpr int kChains = 12, kRounds = 250'000;
 // In all as large as the operands of the row-wise benchmarks.
 constexpr size_t kCopyBytes = 32 << 20;
 
@@ -35,26 +32,27 @@ void MultiplyAdd() {
 }
 
 template <class Work>
-double BestSeconds(int threads, const Work& work) {
-  double best = 1e9;
-  for (int attempt = 0; attempt < 30; ++attempt) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> pool;
-    for (int i = 0; i < threads; ++i) pool.emplace_back(work, i);
-    for (std::thread& thread : pool) thread.join();
-    best = std::min(
-        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return best;
+void OnThreads(int threads, const Work& work) {
+  std::vector<std::thread> helpers;
+  for (int i = 1; i < threads; ++i) helpers.emplace_back(work, i);
+  work(0);
+  for (std::thread& helper : helpers) helper.join();
 }
 
-int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]);
-  const double multiply = BestSeconds(threads, [](int) { MultiplyAdd(); });
-  std::vector<char> from(kCopyBytes, 1), to(kCopyBytes, 2);
+// Returns the floating-point operations done. Threads take what they can, as a kernel's would.
+extern "C" double multiply_add(int threads) {
+  constexpr int kItemsEach = 64;
+  std::atomic<int> taken{0};
+  OnThreads(threads, [&](int) {
+    while (taken++ < kItemsEach * threads) MultiplyAdd();
+  });
+  return 2.0 * kItemsEach * threads * kRounds * kChains * kLanes;
+}
+
+// Returns the bytes read plus the bytes written.
+extern "C" double copy(int threads) {
+  static std::vector<char> from(kCopyBytes, 1), to(kCopyBytes, 2);
   const size_t share = kCopyBytes / threads;
-  const double copy =
-      BestSeconds(threads, [&](int i) { std::memcpy(&to[i * share], &from[i * share], share); });
-  std::printf("%f %f\n", 2e-9 * threads * kRounds * kChains * kLanes / multiply,
-              2e-9 * share * threads / copy);
+  OnThreads(threads, [&](int i) { std::memcpy(&to[i * share], &from[i * share], share); });
+  return 2.0 * share * threads;
 }

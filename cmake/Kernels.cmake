@@ -25,7 +25,8 @@ target_link_libraries(jaxdense_checks PUBLIC jaxdense_flags)
 target_include_directories(jaxdense_checks SYSTEM PUBLIC "${JAXDENSE_XLA_INCLUDE_DIR}")
 
 find_package(Threads REQUIRED)
-add_library(jaxdense_cpu STATIC "${ffi_dir}/cpu/dispatch.cc" "${ffi_dir}/cpu/runtime.cc")
+add_library(jaxdense_cpu STATIC "${ffi_dir}/cpu/dispatch.cc" "${ffi_dir}/cpu/memory.cc"
+                                "${ffi_dir}/cpu/threads.cc")
 target_link_libraries(jaxdense_cpu PUBLIC jaxdense_flags Threads::Threads)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${ffi_dir}/ops/*/cpu*.cc")

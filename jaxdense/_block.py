@@ -1,14 +1,15 @@
 """`DenseBlock`: a product, a norm, an activation and dropout, as one pytree."""
 
+import collections
 import dataclasses
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -22,6 +23,7 @@ from ._arguments import (
     static_number,
 )
 from ._layer import Layer, Role, check_option_names, converted, layer_types
+from ._record import Record
 from ._stack import infer
 from .ops._activations import as_activation
 from .ops._normalize import as_dropout_rate, as_eps
@@ -56,10 +58,16 @@ _OPTION_CHECKS: dict[str, Callable[[Any], Any]] = {
     "use_running_stats": lambda value: static_flag("use_running_stats", value),
 }
 OPTIONS = (*_OPTION_CHECKS, "dtype", "param_dtype")
+# All options are one static field, since every jitted call handles each field of each block.
+Options = collections.namedtuple("Options", OPTIONS)  # type: ignore[misc]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class DenseBlock(Layer):
+def _option(name: str) -> Any:
+    return property(operator.attrgetter(f"_options.{name}"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
+class DenseBlock(Record, Layer):
     """``dropout(activation(norm(x @ w + b)))``, as a frozen pytree. Make one with `create`.
 
     The leaves are ``w`` ``[in, out]`` and, each ``[out]`` or None where unused, ``b``, ``norm_w``,
@@ -73,17 +81,18 @@ class DenseBlock(Layer):
     norm_b: Array | None
     running_mean: Array | None
     running_var: Array | None
+    _options: Options
 
-    norm: str | None
-    activation: str
-    negative_slope: float
-    dropout: float
-    use_bias: bool
-    eps: float
-    norm_momentum: float
-    use_running_stats: bool
-    dtype: np.dtype
-    param_dtype: np.dtype
+    norm = _option("norm")
+    activation = _option("activation")
+    negative_slope = _option("negative_slope")
+    dropout = _option("dropout")
+    use_bias = _option("use_bias")
+    eps = _option("eps")
+    norm_momentum = _option("norm_momentum")
+    use_running_stats = _option("use_running_stats")
+    dtype = _option("dtype")
+    param_dtype = _option("param_dtype")
 
     @classmethod
     def create(
@@ -191,14 +200,14 @@ class DenseBlock(Layer):
     def __repr__(self) -> str:
         shape: tuple[int, ...] = getattr(self.w, "shape", ())
         if len(shape) < 2:  # a mask, or some other tree in the form of a block
-            leaves = (f"{name}={getattr(self, name)!r}" for name in leaves_used(vars(self)))
+            leaves = (f"{name}={getattr(self, name)!r}" for name in leaves_of(self))
             return f"DenseBlock({', '.join(leaves)})"
         sizes = " x ".join(map(str, shape[:-1])) + f" -> {shape[-1]}"
         options = {name: getattr(self, name) for name in _OPTION_CHECKS}
         return self._describe(sizes, options, DEFAULTS | {"use_bias": self.norm != "batch"})
 
 
-jax.tree_util.register_dataclass(DenseBlock, data_fields=list(LEAVES), meta_fields=list(OPTIONS))
+jax.tree_util.register_dataclass(DenseBlock, data_fields=list(LEAVES), meta_fields=["_options"])
 
 DEFAULTS = {
     name: parameter.default
@@ -222,6 +231,10 @@ def leaves_used(options: Mapping[str, Any]) -> list[str]:
     return [name for name, (role, _) in LEAVES.items() if used[role]]
 
 
+def leaves_of(block: DenseBlock) -> list[str]:
+    return leaves_used(block._options._asdict())
+
+
 def assemble(leaves: Mapping[str, Any], options: Mapping[str, Any]) -> DenseBlock:
     """A checked block. The vectors that `leaves` lacks start afresh."""
     options = checked_options(options)
@@ -240,7 +253,7 @@ def assemble(leaves: Mapping[str, Any], options: Mapping[str, Any]) -> DenseBloc
         if leaf.shape != shape:
             raise ValueError(f"{name} has shape {leaf.shape}, expected {shape} beside w {w.shape}.")
         arrays[name] = converted(name, leaf, dtype)
-    return DenseBlock(**arrays, **options)
+    return DenseBlock(**arrays, _options=Options(**options))
 
 
 def mlp(

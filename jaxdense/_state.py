@@ -13,6 +13,7 @@ from ._arguments import arithmetic_type, as_array, as_key, one_of
 from ._layer import check_option_names, layers_in, size_of
 from ._optimizers import as_optimizers, as_rules, as_setting
 from ._parameters import Parameter, parameters_of
+from ._record import Record
 
 _FIRST_DYNAMIC_SCALE = 2.0**15
 # Steps since the dynamic loss scale last changed; the best monitored value, and the epochs since.
@@ -21,8 +22,8 @@ GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT = range(3)
 _RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class TrainState:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
+class TrainState(Record):
     """A frozen pytree, made by `init_state`. A step keeps its structure, and it can be donated.
 
     Attributes:

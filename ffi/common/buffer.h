@@ -60,6 +60,11 @@ JAXDENSE_INLINE Range Slice(int64_t total, int64_t length, int64_t index) {
   return {Min(total, index * length), Min(total, (index + 1) * length)};
 }
 
+JAXDENSE_INLINE Range Slice(Range whole, int64_t length, int64_t index) {
+  const Range slice = Slice(whole.size(), length, index);
+  return {whole.begin + slice.begin, whole.begin + slice.end};
+}
+
 // Part `index` of [0, total) cut in `parts`, at multiples of `granule`. The last may be empty.
 JAXDENSE_INLINE Range Part(int64_t total, int64_t parts, int64_t index, int64_t granule = 1) {
   return Slice(total, RoundUp(CeilDiv(total, parts), granule), index);

@@ -21,12 +21,18 @@ uint64_t Digest(std::string_view name) {
   return digest;
 }
 
+// XLA sorts the attributes by name.
 const void* FindAttribute(const XLA_FFI_Attrs* all, std::string_view name, XLA_FFI_AttrType type) {
-  for (int64_t i = 0; i < all->size; ++i) {
+  for (int64_t low = 0, high = all->size; low < high;) {
+    const int64_t i = (low + high) / 2;
     const std::string_view other(all->names[i]->ptr, all->names[i]->len);
-    if (other.size() != name.size() || other.back() != name.back() || other != name) continue;
-    if (all->types[i] != type) RefuseNamed(name, "is an attribute of the wrong type");
-    return all->attrs[i];
+    const int order =
+        other.empty() || other[0] == name[0] ? other.compare(name) : other[0] - name[0];
+    if (order == 0) {
+      if (all->types[i] != type) RefuseNamed(name, "is an attribute of the wrong type");
+      return all->attrs[i];
+    }
+    order < 0 ? low = i + 1 : high = i;
   }
   RefuseNamed(name, "is a required attribute");
 }
@@ -44,7 +50,7 @@ T ScalarAttribute(const XLA_FFI_Attrs* all, std::string_view name, XLA_FFI_DataT
 void Refuse(const std::string& message) { throw std::invalid_argument(message); }
 
 Call::Call(std::vector<Argument> arguments, const XLA_FFI_Attrs* attributes)
-    : arguments_(std::move(arguments)), fetched_(arguments_.size()), attributes_(attributes) {
+    : arguments_(std::move(arguments)), attributes_(attributes) {
   if (arguments_.empty() || !arguments_.back().is_result) Refuse("the call has no result");
   group_axes_ = Integer("group_axes", 0, INT32_MAX);
   std::string_view names = Text("names");
@@ -56,6 +62,8 @@ Call::Call(std::vector<Argument> arguments, const XLA_FFI_Attrs* attributes)
     if (argument.rank < group_axes_) RefuseNamed(argument.name, "lacks the group axes");
     for (int64_t axis = 0; axis < argument.rank; ++axis) {
       if (argument.dims[axis] == 0) RefuseNamed(argument.name, "is empty");
+      Shape& shape = argument.shape;
+      if (axis >= group_axes_) shape = {shape.rows * shape.columns, argument.dims[axis]};
     }
   }
   if (!names.empty()) RefuseNamed("names", "lists more buffers than the call has");
@@ -78,15 +86,6 @@ const Call::Argument& Call::Get(std::string_view name) const {
   return *argument;
 }
 
-Shape Call::ShapeOf(std::string_view name) const {
-  const Argument& argument = Get(name);
-  Shape shape{1, 1};
-  for (int64_t axis = group_axes_; axis < argument.rank; ++axis) {
-    shape = {shape.rows * shape.columns, argument.dims[axis]};
-  }
-  return shape;
-}
-
 int64_t Call::SizeOf(std::string_view name) const {
   const Shape shape = ShapeOf(name);
   return shape.rows * shape.columns;
@@ -100,15 +99,17 @@ int Call::CountOf(std::string_view name, int limit) const {
   return count;
 }
 
-Buffer Call::Fetch(std::string_view name, int64_t size, Types types, bool is_result) {
-  const Argument& argument = Get(name);
+Buffer Call::Fetch(const Argument* found, int64_t size, Types types, bool is_result) {
+  if (!found) return {};
+  const Argument& argument = *found;
+  const std::string_view name = argument.name;
   if (argument.is_result != is_result) {
     RefuseNamed(name, is_result ? "must be a result" : "must be an operand");
   }
   if (!types.Has(argument.dtype)) RefuseNamed(name, "has the wrong element type");
-  if (SizeOf(name) != size) {
-    RefuseNamed(name, "has " + std::to_string(SizeOf(name)) + " elements a group, expected " +
-                          std::to_string(size));
+  if (const int64_t has = argument.shape.rows * argument.shape.columns; has != size) {
+    RefuseNamed(
+        name, "has " + std::to_string(has) + " elements a group, expected " + std::to_string(size));
   }
   // An operand may have size 1 on group axes before and after one unbroken run of full ones.
   Buffer buffer{argument.data, size, 1, 1, argument.dtype};
@@ -123,24 +124,24 @@ Buffer Call::Fetch(std::string_view name, int64_t size, Types types, bool is_res
       RefuseNamed(name, "has group axes that do not match the call's");
     }
   }
-  fetched_[&argument - arguments_.data()] = true;
+  argument.is_fetched = true;
   return buffer;
 }
 
 Buffer Call::Input(std::string_view name, int64_t size, Types types) {
-  return Fetch(name, size, types, false);
+  return Fetch(&Get(name), size, types, false);
 }
 
 Buffer Call::Output(std::string_view name, int64_t size, Types types) {
-  return Fetch(name, size, types, true);
+  return Fetch(&Get(name), size, types, true);
 }
 
 Buffer Call::OptionalInput(std::string_view name, int64_t size, Types types) {
-  return Has(name) ? Input(name, size, types) : Buffer{};
+  return Fetch(Find(name), size, types, false);
 }
 
 Buffer Call::OptionalOutput(std::string_view name, int64_t size, Types types) {
-  return Has(name) ? Output(name, size, types) : Buffer{};
+  return Fetch(Find(name), size, types, true);
 }
 
 Buffer Call::InPlace(std::string_view name, int64_t size, Types types) {
@@ -180,8 +181,8 @@ int Call::IndexOf(std::string_view name, std::initializer_list<std::string_view>
 }
 
 void Call::CheckAllFetched() const {
-  for (size_t i = 0; i < arguments_.size(); ++i) {
-    if (!fetched_[i]) RefuseNamed(arguments_[i].name, "is not expected here");
+  for (const Argument& argument : arguments_) {
+    if (!argument.is_fetched) RefuseNamed(argument.name, "is not expected here");
   }
 }
 

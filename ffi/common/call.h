@@ -53,6 +53,8 @@ class Call {
     bool is_result;
     std::string_view name = {};
     uint64_t digest = 0;
+    Shape shape = {1, 1};
+    mutable bool is_fetched = false;
   };
 
   // The attributes "names" (operands, then results) and "group_axes" say how to read `arguments`.
@@ -60,7 +62,7 @@ class Call {
 
   int64_t groups() const { return groups_; }
   bool Has(std::string_view name) const { return Find(name) != nullptr; }
-  Shape ShapeOf(std::string_view name) const;
+  Shape ShapeOf(std::string_view name) const { return Get(name).shape; }
   int64_t SizeOf(std::string_view name) const;
   DType TypeOf(std::string_view name) const { return Get(name).dtype; }
   // How many operands `name`0, `name`1, ... there are; at least one and at most `limit`.
@@ -101,12 +103,11 @@ class Call {
  private:
   const Argument* Find(std::string_view name) const;
   const Argument& Get(std::string_view name) const;
-  Buffer Fetch(std::string_view name, int64_t size, Types types, bool is_result);
+  Buffer Fetch(const Argument* found, int64_t size, Types types, bool is_result);
   std::string_view Text(std::string_view name) const;
   int IndexOf(std::string_view name, std::initializer_list<std::string_view> choices) const;
 
   std::vector<Argument> arguments_;
-  std::vector<bool> fetched_;
   const XLA_FFI_Attrs* attributes_;
   const int64_t* group_dims_ = nullptr;
   int64_t group_axes_ = 0;

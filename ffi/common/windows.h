@@ -105,25 +105,34 @@ struct Windows {
 // The taps of one window that hit the source.
 class Hits {
  public:
-  JAXDENSE_INLINE Hits(const Windows& windows, int64_t point) {
-    const Window window = windows.At(point);
-    int64_t source_pitch = 1;
-    int32_t tap_pitch = 1;
+  JAXDENSE_INLINE Hits(const Windows& windows, const Window& window) {
+    int64_t source_pitch = windows.axes[kAxes - 1].source;
+    int32_t tap_pitch = windows.axes[kAxes - 1].taps;
     JAXDENSE_UNROLL
-    for (int i = kAxes - 1; i >= 0; --i) {
+    for (int i = kAxes - 2; i >= 0; --i) {
       const TapRun run = windows.RunAlong(i, window.at[i]);
       counts_[i] = run.count;
-      tap_ += run.tap * tap_pitch;
-      source_ += run.source * source_pitch;
+      line_tap_ += run.tap * tap_pitch;
+      line_source_ += run.source * source_pitch;
       tap_steps_[i] = run.tap_step * tap_pitch;
       source_steps_[i] = run.source_step * source_pitch;
       tap_pitch *= windows.axes[i].taps;
       source_pitch *= windows.axes[i].source;
     }
-    source_ += window.image * source_pitch;
+    line_source_ += window.image * source_pitch;
+    MoveTo(windows, window.at[kAxes - 1]);
   }
 
-  JAXDENSE_INLINE int32_t count() const { return counts_[0] * counts_[1] * counts_[2]; }
+  // To another position along the last axis.
+  JAXDENSE_INLINE void MoveTo(const Windows& windows, int32_t position) {
+    const TapRun run = windows.RunAlong(kAxes - 1, position);
+    counts_[kAxes - 1] = run.count;
+    tap_ = line_tap_ + run.tap;
+    source_ = line_source_ + run.source;
+    tap_steps_[kAxes - 1] = run.tap_step;
+    source_steps_[kAxes - 1] = run.source_step;
+  }
+
   JAXDENSE_INLINE int32_t first_tap() const { return tap_; }
 
   // Calls body(tap, source point) in the order of the taps.
@@ -140,8 +149,21 @@ class Hits {
   }
 
  private:
-  int32_t counts_[kAxes], tap_steps_[kAxes], tap_ = 0;
-  int64_t source_steps_[kAxes], source_ = 0;
+  int32_t counts_[kAxes], tap_steps_[kAxes], line_tap_ = 0, tap_;
+  int64_t source_steps_[kAxes], line_source_ = 0, source_;
 };
+
+// Calls body(point, hits) for each of `points`. The windows of one line share most of their set-up.
+template <class Body>
+JAXDENSE_INLINE void ForEachWindow(const Windows& windows, Range points, const Body& body) {
+  for (int64_t point = points.begin; point < points.end;) {
+    const Window window = windows.At(point);
+    Hits hits(windows, window);
+    for (int32_t position = window.at[kAxes - 1];; hits.MoveTo(windows, position)) {
+      body(point, hits);
+      if (++point == points.end || ++position == windows.axes[kAxes - 1].positions) break;
+    }
+  }
+}
 
 }  // namespace jaxdense

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/runtime.h"
+#include "cpu/threads.h"
 #include "ops/table.h"
 
 namespace jaxdense {

@@ -15,14 +15,25 @@ struct ActivationEpilogue {
   const Real* bias;
   ActivationOptions activation;
 
-  JAXDENSE_INLINE void PrefetchC(Range, Range, Hints&) const {}
+  JAXDENSE_INLINE void PrefetchC(Range rows, Range columns, Prefetcher& prefetcher) const {
+    prefetcher.Add({y, stride, rows, columns});
+    if (z) prefetcher.Add({z, stride, rows, columns});
+  }
+
+  // Tiles store their sums where the result belongs, if its type allows.
+  JAXDENSE_INLINE Sums<Real> HomeOf(int64_t row, int64_t column) const {
+    const View home = z ? z : y;
+    if (home.dtype != kTypeOf<Real>) return {};
+    return {home.as<Real>() + row * stride + column, stride};
+  }
 
   void Finish(Range rows, Range columns, Real* sums, int64_t sums_stride) const {
     const bool activates = activation.kind != Activation::kIdentity;
     const Real* const own_bias = bias ? bias + columns.begin : nullptr;
     for (int64_t row = rows.begin; row < rows.end; ++row, sums += sums_stride) {
       const int64_t offset = row * stride + columns.begin;
-      const View linear = activates ? z + offset : y + offset;
+      View linear = (z || activates ? z : y) + offset;
+      if (linear.data == sums) linear = {};
       if (own_bias || linear) {
         ForVectors<Real>({0, columns.size()}, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
           Vec<Real> value = Load(sums + j);
@@ -30,8 +41,7 @@ struct ActivationEpilogue {
           if (linear) Store(linear, j, value, count);
         });
       }
-      if (activates || z)
-        ActivateRun<Real>(activation, columns.size(), ViewOf(sums), (activates ? y : z) + offset);
+      if (activates || z) ActivateRun<Real>(activation, columns.size(), ViewOf(sums), y + offset);
     }
   }
 };
@@ -43,23 +53,25 @@ struct Stepper {
   Real *w, *moments;
   int64_t size;
 
-  // `gradient` holds the elements of `span`.
-  JAXDENSE_INLINE void Apply(Range span, const Real* gradient) const {
+  // `gradient` holds the elements of `span`. Those that lie `ahead` of them come next.
+  JAXDENSE_INLINE void Apply(Range span, const Real* gradient, int64_t ahead) const {
     if (step.IsPlainAdam()) {
-      Apply<true>(span, gradient);
+      Apply<true>(span, gradient, ahead);
     } else {
-      Apply<false>(span, gradient);
+      Apply<false>(span, gradient, ahead);
     }
   }
 
  private:
   // The usual case gets a loop without branches.
   template <bool kPlainAdam>
-  JAXDENSE_INLINE void Apply(Range span, const Real* gradient) const {
+  JAXDENSE_INLINE void Apply(Range span, const Real* gradient, int64_t ahead) const {
     const Stepper self = *this;  // a copy, which the stores below cannot be taken to change
     if (kPlainAdam && !self.step.IsPlainAdam()) __builtin_unreachable();
     const int kept = self.step.moments();
     ForVectors<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+      __builtin_prefetch(self.w + i + ahead);
+      for (int j = 0; j < kept; ++j) __builtin_prefetch(self.moments + j * self.size + i + ahead);
       Vec<Real> w = Load(self.w + i, count), first{}, second{};
       if (kept > 0) first = Load(self.moments + i, count);
       if (kept > 1) second = Load(self.moments + self.size + i, count);
@@ -77,23 +89,18 @@ struct OptimizerEpilogue {
   Stepper<Real> stepper;
   int64_t stride;
 
-  JAXDENSE_INLINE void PrefetchC(Range rows, Range columns, Hints& hints) const {
-    const auto list = [&](const Real* array) JAXDENSE_INLINE_LAMBDA {
-      const Real* first = array + rows.begin * stride + columns.begin;
-#pragma GCC unroll 6
-      for (int row = 0; row < kTileRows; ++row, first += stride) {
-        for (int i = 0; i < kTileColumns<Real>; i += kCacheLine / sizeof(Real))
-          *hints++ = first + i;
-      }
-    };
-    list(stepper.w);
-    if (stepper.step.moments() > 0) list(stepper.moments);
-    if (stepper.step.moments() > 1) list(stepper.moments + stepper.size);
+  JAXDENSE_INLINE void PrefetchC(Range rows, Range columns, Prefetcher& prefetcher) const {
+    prefetcher.Add({ViewOf(stepper.w), stride, rows, columns});
+    for (int i = 0; i < stepper.step.moments(); ++i) {
+      prefetcher.Add({ViewOf(stepper.moments + i * stepper.size), stride, rows, columns});
+    }
   }
+
+  JAXDENSE_INLINE Sums<Real> HomeOf(int64_t, int64_t) const { return {}; }
 
   void Finish(Range rows, Range columns, const Real* sums, int64_t sums_stride) const {
     for (int64_t row = rows.begin; row < rows.end; ++row, sums += sums_stride) {
-      stepper.Apply({row * stride + columns.begin, row * stride + columns.end}, sums);
+      stepper.Apply({row * stride + columns.begin, row * stride + columns.end}, sums, stride);
     }
   }
 };

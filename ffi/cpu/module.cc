@@ -4,6 +4,7 @@
 
 #include "common/handler.h"
 #include "cpu/dispatch.h"
+#include "cpu/memory.h"
 
 namespace jaxdense {
 namespace {
@@ -12,16 +13,12 @@ struct Cpu {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
-  static void Schedule(void* pool, void (*task)(void*), void* data) {
-    static_cast<ffi::ThreadPool*>(pool)->Schedule([task, data] { task(data); });
-  }
-
   template <class Args>
   static void Run(const Call& call, const Args& args, ffi::ThreadPool pool) {
     call.ForEachResult(AdviseHugePages);
-    // With several host devices the pool has more threads than there are cores.
+    // XLA's pool has the size that the user asked for, or with several host devices a larger one.
     const int count = Max(1, Min<int>(pool.num_threads(), UsableCores()));
-    RunOnCpu(args, Threads{count, &pool, Schedule});
+    RunOnCpu(args, Threads{count});
   }
 };
 

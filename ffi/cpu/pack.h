@@ -23,10 +23,9 @@ struct Matrix {
     return v;
   }
 
-  Prefetcher Prefetch(Range rows, Range columns, int64_t tiles) const {
-    if (columns.size() == 0) return {};
-    return {data + (rows.begin * stride + columns.begin), stride, rows.size(), columns.size(),
-            tiles};
+  // What is stored for those rows and columns of the factor.
+  JAXDENSE_INLINE Region RegionOf(Range rows, Range columns) const {
+    return transposed ? Region(data, stride, columns, rows) : Region(data, stride, rows, columns);
   }
 
   template <class Real>
@@ -62,20 +61,6 @@ void CopyBlock(const Matrix matrix, Range rows, Range columns, Real* to, int64_t
 
 // A is loaded for this many rows at a time: whole tiles, and whole vectors if it is transposed.
 inline constexpr int kStripRows = 48;
-
-// Packs a strip of a transposed A as tiles, each [depth, kTileRows] and contiguous.
-template <class Real>
-void PackTiles(const Matrix a, Range depth, Range rows, Real* tiles) {
-  const bool direct = a.IsPlain<Real>() && rows.size() % kTileRows == 0;
-  alignas(kCacheLine) Real converted[kStripRows] = {};
-  for (int64_t k = depth.begin; k < depth.end; ++k, tiles += kTileRows) {
-    if (!direct) CopyBlock(a, {k, k + 1}, rows, converted, 0);
-    const Real* from = direct ? a.data.as<Real>() + k * a.stride + rows.begin : converted;
-    for (int64_t row = 0; row < rows.size(); row += kTileRows) {
-      __builtin_memcpy(tiles + row * depth.size(), from + row, kTileRows * sizeof(Real));
-    }
-  }
-}
 
 // Packed B is a row of panels, each [depth, kTileColumns] and contiguous.
 template <class Real>

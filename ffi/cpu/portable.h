@@ -45,6 +45,18 @@ struct Channels {
   }
 
   template <class Body>
+  JAXDENSE_INLINE void ForEach(View lead, const Body& body) const {
+    int64_t first = range.begin;
+    for (; lead.dtype == kTypeOf<Real> && first + kLanes<Real> <= range.end;
+         first += kLanes<Real>) {
+      body(Lanes<Real, AllLanes>{first, {}}, ViewOf(lead.as<Real>()));
+    }
+    for (; first < range.end; first += kLanes<Real>) {
+      body(Lanes<Real, int>{first, int(Min<int64_t>(kLanes<Real>, range.end - first))}, lead);
+    }
+  }
+
+  template <class Body>
   JAXDENSE_INLINE void ForRuns(View lead, const Body& body) const {
     constexpr int kRun = 4;
     int64_t first = range.begin;
@@ -52,22 +64,27 @@ struct Channels {
          first += kRun * kLanes<Real>) {
       body(Lanes<Real, AllLanes>{first, {}}, std::integral_constant<int, kRun>{}, kTypeOf<Real>);
     }
-    Channels{{first, range.end}}.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
-      body(lanes, std::integral_constant<int, 1>{}, lead.dtype);
+    Channels{{first, range.end}}.ForEach(lead, [&](auto lanes, View typed) JAXDENSE_INLINE_LAMBDA {
+      body(lanes, std::integral_constant<int, 1>{}, typed.dtype);
     });
   }
 };
 
+template <class Body>
+void ForEachTask(Context threads, int64_t tasks, double cost, const Body& body) {
+  const Threads own{tasks == 1 ? threads.count : 1};
+  ParallelFor(threads, tasks, cost, [&](int64_t task) { body(task, own); });
+}
+
 template <class Real, class Body>
-void ForEachPoint(Context threads, int64_t groups, int64_t points, int64_t channels, double cost,
-                  const Body& body) {
+void ForEachStretch(Context threads, int64_t groups, int64_t points, int64_t channels, double cost,
+                    const Body& body) {
   // An item of about 50,000 instructions.
   const int64_t per_item = Max<int64_t>(1, 50'000 / (cost * CeilDiv(channels, kLanes<Real>)));
   Patches{groups, points, channels, CeilDiv(points, per_item), channels}.ForEach<Real>(
       threads, cost, [&](const Patch& patch) {
         const Body own = body;  // a copy, which its stores cannot be taken to change
-        for (int64_t point = patch.rows.begin; point < patch.rows.end; ++point)
-          own(patch.group, point, Channels<Real>{patch.columns});
+        own(patch.group, patch.rows, Channels<Real>{patch.columns});
       });
 }
 

@@ -1,42 +1,70 @@
-// Brings memory into the cache while tiles compute.
+// Brings memory into the second-level cache while tiles compute.
 //
-// A core drops prefetches that come in a burst. So a tile is handed a list of lines, and asks for
-// one at a time between its multiply-adds.
+// A core drops prefetches that come in a burst. So the blocks that will be needed are queued here,
+// and tiles ask for one line at a time between their multiply-adds.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 
-// A tile's share of each of two blocks, and three arrays under a tile of C, four lines wide.
-inline constexpr int kMaxShare = 28, kMaxHints = 2 * kMaxShare + 3 * 6 * 4;
+// Some rows and columns of a matrix in memory.
+struct Region {
+  const char* first;
+  int64_t stride, rows, row_bytes;
 
-// The end of a list that is being written.
-using Hints = const void**;
+  Region() = default;
+  JAXDENSE_INLINE Region(View matrix, int64_t stride, Range rows, Range columns)
+      : first((matrix + (rows.begin * stride + columns.begin)).as<char>()),
+        stride(stride * ByteWidth(matrix.dtype)),
+        rows(columns.size() > 0 ? rows.size() : 0),
+        row_bytes(columns.size() * ByteWidth(matrix.dtype)) {}
 
-// Deals out the lines of a block of a matrix to a number of tiles.
+  // Removes the first rows, and returns them.
+  JAXDENSE_INLINE Region Take(int64_t count) {
+    Region taken = *this;
+    taken.rows = Min(rows, count);
+    first += taken.rows * stride;
+    rows -= taken.rows;
+    return taken;
+  }
+};
+
 class Prefetcher {
  public:
-  Prefetcher() = default;
-  Prefetcher(View first, int64_t stride, int64_t rows, int64_t columns, int64_t tiles)
-      : row_(first.as<char>()),
-        stride_(stride * ByteWidth(first.dtype)),
-        row_bytes_(columns * ByteWidth(first.dtype)),
-        rows_left_(rows),
-        lines_per_tile_(
-            Min<int64_t>(kMaxShare, CeilDiv(rows * CeilDiv(row_bytes_, kCacheLine), tiles))) {}
+  struct Lines {
+    const char *next, *end;  // null after the last row
+  };
 
-  JAXDENSE_INLINE void Deal(Hints& hints) {
-    for (int64_t line = 0; line < lines_per_tile_ && rows_left_ > 0; ++line) {
-      *hints++ = row_ + offset_;
-      offset_ += kCacheLine;
-      if (offset_ >= row_bytes_) offset_ = 0, row_ += stride_, --rows_left_;
-    }
+  JAXDENSE_INLINE void Add(const Region& region) {
+    if (region.rows == 0) return;
+    lines_ += region.rows * CeilDiv(region.row_bytes, kCacheLine);
+    regions_[count_++] = region;
   }
 
+  // Spreads the lines over that many steps of the tiles' depth. Returns null if there are none.
+  JAXDENSE_INLINE Prefetcher* Start(int64_t steps) {
+    if (count_ == 0) return nullptr;
+    pace = Max<int64_t>(1, steps / lines_);
+    row = NextRow();
+    return this;
+  }
+
+  JAXDENSE_INLINE Lines NextRow() {
+    if (taken_ == regions_[index_].rows) taken_ = 0, ++index_;
+    if (index_ == count_) return {};
+    const Region& region = regions_[index_];
+    const char* const first = region.first + taken_++ * region.stride;
+    return {first, first + region.row_bytes};
+  }
+
+  int64_t pace;  // steps for each line
+  Lines row;     // what is left of the current row
+
  private:
-  const char* row_ = nullptr;
-  int64_t stride_ = 0, row_bytes_ = 0, rows_left_ = 0, lines_per_tile_ = 0, offset_ = 0;
+  Region regions_[11];  // enough for an LSTM's step
+  int count_ = 0, index_ = 0;
+  int64_t lines_ = 0, taken_ = 0;
 };
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -20,6 +20,9 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
   Blocking blocking{};
   // Packing repays itself over a few rows of tiles. With fewer, B streams from where it lies.
   blocking.b_in_place = shape.stream_b && shape.m <= 2 * kTileRows;
+  // Nor does it change much for a small B.
+  blocking.b_in_place |=
+      shape.stream_b && shape.m <= 4 * kStripRows && shape.n * element_bytes <= 512 && depth <= 256;
   if (blocking.b_in_place) {
     // The hardware prefetches about 16 long rows at a time.
     blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : 16);
@@ -29,7 +32,7 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
     // rows.
     blocking.depth = EvenBlock(depth, 2048 / element_bytes, 16);
     // A shallow product is bound by its epilogue's memory traffic, which likes long rows.
-    const int64_t row_bytes = depth < kShallowDepth ? 16384 : 2048;
+    const int64_t row_bytes = depth < kShallowDepth ? 16384 : 4096;
     blocking.columns =
         EvenBlock(shape.n, Min(row_bytes / element_bytes, budget / blocking.depth), tile_columns);
   }
@@ -39,17 +42,20 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
 
   // Four tasks for each thread even out a thread that starts late, but would cut a streamed row
   // short.
-  const int64_t wanted = threads == 1 || blocking.b_in_place ? threads : 4 * threads;
-  const bool prefers_long_rows = depth < kShallowDepth || shape.a_is_costly;
+  // Tasks that lie one below the other share their packed B, and so can be small.
+  const bool shares_b = !carried && !blocking.b_in_place && shape.m > 2 * blocking.columns;
+  const int64_t wanted =
+      threads == 1 || blocking.b_in_place ? threads : (shares_b ? 8 : 4) * threads;
+  const bool prefers_long_rows = depth < kShallowDepth || shape.a_is_costly || shares_b;
   for (;;) {
     const int64_t across = CeilDiv(shape.n, blocking.columns);
     const int64_t down = CeilDiv(shape.m, blocking.rows);
     if (shape.groups * shape.splits * across * down >= wanted) return blocking;
     if (blocking.columns > tile_columns && blocking.columns * 2 >= blocking.rows &&
-        (!prefers_long_rows || blocking.rows <= kStripRows)) {
+        (!prefers_long_rows || blocking.rows <= (carried ? 4 : 1) * kStripRows)) {
       blocking.columns = RoundUp(blocking.columns / 2, tile_columns);
     } else if (blocking.rows > kStripRows) {
-      blocking.rows = RoundUp(blocking.rows / 2, kTileRows);
+      blocking.rows = RoundUp(blocking.rows / 2, kStripRows);
     } else {
       return blocking;
     }

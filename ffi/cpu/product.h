@@ -7,15 +7,17 @@
 // A problem is a class with these members, for one group:
 //   Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const;
 //   PanelsOfB<Real> LoadB(Range depth, Range columns, bool in_place, Real* buffer) const;
-//   Prefetcher PrefetchA(Range rows, Range depth, int64_t tiles) const;
-//   Prefetcher PrefetchB(Range depth, Range columns, int64_t tiles) const;
-//   void PrefetchC(Range rows, Range columns, Hints& hints) const;
+//   Region RegionOfA(Range rows, Range depth, bool is_new) const;  // what is worth prefetching
+//   Region RegionOfB(Range depth, Range columns) const;
+//   void PrefetchC(Range rows, Range columns, Prefetcher& prefetcher) const;
+//   Sums<Real> HomeOf(int64_t row, int64_t column) const;  // for the finished sums; may be null
 //   void Finish(Range rows, Range columns, Real* sums, int64_t stride) const;
 #pragma once
 
+#include "cpu/memory.h"
 #include "cpu/pack.h"
 #include "cpu/prefetch.h"
-#include "cpu/runtime.h"
+#include "cpu/threads.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 
@@ -54,8 +56,8 @@ struct MatrixFactors {
 
   Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const {
     if (a.transposed) {
-      PackTiles(a, depth, rows, buffer);
-      return {buffer, 1, kTileRows, kTileRows * depth.size()};
+      CopyBlock(a, depth, rows, buffer, kStripRows);
+      return {buffer, 1, kStripRows, kTileRows};
     }
     if (a.IsPlain<Real>())
       return RowsAt(a.data.as<Real>() + rows.begin * a.stride + depth.begin, a.stride);
@@ -74,13 +76,11 @@ struct MatrixFactors {
     return {buffer, kTileColumns<Real>, depth.size()};
   }
 
-  Prefetcher PrefetchA(Range rows, Range depth, int64_t tiles) const {
-    return a.transposed ? a.Prefetch(depth, rows, tiles) : Prefetcher{};
+  // Tiles read a plain A in runs that the hardware foresees, once it has come from memory.
+  Region RegionOfA(Range rows, Range depth, bool is_new) const {
+    return is_new || a.transposed ? a.RegionOf(rows, depth) : Region{};
   }
-
-  Prefetcher PrefetchB(Range depth, Range columns, int64_t tiles) const {
-    return b.transposed ? b.Prefetch(columns, depth, tiles) : b.Prefetch(depth, columns, tiles);
-  }
+  Region RegionOfB(Range depth, Range columns) const { return b.RegionOf(depth, columns); }
 
   int64_t stored_depth;
 };
@@ -89,7 +89,8 @@ struct MatrixFactors {
 // of `start` and `c` hold whole vectors.
 template <class Real>
 void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b,
-                     const Real* start, int64_t start_stride, Real* c, int64_t c_stride) {
+                     const Real* start, int64_t start_stride, Real* c, int64_t c_stride,
+                     Prefetcher* prefetcher = nullptr) {
   if (m == 1 && b.column_stride == 1 && n > 4 * kTileColumns<Real>) {
     const int vectors = CeilDiv(n, kLanes<Real>);
     return MultiplyRow(Tile<Real>{1, vectors, k, a.data, 0, a.depth_stride, b.data, b.depth_stride,
@@ -102,7 +103,7 @@ void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Re
           static_cast<int>(Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>))), k,
           a.data, a.row_stride, a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
           start ? start + row * start_stride + column : nullptr, start_stride,
-          c + row * c_stride + column, c_stride});
+          c + row * c_stride + column, c_stride, prefetcher});
     }
   }
 }
@@ -123,66 +124,89 @@ struct Blocking {
 
 Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int threads);
 
-// Sums `depth` for one block of C, and hands each finished row of tiles to finish(rows, columns,
-// sums, stride).
+// What one task sums.
+struct Block {
+  int64_t group, split;
+  Range rows, columns, depth;
+};
+
+// Sums one block of C, and hands each finished row of tiles to finish(rows, columns, sums, stride).
+// `is_whole` says that the block has all the depth, and `has_b`
+// that the thread's panels are this block's already. `next` is its likely next block.
 template <class Real, class Problem, class Finish>
-void MultiplyBlock(const Problem& problem, const Blocking& blocking, Range rows, Range columns,
-                   Range depth, const Finish& finish) {
+void MultiplyBlock(const Problem& problem, const Blocking& blocking, const Block& block, bool has_b,
+                   const Block& next, bool is_whole, const Finish& finish) {
   constexpr int kColumns = kTileColumns<Real>;
+  const Range rows = block.rows, columns = block.columns;
   const int64_t width = RoundUp(columns.size(), kColumns);
-  const int64_t steps = Max<int64_t>(1, CeilDiv(depth.size(), blocking.depth));
+  const int64_t steps = Max<int64_t>(1, CeilDiv(block.depth.size(), blocking.depth));
   const int64_t panel_size = blocking.depth * width;
   const int64_t strip_size = kStripRows * StripStride<Real>(blocking.depth);
-  const int64_t sums_size =
-      (steps > 1 || blocking.b_in_place ? RoundUp(rows.size(), kTileRows) : kTileRows) * width;
+  const int64_t sums_size = (steps > 1 || blocking.b_in_place ? blocking.rows : kTileRows) * width;
   Real* const panels = Workspace<Real>(WorkspaceUse::kProduct, panel_size + strip_size + sums_size);
   Real* const strip = panels + panel_size;
-  const auto depth_of = [&](int64_t step) {
-    const Range slice = Slice(depth.size(), blocking.depth, step);
-    return Range{depth.begin + slice.begin, depth.begin + slice.end};
+  const auto depth_of = [&](const Block& of, int64_t step) {
+    return Slice(of.depth, blocking.depth, step);
   };
 
   for (int64_t step = 0; step < steps; ++step) {
-    const Range ks = depth_of(step);
+    const Range ks = depth_of(block, step);
     const bool last = step + 1 == steps;
-    const PanelsOfB<Real> b = problem.LoadB(ks, columns, blocking.b_in_place, panels);
     Real* sums = strip + strip_size;
+    const auto destination_of = [&](int64_t row) {
+      const bool goes_home = last && is_whole && columns.size() % kLanes<Real> == 0;
+      const Sums<Real> home = goes_home ? problem.HomeOf(row, columns.begin) : Sums<Real>{};
+      return home.data ? home : Sums<Real>{sums, width};
+    };
     if (blocking.b_in_place) {  // few rows, and nothing to prefetch
-      MultiplyInCache<Real>(rows.size(), columns.size(), ks.size(), problem.LoadA(rows, ks, strip),
-                            b, step > 0 ? sums : nullptr, width, sums, width);
-      if (last) finish(rows, columns, sums, width);
+      const PanelsOfB<Real> b = problem.LoadB(ks, columns, true, panels);
+      for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
+        const Range strip_rows{first, Min(rows.end, first + kStripRows)};
+        const Sums<Real> to = destination_of(first);
+        MultiplyInCache<Real>(strip_rows.size(), columns.size(), ks.size(),
+                              problem.LoadA(strip_rows, ks, strip), b, step > 0 ? sums : nullptr,
+                              width, to.data, to.stride);
+        if (last) finish(strip_rows, columns, to.data, to.stride);
+        sums += kStripRows * width;
+      }
       continue;
     }
-    const int64_t tiles = CeilDiv(rows.size(), kTileRows) * (width / kColumns);
-    // What comes next arrives from memory while the tiles compute.
-    Prefetcher next_b;
-    if (!last) next_b = problem.PrefetchB(depth_of(step + 1), columns, tiles);
-    for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
-      const Range strip_rows{first, Min(rows.end, first + kStripRows)};
+    if (!has_b || steps > 1) problem.LoadB(ks, columns, false, panels);
+    const Block& coming = last ? next : block;
+    const Range coming_ks = depth_of(coming, last ? 0 : step + 1);
+    const bool keeps_b = coming_ks.begin == ks.begin && coming.columns.begin == columns.begin;
+    Region next_b = keeps_b ? Region{} : problem.RegionOfB(coming_ks, coming.columns);
+    const int64_t b_share = CeilDiv(next_b.rows, CeilDiv(rows.size(), kTileRows));
+
+    for (int64_t index = 0; index * kStripRows < rows.size(); ++index) {
+      const Range strip_rows = Slice(rows, kStripRows, index);
       const Rows<Real> a = problem.LoadA(strip_rows, ks, strip);
-      Prefetcher next_a =
-          problem.PrefetchA({strip_rows.end, Min(rows.end, strip_rows.end + kStripRows)}, ks,
-                            kStripRows / kTileRows * (width / kColumns));
-      for (int64_t row = first; row < strip_rows.end; row += kTileRows) {
-        const Range tile_rows{row, Min(strip_rows.end, row + kTileRows)};
-        for (int64_t column = 0; column < columns.size(); column += kColumns) {
-          const int64_t count = Min<int64_t>(kColumns, columns.size() - column);
-          const void* lines[kMaxHints];
-          Hints hints = lines;
-          if (ks.size() >= kShallowDepth) {
-            next_a.Deal(hints);
-            next_b.Deal(hints);
-            const int64_t left = columns.begin + column;
-            if (last) problem.PrefetchC(tile_rows, {left, left + count}, hints);
-          }
-          MultiplyTile(Tile<Real>{static_cast<int>(tile_rows.size()),
-                                  static_cast<int>(CeilDiv(count, kLanes<Real>)), ks.size(),
-                                  a.data + (row - first) / kTileRows * a.tile_stride, a.row_stride,
-                                  a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
-                                  step > 0 ? sums + column : nullptr, width, sums + column, width,
-                                  lines, static_cast<int>(hints - lines)});
+      Region next_a =
+          strip_rows.end < rows.end
+              ? problem.RegionOfA(Slice(rows, kStripRows, index + 1), ks, columns.begin == 0)
+              : problem.RegionOfA(Slice(coming.rows, kStripRows, 0), coming_ks,
+                                  coming.columns.begin == 0);
+      const int64_t tiles = CeilDiv(strip_rows.size(), kTileRows);
+      const int64_t a_share = CeilDiv(next_a.rows, tiles);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        const Range tile_rows = Slice(strip_rows, kTileRows, tile);
+        Prefetcher queue;
+        if (ks.size() >= kShallowDepth) {
+          if (last && is_whole) problem.PrefetchC(tile_rows, columns, queue);
+          queue.Add(next_a.Take(a_share));
+          queue.Add(next_b.Take(b_share));
         }
-        if (last) finish(tile_rows, columns, sums, width);
+        const Sums<Real> to = destination_of(tile_rows.begin);
+        Prefetcher* const prefetcher = queue.Start(width / kColumns * ks.size());
+        for (int64_t column = 0; column < columns.size(); column += kColumns) {
+          const int vectors =
+              CeilDiv(Min<int64_t>(kColumns, columns.size() - column), kLanes<Real>);
+          MultiplyTile(Tile<Real>{
+              static_cast<int>(tile_rows.size()), vectors, ks.size(), a.data + tile * a.tile_stride,
+              a.row_stride, a.depth_stride, panels + column * ks.size(), kColumns,
+              step > 0 ? sums + column : nullptr, width, to.data + column, to.stride, prefetcher});
+        }
+        if (last) finish(tile_rows, columns, to.data, to.stride);
         if (steps > 1) sums += tile_rows.size() * width;
       }
     }
@@ -220,22 +244,30 @@ void Multiply(const Threads& threads, const ProductShape& shape, const ProblemOf
       double(shape.groups) * (shape.m + 8) * CeilDiv(shape.n, kLanes<Real>) * (shape.k + 8);
   const Blocking blocking = ChooseBlocking(shape, sizeof(Real), threads.For(cost));
   const int64_t across = CeilDiv(shape.n, blocking.columns), down = CeilDiv(shape.m, blocking.rows);
-  ParallelFor(threads, shape.groups * shape.splits * down * across, cost, [&](int64_t item) {
-    const int64_t split = item / across / down % shape.splits;
-    const int64_t group = item / across / down / shape.splits;
-    const auto problem = problem_of(group);
-    Real* const partial = (shape.scratch[group] + split * shape.m * shape.n).template as<Real>();
-    MultiplyBlock<Real>(
-        problem, blocking, Slice(shape.m, blocking.rows, item / across % down),
-        Slice(shape.n, blocking.columns, item % across), Part(shape.k, shape.splits, split),
-        [&](Range rows, Range columns, Real* sums, int64_t stride) {
-          if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
-          for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
-            ForVectors<Real>(columns, [&](int64_t column, auto count) {
-              Store(partial + row * shape.n + column, Load(sums + (column - columns.begin)), count);
-            });
-          }
-        });
+  const int64_t items = shape.groups * shape.splits * across * down;
+  // Neighbouring items lie one below the other, and so share B.
+  const auto block_of = [&](int64_t item) {
+    const int64_t split = item / down / across % shape.splits;
+    return Block{
+        item / down / across / shape.splits, split, Slice(shape.m, blocking.rows, item % down),
+        Slice(shape.n, blocking.columns, item / down % across), Part(shape.k, shape.splits, split)};
+  };
+  ParallelForRuns(threads, items, cost, [&](int64_t item, bool follows) {
+    const Block block = block_of(item), next = block_of(item + 1);
+    const auto problem = problem_of(block.group);
+    Real* const partial =
+        (shape.scratch[block.group] + block.split * shape.m * shape.n).template as<Real>();
+    MultiplyBlock<Real>(problem, blocking, block, follows && item % down > 0,
+                        next.group == block.group ? next : Block{}, shape.splits == 1,
+                        [&](Range rows, Range columns, Real* sums, int64_t stride) {
+                          if (shape.splits == 1) return problem.Finish(rows, columns, sums, stride);
+                          for (int64_t row = rows.begin; row < rows.end; ++row, sums += stride) {
+                            ForVectors<Real>(columns, [&](int64_t column, auto count) {
+                              Store(partial + row * shape.n + column,
+                                    Load(sums + (column - columns.begin)), count);
+                            });
+                          }
+                        });
   });
   if (shape.splits > 1) SumSplits<Real>(threads, shape, problem_of);
 }

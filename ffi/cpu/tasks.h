@@ -1,8 +1,9 @@
 // How the kernels other than the product cut their work into items for the threads.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/memory.h"
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 

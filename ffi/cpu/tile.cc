@@ -14,27 +14,34 @@ void Multiply(const Tile<Real>& tile) {
         tile.start ? Load(tile.start + row * tile.start_stride + v * kWidth) : Vec<Real>{};
   }
   const Real *a = tile.a, *b = tile.b;
+  const int64_t a_row = tile.a_row_stride, a_step = tile.a_depth_stride, b_step = tile.b_stride;
   const auto step = [&]() JAXDENSE_INLINE_LAMBDA {
     Vec<Real> b_row[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) b_row[v] = Load(b + v * kWidth);
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
-      const auto a_value = Splat<Vec<Real>>(a[row * tile.a_row_stride]);
+      const auto a_value = Splat<Vec<Real>>(a[row * a_row]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[row][v] += a_value * b_row[v];
     }
-    a += tile.a_depth_stride;
-    b += tile.b_stride;
+    a += a_step;
+    b += b_step;
   };
   int64_t k = tile.depth;
-  if (tile.hint_count > 0 && k >= 4) {
-    // A fixed-point position spreads the hints evenly; asking twice for a line costs nothing.
-    const uint32_t pace = (tile.hint_count << 16) / static_cast<uint32_t>(k / 4);
-    for (uint32_t position = 0; k >= 4; k -= 4, position += pace) {
-      __builtin_prefetch(tile.hints[position >> 16], 0, 2);
-      step(), step(), step(), step();
+  if (Prefetcher* const prefetcher = tile.prefetcher) {
+    Prefetcher::Lines lines = prefetcher->row;
+    for (const int64_t pace = prefetcher->pace; k >= pace && lines.next; k -= pace) {
+      __builtin_prefetch(lines.next, 0, 2);
+      if (__builtin_expect((lines.next += kCacheLine) >= lines.end, 0))
+        lines = prefetcher->NextRow();
+      int64_t left = pace;
+      do {
+        step();
+        asm("" : "+r"(a), "+r"(b));  // or the compiler multiplies to find them after the loop
+      } while (--left);
     }
+    prefetcher->row = lines;
   }
 #pragma GCC unroll 2
   for (; k > 0; --k) step();

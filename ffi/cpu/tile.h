@@ -12,6 +12,12 @@ inline constexpr int kTileVectors = kRegisters / 8;
 template <class Real>
 inline constexpr int kTileColumns = kTileVectors * kLanes<Real>;
 
+template <class Real>
+struct Sums {
+  Real* data;
+  int64_t stride;
+};
+
 // c = start + a b, on `rows` rows and `vectors` whole vectors of columns. Each element is summed
 // in the order of k, so cutting the depth into blocks changes no bit.
 template <class Real>
@@ -26,8 +32,7 @@ struct Tile {
   int64_t start_stride;
   Real* c;
   int64_t c_stride;
-  Hints hints = nullptr;  // lines to prefetch
-  int hint_count = 0;
+  Prefetcher* prefetcher = nullptr;
 };
 
 void MultiplyTile(const Tile<float>& tile);

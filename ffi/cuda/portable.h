@@ -39,6 +39,11 @@ struct Channels {
   }
 
   template <class Body>
+  JAXDENSE_FORMULA void ForEach(View lead, const Body& body) const {
+    ForEach([&](auto lane) { body(lane, lead); });
+  }
+
+  template <class Body>
   JAXDENSE_FORMULA void ForRuns(View lead, const Body& body) const {
     ForEach([&](auto lane) { body(lane, std::integral_constant<int, 1>{}, lead.dtype); });
   }
@@ -50,13 +55,19 @@ struct AtPoints {
   int64_t channels, threads;
 
   JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
-    body(group, item / threads, Channels<Real>{item % threads, channels, threads});
+    const int64_t point = item / threads;
+    body(group, Range{point, point + 1}, Channels<Real>{item % threads, channels, threads});
   }
 };
 
+template <class Body>
+void ForEachTask(Context stream, int64_t tasks, double, const Body& body) {
+  for (int64_t task = 0; task < tasks; ++task) body(task, stream);
+}
+
 template <class Real, class Body>
-void ForEachPoint(Context stream, int64_t groups, int64_t points, int64_t channels, double,
-                  const Body& body) {
+void ForEachStretch(Context stream, int64_t groups, int64_t points, int64_t channels, double,
+                    const Body& body) {
   // Up to eight channels share a point's index arithmetic, while that leaves the GPU enough
   // threads.
   const int64_t each = Max<int64_t>(1, Min<int64_t>(8, groups * points * channels >> 16));

@@ -10,7 +10,16 @@ import jax
 import numpy as np
 
 from .._arguments import FLOATING_TYPES, arithmetic_type
-from .._block import DEFAULTS, LEAVES, OPTIONS, DenseBlock, assemble, checked_options, leaves_used
+from .._block import (
+    DEFAULTS,
+    LEAVES,
+    OPTIONS,
+    DenseBlock,
+    assemble,
+    checked_options,
+    leaves_of,
+    leaves_used,
+)
 from .._forward import are_blocks, as_stack
 from .._hosts import to_host
 from .._layer import Role
@@ -42,7 +51,7 @@ def options_of(block: DenseBlock) -> dict[str, Any]:
 
 def leaf_names(blocks: Sequence[DenseBlock]) -> list[tuple[int, str]]:
     """The layer's number and the leaf's name, for each leaf in order."""
-    return [(n, name) for n, block in enumerate(blocks, 1) for name in leaves_used(vars(block))]
+    return [(n, name) for n, block in enumerate(blocks, 1) for name in leaves_of(block)]
 
 
 def _master_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,7 +71,7 @@ def to_tensors(blocks: Sequence[DenseBlock]) -> dict[str, np.ndarray]:
                 tensors[f"layer{n}.master_{name}"] = value.reshape(_master_shape(value.shape))
             elif value.dtype != block.dtype:
                 tensors[f"block{n}.{name}"] = value
-        for name in leaves_used(vars(block)):
+        for name in leaves_of(block):
             if name not in TRAINED:
                 tensors[f"block{n}.{name}"] = to_host(getattr(block, name))
     return tensors

@@ -3,7 +3,6 @@
 // own, so that a sanitizer sees any step past its end.
 #include <deque>
 #include <iostream>
-#include <thread>
 
 #include "common/call.h"
 #include "cpu/dispatch.h"
@@ -77,14 +76,8 @@ void Replay(const std::string& target, const Threads& threads) {
 }  // namespace jaxdense
 
 int main(int, char** arguments) {
-  using Helpers = std::vector<std::thread>;
   jaxdense::SelectInstructionSet(arguments[1]);
   for (std::vector<char> target; !(target = jaxdense::ReadList<char>()).empty();) {
-    Helpers helpers;
-    const auto schedule = [](void* pool, void (*task)(void*), void* data) {
-      static_cast<Helpers*>(pool)->emplace_back(task, data);
-    };
-    jaxdense::Replay({target.begin(), target.end()}, {std::stoi(arguments[2]), &helpers, schedule});
-    for (std::thread& helper : helpers) helper.join();
+    jaxdense::Replay({target.begin(), target.end()}, {std::stoi(arguments[2])});
   }
 }

@@ -76,7 +76,11 @@ def encoded(call, operands):
 
     aliases = {result: operand for operand, result in call["aliases"]}
     results = [array(np.ones(*spec), aliases.get(i, -1)) for i, spec in enumerate(call["results"])]
-    lists = [attribute(*pair) for pair in call["attributes"]], list(map(array, operands)), results
+    lists = (
+        [attribute(*pair) for pair in sorted(call["attributes"])],
+        list(map(array, operands)),
+        results,
+    )
     return listed(call["target"].encode()) + b"".join(
         struct.pack("<q", len(items)) + b"".join(items) for items in lists
     )

@@ -64,6 +64,34 @@ struct Unfolding {
 
 }  // namespace
 
+// Each input gathers its own terms, without atomics.
+template <class Real>
+void FoldAs(const Conv c, View unfolded, Range points, View dx, Context context) {
+  const Windows holders = c.windows.Transposed();
+  const Range reach = Reach(c.windows, points);
+  if (reach.size() <= 0) return;
+  const int64_t depth = c.depth();
+  ForEachPoint<Real>(context, 1, reach.size(), c.inputs, 40 + 2 * holders.taps(),
+                     [=] JAXDENSE_LAMBDA(int64_t, int64_t index, Channels<Real> channels) {
+                       const Hits hits(holders, holders.At(reach.begin + index));
+                       const View total = dx + (reach.begin + index) * c.inputs;
+                       channels.ForEach([&](auto lanes) JAXDENSE_INLINE_LAMBDA {
+                         auto sum = lanes.Get(total);
+                         hits.ForEach([&](int64_t tap, int64_t point) JAXDENSE_INLINE_LAMBDA {
+                           if (point < points.begin || point >= points.end) return;
+                           sum +=
+                               lanes.Get(ViewOf(unfolded.as<Real>() +
+                                                (point - points.begin) * depth + tap * c.inputs));
+                         });
+                         lanes.Set(total, sum);
+                       });
+                     });
+}
+
+void Fold(const Conv& c, View unfolded, Range points, View dx, cudaStream_t stream) {
+  WithReal(c.real, [&](auto zero) { FoldAs<decltype(zero)>(c, unfolded, points, dx, stream); });
+}
+
 void Unfold(const Conv& c, View x, Range points, View to, cudaStream_t stream) {
   const auto copy = [&](auto bits) {
     LaunchItems(Unfolding<decltype(bits)>{c, x, to, points.begin}, 1, points.size() * c.depth(),

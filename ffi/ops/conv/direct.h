@@ -9,31 +9,35 @@ namespace jaxdense::JAXDENSE_TARGET {
 template <class Real>
 void Direct(const ConvArgs args, Context context) {
   const Conv c = args.conv;
-  ForEachPoint<Real>(
+  ForEachStretch<Real>(
       context, c.groups, c.windows.points(), c.outputs, 10 + 4 * c.depth(),
-      [=] JAXDENSE_LAMBDA(int64_t group, int64_t point, Channels<Real> channels) {
-        const Hits hits(c.windows, point);
+      [=] JAXDENSE_LAMBDA(int64_t group, Range points, Channels<Real> channels) {
         const Outputs outputs(args, group);
         const View images = args.x[group], filter = args.w[group];
-        channels.ForRuns(images, [&](auto lanes, auto run, DType type) JAXDENSE_INLINE_LAMBDA {
-          const View x{images.data, type}, w{filter.data, type};
-          ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
-          if (c.depthwise) {
-            hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
-              JAXDENSE_FOR_RUN(r, run)
-                sums[r] += lanes[r].Get(x + source * c.inputs) * lanes[r].Get(w + tap * c.outputs);
+        ForEachWindow(
+            c.windows, points, [&](int64_t point, const Hits& hits) JAXDENSE_INLINE_LAMBDA {
+              channels.ForRuns(
+                  images, [&](auto lanes, auto run, DType type) JAXDENSE_INLINE_LAMBDA {
+                    const View x{images.data, type}, w{filter.data, type};
+                    ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
+                    if (c.depthwise) {
+                      hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
+                        JAXDENSE_FOR_RUN(r, run)
+                          sums[r] += lanes[r].Get(x + source * c.inputs) *
+                                     lanes[r].Get(w + tap * c.outputs);
+                      });
+                    } else {
+                      hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
+                        for (int64_t i = 0; i < c.inputs; ++i) {
+                          const auto input = lanes.GetOne(x + (source * c.inputs + i));
+                          JAXDENSE_FOR_RUN(r, run)
+                            sums[r] += input * lanes[r].Get(w + (tap * c.inputs + i) * c.outputs);
+                        }
+                      });
+                    }
+                    JAXDENSE_FOR_RUN(r, run) outputs.Finish(lanes[r], type, point, sums[r]);
+                  });
             });
-          } else {
-            hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
-              for (int64_t i = 0; i < c.inputs; ++i) {
-                const auto input = lanes.GetOne(x + (source * c.inputs + i));
-                JAXDENSE_FOR_RUN(r, run)
-                  sums[r] += input * lanes[r].Get(w + (tap * c.inputs + i) * c.outputs);
-              }
-            });
-          }
-          JAXDENSE_FOR_RUN(r, run) outputs.Finish(lanes[r], type, point, sums[r]);
-        });
       });
 }
 

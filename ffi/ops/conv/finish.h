@@ -15,6 +15,12 @@ inline Buffer Matrices(View first, int64_t size = 0, uint32_t count = 1) {
   return {first.data, size, count, 1, first.dtype};
 }
 
+// a[m, k] b[k, n] for each of their matrices, in the convolution's precision.
+inline Factors FactorsFor(const Conv& c, int64_t m, int64_t n, int64_t k, Buffer a, Buffer b) {
+  return {a.count, m,      n,           k, a, b, /*transpose_a=*/false, /*transpose_b=*/false,
+          c.exact, c.real, /*splits=*/1};
+}
+
 // Out of line, since it is eight activations' worth of code.
 template <class V>
 JAXDENSE_OUTLINED V ActivateAny(Activation activation, ScalarOf<V> negative_slope, V z) {

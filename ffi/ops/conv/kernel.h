@@ -1,4 +1,4 @@
-// The choice of algorithm. Each platform adds implicit_gemm and Unfold.
+// The choice of algorithm. Each platform adds implicit_gemm, Unfold and Fold.
 #pragma once
 
 #include "ops/conv/direct.h"
@@ -31,8 +31,9 @@ void Run(const ConvFilterArgs& args, Context context) {
   if (algorithm == ConvAlgorithm::kImplicitGemm) return ImplicitGemmFilter(args, context);
   WithReal(args.conv.real, [&](auto zero) {
     using Real = decltype(zero);
-    algorithm == ConvAlgorithm::kDirect ? DirectFilter<Real>(args, context)
-                                        : GemmFilter<Real>(args, context);
+    if (algorithm == ConvAlgorithm::kDirect) return DirectFilter<Real>(args, context);
+    if (algorithm == ConvAlgorithm::kGemm) return GemmFilter<Real>(args, context);
+    WinogradFilter<Real>(args, context);
   });
 }
 

@@ -20,9 +20,11 @@ int64_t ScratchSize(const Conv& conv, bool is_filter) {
   switch (conv.algorithm) {
     case ConvAlgorithm::kGemm:
       return RoundUp(conv.chunk * conv.depth(), 4) + (is_filter ? (conv.splits + 1) * filter : 0);
-    case ConvAlgorithm::kWinograd:
-      return kWinogradPlanes *
-             (conv.inputs * conv.outputs + conv.chunk * (conv.inputs + conv.outputs));
+    case ConvAlgorithm::kWinograd: {
+      const int64_t filters = kWinogradPlanes * conv.inputs * conv.outputs;
+      const int64_t chunk = kWinogradPlanes * conv.chunk * (conv.inputs + conv.outputs);
+      return is_filter ? conv.splits * (filters + chunk + filter) : filters + conv.splits * chunk;
+    }
     case ConvAlgorithm::kDirect:
       return is_filter ? conv.splits * filter : 0;
     default:
@@ -46,10 +48,7 @@ Conv ParseConv(Call& call, std::string_view input, std::string_view output, bool
   }
   if (double(conv.windows.taps()) * Max(conv.inputs, conv.outputs) > INT32_MAX)
     Refuse("the filter is too large");
-  if (conv.algorithm == ConvAlgorithm::kWinograd) {
-    if (is_filter) Refuse("winograd has no filter gradient");
-    CheckWinograd(conv);
-  }
+  if (conv.algorithm == ConvAlgorithm::kWinograd) CheckWinograd(conv);
   if (const int64_t size = ScratchSize(conv, is_filter))
     conv.scratch = call.Output("scratch", size, conv.real);
   return conv;

@@ -18,7 +18,7 @@ struct Conv {
   bool depthwise;           // the filter is [taps, channels]
   bool exact;
   int64_t chunk;   // points (gemm) or tiles (winograd) that the scratch buffer holds at a time
-  int64_t splits;  // parts of the filter gradient's sum
+  int64_t splits;  // parts of the filter gradient's sum; for winograd, of the tiles in any pass
   Buffer scratch;
 
   // The rows of the filter as a matrix.

@@ -17,7 +17,8 @@ MatrixFactors<Real> FactorsOf(const Factors& f, int64_t group) {
 }
 
 ProductShape ShapeOf(const Factors& f) {
-  return {f.groups, f.m, f.n, f.k, f.splits, f.scratch, !f.transpose_b && f.a.dtype == f.real};
+  return {f.groups,     f.m, f.n, f.k, f.splits, f.scratch, !f.transpose_b && f.a.dtype == f.real,
+          f.transpose_a};
 }
 
 // A skipped step still multiplies. That is rare, and not worth a second way through the tasks.

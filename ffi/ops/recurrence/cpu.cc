@@ -7,6 +7,21 @@
 namespace jaxdense::JAXDENSE_TARGET {
 namespace {
 
+// Calls visit(sequence, planes) for each array [rows, steps, planes, hidden] that a step touches.
+template <class Visit>
+void ForEachSequence(const RecurrenceArgs& args, const Visit& visit) {
+  const Recurrence& r = args.r;
+  visit(args.inputs, r.gates()), visit(r.kept, r.kept_count());
+  visit(args.y, 1), visit(r.previous, 1);
+}
+
+template <class Visit>
+void ForEachSequence(const RecurrenceBackwardArgs& args, const Visit& visit) {
+  const Recurrence& r = args.r;
+  visit(args.dy, 1), visit(r.kept, r.kept_count()), visit(args.dinputs, r.gates());
+  if (r.cell == Cell::kGru) visit(r.previous, 1);
+}
+
 template <class Real, template <class> class StepOf>
 class Sequence {
  public:
@@ -61,6 +76,18 @@ class Sequence {
     }
   }
 
+  // Each row's part of a step lies far from the next row's, where no hardware would look for it.
+  void QueueSequences(int64_t group, int64_t index, Range rows, Range units,
+                      Prefetcher& queue) const {
+    const int64_t time = r_.TimeOf(Step::kBackward ? r_.steps - 1 - index : index);
+    ForEachSequence(args_, [&](const Buffer& sequence, int planes) {
+      for (int plane = 0; sequence && plane < planes; ++plane) {
+        queue.Add({sequence[group] + (time * planes + plane) * r_.hidden,
+                   r_.steps * planes * r_.hidden, rows, units});
+      }
+    });
+  }
+
   // One step for at most kStripRows rows and some blocks of units.
   void Advance(int64_t group, int64_t index, Range rows, Range blocks) const {
     if (rows.size() == 0 || blocks.size() == 0) return;
@@ -71,6 +98,11 @@ class Sequence {
         Workspace<Real>(WorkspaceUse::kProduct, rows.size() * (left_stride + stride));
     Real* const sums = left + rows.size() * left_stride;
     CopyBlock({step.left, step.left_stride, false}, rows, {0, step.depth}, left, left_stride);
+    const Range units{blocks.begin * kUnits, Min(r_.hidden, blocks.end * kUnits)};
+    Prefetcher queue;
+    if (rows.size() > 1 && index < r_.steps) QueueSequences(group, index, rows, units, queue);
+    Prefetcher* const prefetcher =
+        queue.Start(blocks.size() * gates_ * CeilDiv(rows.size(), kTileRows) * step.depth);
     // Every other step runs backwards, and so starts with the weights that are still in the cache.
     for (int64_t i = 0; i < blocks.size() * gates_; ++i) {
       const int64_t panel = index % 2 ? blocks.size() * gates_ - 1 - i : i, block = panel / gates_,
@@ -78,9 +110,8 @@ class Sequence {
       MultiplyInCache<Real>(rows.size(), Slice(r_.hidden, kUnits, blocks.begin + block).size(),
                             step.depth, RowsAt<Real>(left, left_stride),
                             {PanelOf(group, blocks.begin + block, gate), kUnits, 0}, nullptr, 0,
-                            sums + gate * width + block * kUnits, stride);
+                            sums + gate * width + block * kUnits, stride, prefetcher);
     }
-    const Range units{blocks.begin * kUnits, Min(r_.hidden, blocks.end * kUnits)};
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       step.Finish(row, {units}, ViewOf(sums) + ((row - rows.begin) * stride - units.begin), width);
     }

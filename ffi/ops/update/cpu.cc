@@ -19,7 +19,7 @@ void Run(const UpdateArgs& args, const Threads& threads) {
                                 p.w[group].as<Real>(),
                                 p.moments[group].as<Real>(),
                                 p.w.size};
-                            stepper.Apply(span, p.gradient[group].as<Real>() + span.begin);
+                            stepper.Apply(span, p.gradient[group].as<Real>() + span.begin, 256);
                           });
   });
 }

@@ -226,12 +226,7 @@ def find_conv_algorithm(
     )
 
     def fastest(trial: _Trial) -> str:
-        # Winograd has no filter gradient of its own.
-        names = [
-            n
-            for n in ALGORITHMS
-            if not trial.op.problem.why_not(n) and (n, trial.op.which) != ("winograd", "filter")
-        ]
+        names = [name for name in ALGORITHMS if not trial.op.problem.why_not(name)]
         needs = {name: trial.by(name).workspace() if limit < math.inf else 0 for name in names}
         if min(needs.values()) > limit:
             raise ValueError(

@@ -50,7 +50,7 @@ class Problem:
     def resolve(self, algorithm: str, which: str, site: Site, images: int) -> str:
         """What runs a pass. `make bench ARGS=conv` tests the rules of "auto"."""
         if algorithm != "auto":
-            return "implicit_gemm" if (algorithm, which) == ("winograd", "filter") else algorithm
+            return algorithm
         if site.kernels == "cuda":
             return "xla"
         if self.is_depthwise:
@@ -58,32 +58,35 @@ class Problem:
         group, strided = self.one_group, max(self.windows.stride) > 1
         # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
         many_tiles = images * math.prod(self.windows.output) >= 256
-        if (
-            which != "filter"
-            and not self.why_not("winograd")
-            and min(group.inputs, group.outputs) >= 32
-            and many_tiles
-        ):
+        if not self.why_not("winograd") and min(group.inputs, group.outputs) >= 32 and many_tiles:
             return "winograd"
         # Gathering dy would multiply mostly zeros if strided, or fill few lanes if x is thin.
         return "gemm" if which == "data" and (strided or group.inputs < 16) else "implicit_gemm"
+
+    def _winograd_plan(self, which: str, site: Site, images: int) -> tuple[int, int, int]:
+        sides = self.windows.input if which == "data" else self.windows.output
+        tiles = images * math.prod((side + 1) // 2 for side in sides)
+        channels, filters = self.inputs + self.outputs, self.inputs * self.outputs
+        chunk, splits = max(192, _CHUNK_ELEMENTS[site.kernels] // (16 * channels)), 1
+        if site.kernels == "cpu":  # with tiles enough, each core keeps chunks of its own in cache
+            own = max(96, channels // 2)
+            tasks = min(math.ceil(16 / site.groups), tiles // own)
+            if tasks * site.groups >= 4:
+                chunk, splits = own, max(1, tasks // 2 * 2)
+        share = math.ceil(tiles / splits)
+        chunk = math.ceil(share / math.ceil(share / chunk))
+        # An odd count keeps the 16 planes in different cache sets.
+        chunk |= 1
+        if which == "filter":
+            return chunk, splits, splits * (25 * filters + 16 * chunk * channels)
+        return chunk, splits, 16 * (filters + splits * chunk * channels)
 
     def plan(self, algorithm: str, which: str, site: Site, images: int) -> tuple[int, int, int]:
         """For one call of the kernel: its chunk, its splits, and its scratch buffer's elements."""
         points, size = images * math.prod(self.windows.output), math.prod(self.filter_shape)
         depth, budget, chunk = size // self.outputs, _CHUNK_ELEMENTS[site.kernels], 1
         if algorithm == "winograd":
-            tiles = images * math.prod(
-                (n + 1) // 2
-                for n in (self.windows.input if which == "data" else self.windows.output)
-            )
-            # An odd count keeps the 16 planes in different cache sets.
-            chunk = min(tiles, max(192, budget // (16 * (self.inputs + self.outputs))) | 1)
-            return (
-                chunk,
-                1,
-                16 * (self.inputs * self.outputs + chunk * (self.inputs + self.outputs)),
-            )
+            return self._winograd_plan(which, site, images)
         if algorithm == "gemm":
             points = chunk = min(points, max(96, min(budget // depth, 1 << 20)))
         unfolded = -(-chunk * depth // 4) * 4 if algorithm == "gemm" else 0
