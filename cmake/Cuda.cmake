@@ -16,6 +16,8 @@ endif()
 add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set(cuda_flags --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
+# Float32 quotients and roots within two units in the last place, as XLA's are, have no branches.
+list(APPEND cuda_flags --prec-div=false --prec-sqrt=false)
 if(JAXDENSE_STRICT)
   list(APPEND cuda_flags --Werror=all-warnings -Xptxas=-warn-spills,-Werror)
 endif()

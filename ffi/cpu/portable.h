@@ -19,6 +19,7 @@ struct Lanes {
   JAXDENSE_INLINE Lanes operator[](int i) const { return {first + i * kLanes<Real>, count}; }
   JAXDENSE_INLINE V Get(View from) const { return Load<Real>(from, first, count); }
   JAXDENSE_INLINE void Set(View to, V value) const { Store(to, first, value, count); }
+  JAXDENSE_INLINE void Prefetch(View from) const { __builtin_prefetch((from + first).data); }
   JAXDENSE_INLINE static V GetOne(View from) { return Splat<V>(Load<Real>(from, 0, 1)[0]); }
 
   JAXDENSE_INLINE V GetShifted(View from, int64_t shift, int64_t channels) const {

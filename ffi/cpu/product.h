@@ -90,20 +90,20 @@ struct MatrixFactors {
 template <class Real>
 void MultiplyInCache(int64_t m, int64_t n, int64_t k, Rows<Real> a, PanelsOfB<Real> b,
                      const Real* start, int64_t start_stride, Real* c, int64_t c_stride,
-                     Prefetcher* prefetcher = nullptr) {
-  if (m == 1 && b.column_stride == 1 && n > 4 * kTileColumns<Real>) {
-    const int vectors = CeilDiv(n, kLanes<Real>);
-    return MultiplyRow(Tile<Real>{1, vectors, k, a.data, 0, a.depth_stride, b.data, b.depth_stride,
-                                  start, 0, c, 0});
+TileExtras<Real> extras = {}) {
+  Tile<Real> tile{1, static_cast<int>(CeilDiv(n, kLanes<Real>)), k, a.data, a.row_stride, a.depth_stride, b.data, b.depth_stride, start, start_stride, c, c_stride, extras};
+  if (m == 1 && b.column_stride == 1 && n > 4 * kTileColumns<Real> && !extras.rectifies && !extras.rectified) {
+    return MultiplyRow(tile);
   }
-  for (int64_t row = 0; row < m; row += kTileRows, a.data += a.tile_stride) {
+  for (int64_t row = 0; row < m; row += kTileRows, tile.a += a.tile_stride) {
+    tile.rows = Min<int64_t>(kTileRows, m - row);
     for (int64_t column = 0; column < n; column += kTileColumns<Real>) {
-      MultiplyTile(Tile<Real>{
-          static_cast<int>(Min<int64_t>(kTileRows, m - row)),
-          static_cast<int>(Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>))), k,
-          a.data, a.row_stride, a.depth_stride, b.data + column * b.column_stride, b.depth_stride,
-          start ? start + row * start_stride + column : nullptr, start_stride,
-          c + row * c_stride + column, c_stride, prefetcher});
+      tile.vectors = Min<int64_t>(kTileVectors, CeilDiv(n - column, kLanes<Real>));
+      tile.b = b.data + column * b.column_stride;
+      tile.c = c + row * c_stride + column;
+      if (start) tile.start = start + row * start_stride + column;
+      if (extras.rectified) tile.extras.rectified = extras.rectified + (tile.c - c);
+      MultiplyTile(tile);
     }
   }
 }
@@ -204,7 +204,7 @@ void MultiplyBlock(const Problem& problem, const Blocking& blocking, const Block
           MultiplyTile(Tile<Real>{
               static_cast<int>(tile_rows.size()), vectors, ks.size(), a.data + tile * a.tile_stride,
               a.row_stride, a.depth_stride, panels + column * ks.size(), kColumns,
-              step > 0 ? sums + column : nullptr, width, to.data + column, to.stride, prefetcher});
+              step > 0 ? sums + column : nullptr, width, to.data + column, to.stride, {prefetcher}});
         }
         if (last) finish(tile_rows, columns, to.data, to.stride);
         if (steps > 1) sums += tile_rows.size() * width;

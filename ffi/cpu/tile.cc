@@ -1,5 +1,7 @@
 #include "cpu/tile.h"
 
+#include "math/activation.h"
+
 namespace jaxdense::JAXDENSE_TARGET {
 namespace {
 
@@ -29,7 +31,7 @@ void Multiply(const Tile<Real>& tile) {
     b += b_step;
   };
   int64_t k = tile.depth;
-  if (Prefetcher* const prefetcher = tile.prefetcher) {
+  if (Prefetcher* const prefetcher = tile.extras.prefetcher) {
     Prefetcher::Lines lines = prefetcher->row;
     for (const int64_t pace = prefetcher->pace; k >= pace && lines.next; k -= pace) {
       __builtin_prefetch(lines.next, 0, 2);
@@ -45,10 +47,22 @@ void Multiply(const Tile<Real>& tile) {
   }
 #pragma GCC unroll 2
   for (; k > 0; --k) step();
+  const auto store = [&, c = tile.c, stride = tile.c_stride](const auto& finish) JAXDENSE_INLINE_LAMBDA {
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int row = i / kVectors, v = i % kVectors;
-    Store(tile.c + row * tile.c_stride + v * kWidth, sums[row][v]);
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const int64_t offset = i / kVectors * stride + i % kVectors * kWidth;
+      Store(c + offset, finish(sums[i / kVectors][i % kVectors], offset));
+    }
+  };
+  constexpr ActivationTag<Activation::kRelu> kRelu;
+  if (tile.extras.rectifies) {
+    store([&](Vec<Real> sum, int64_t) JAXDENSE_INLINE_LAMBDA { return Activate(kRelu, sum, 0); });
+  } else if (const Real* const y = tile.extras.rectified) {
+    store([&](Vec<Real> sum, int64_t offset) JAXDENSE_INLINE_LAMBDA {
+      return ActivateBackward(kRelu, Load(y + offset), sum, 0);
+    });
+  } else {
+    store([](Vec<Real> sum, int64_t) JAXDENSE_INLINE_LAMBDA { return sum; });
   }
 }
 

@@ -18,6 +18,14 @@ struct Sums {
   int64_t stride;
 };
 
+// What a tile does besides its sums. A ReLU costs nothing while they are still in registers.
+template <class Real>
+struct TileExtras {
+  Prefetcher* prefetcher = nullptr;
+  bool rectifies = false;
+  const Real* rectified = nullptr;  // laid out as c: makes c the gradient before that ReLU
+};
+
 // c = start + a b, on `rows` rows and `vectors` whole vectors of columns. Each element is summed
 // in the order of k, so cutting the depth into blocks changes no bit.
 template <class Real>
@@ -32,7 +40,7 @@ struct Tile {
   int64_t start_stride;
   Real* c;
   int64_t c_stride;
-  Prefetcher* prefetcher = nullptr;
+  TileExtras<Real> extras = {};
 };
 
 void MultiplyTile(const Tile<float>& tile);

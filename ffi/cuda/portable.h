@@ -21,6 +21,7 @@ struct Lane {
   JAXDENSE_FORMULA Lane operator[](int) const { return *this; }
   JAXDENSE_FORMULA V Get(View from) const { return LoadOne<Real>(from, first); }
   JAXDENSE_FORMULA void Set(View to, V value) const { StoreOne(to, first, value); }
+  JAXDENSE_FORMULA void Prefetch(View) const {}  // other warps fill the wait
   static JAXDENSE_FORMULA V GetOne(View from) { return LoadOne<Real>(from, 0); }
 
   JAXDENSE_FORMULA V GetShifted(View from, int64_t shift, int64_t channels) const {

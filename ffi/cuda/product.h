@@ -38,9 +38,8 @@ struct Resident {
   }
 
   template <class Source>
-  JAXDENSE_FORMULA void Fill(const Source& source, int64_t first, int64_t depth) const {
-    for (int64_t k = 0; k < depth; k += Stage<T, kInner>::kDepth)
-      At(k).Fill(source, first, k, depth);
+  JAXDENSE_FORMULA void Fill(const Source& source, int64_t depth) const {
+    for (int64_t k = 0; k < depth; k += Stage<T, kInner>::kDepth) At(k).Fill(source, 0, k, depth);
   }
 };
 
@@ -65,15 +64,16 @@ JAXDENSE_FORMULA const typename Sums::Real* SumTile(const SourceA& a, const Sour
   };
 
   Sums sums;
+  Feeder<T, SourceA> feed_a(a, row, depth);
+  [[maybe_unused]] Feeder<T, SourceB> feed_b(b, column, depth);
   int filled = 0;  // the stage that the next copy goes to; the one after it is complete
 #pragma unroll 1
   for (int64_t k = depth.begin; k < depth.end + kLead; k += A::kDepth) {
     WaitForCopies<kStages - 2>();
-    __syncthreads();  // all copies of one stage have landed, and nobody still reads the one to
-                      // refill
+    __syncthreads();  // one stage has landed whole, and nobody still reads the one to refill
     if (k < depth.end) {
-      A{stage(filled)}.Fill(a, row, k, depth.end);
-      if constexpr (!kResident) B{stage(kStages + filled)}.Fill(b, column, k, depth.end);
+      feed_a.Fill(A{stage(filled)}, k);
+      if constexpr (!kResident) feed_b.Fill(B{stage(kStages + filled)}, k);
     }
     CommitCopies();
     filled = filled + 1 == kStages ? 0 : filled + 1;
@@ -114,14 +114,32 @@ JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape
                                    rows.begin, columns.begin, depth);
 
   if (place.count == 0) return;
-  const auto epilogue = problem.template Finish<Real>(group);
+  constexpr int kRowsApart = kTileThreads / (kTile / 4);
+  const int first = threadIdx.x / (kTile / 4), count = rows.size();
+  const auto sums_of = [&](int row) {
+    return LoadWhole<Real>(ViewOf(tile + row * kSumsPitch + column));
+  };
+  if (shape.splits > 1) {
+    Real* const partial =
+        shape.scratch[group].as<Real>() + (split * shape.m + rows.begin) * shape.n;
 #pragma unroll 1
-  for (int row = threadIdx.x / (kTile / 4); row < rows.size(); row += kTileThreads / (kTile / 4)) {
-    const Quad<Real> sums = LoadWhole<Real>(ViewOf(tile + row * kSumsPitch + column));
-    if (shape.splits == 1) {
-      epilogue(rows.begin + row, place, sums);
-    } else {
-      Store(shape.scratch[group] + (split * shape.m + rows.begin + row) * shape.n, place, sums);
+    for (int row = first; row < count; row += kRowsApart)
+      Store(ViewOf(partial + row * shape.n), place, sums_of(row));
+    return;
+  }
+  const auto epilogue = problem.template Finish<Real>(group);
+  constexpr int kAtOnce = decltype(epilogue)::kAtOnce;
+#pragma unroll 1
+  for (int top = first; top < count; top += kAtOnce * kRowsApart) {
+    decltype(epilogue.Fetch(0, place)) fetched[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      fetched[i] = epilogue.Fetch(
+          rows.begin + (top + i * kRowsApart < count ? top + i * kRowsApart : top), place);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const int row = top + i * kRowsApart; row < count)
+        epilogue.Apply(rows.begin + row, place, sums_of(row), fetched[i]);
     }
   }
 }
@@ -143,7 +161,9 @@ JAXDENSE_KERNEL(kThreads) SumSplits(const __grid_constant__ ProductShape shape,
                           place_of(quad));
       },
       [&](int64_t quad, const Quad<Real>& sums) {
-        problem.template Finish<Real>(group)(quad / quads, place_of(quad), sums);
+        const auto epilogue = problem.template Finish<Real>(group);
+        const Place place = place_of(quad);
+        epilogue.Apply(quad / quads, place, sums, epilogue.Fetch(quad / quads, place));
       });
 }
 

@@ -83,4 +83,58 @@ struct MatrixSource {
   }
 };
 
+// Copies one stage after another of a tile's depth.
+template <class T, class Source>
+class Feeder {
+ public:
+  JAXDENSE_FORMULA Feeder(const Source& source, int64_t first, Range depth)
+      : source_(source), first_(first), k_end_(depth.end) {}
+
+  JAXDENSE_FORMULA void Fill(const Stage<T, Source::kDepthInner>& stage, int64_t k) {
+    stage.Fill(source_, first_, k, k_end_);
+  }
+
+ private:
+  const Source& source_;
+  int64_t first_, k_end_;
+};
+
+// Finding each address anew would take as many instructions as the product. In a matrix, a thread's
+// copies lie a fixed step apart, and move on by another from stage to stage.
+template <class T, bool kInner>
+class Feeder<T, MatrixSource<T, kInner>> {
+  using S = Stage<T, kInner>;
+  static constexpr int kChunks = S::kInner / S::kChunk, kRowsAtOnce = kTileThreads / kChunks;
+
+ public:
+  JAXDENSE_FORMULA Feeder(const MatrixSource<T, kInner>& source, int64_t first, Range depth)
+      : source_(source), first_(first), k_end_(depth.end), step_(kRowsAtOnce * source.stride) {
+    const int64_t row = (kInner ? first : depth.begin) + Outer();
+    const int64_t column = (kInner ? depth.begin : first) + Inner();
+    from_ = source.data + row * source.stride + column;
+    across_ = Min<int64_t>(kTile, kInner ? source.rows - row : source.columns - column);
+  }
+
+  JAXDENSE_FORMULA void Fill(const S& stage, int64_t k) {
+    if (!source_.vectorized) return stage.Fill(source_, first_, k, k_end_);
+    const int along = int(Min<int64_t>(S::kDepth, k_end_ - k)) - (kInner ? Inner() : Outer());
+    const int rows = (kInner ? along : across_) <= 0 ? 0 : kInner ? across_ : along;
+#pragma unroll
+    for (int i = 0; i < S::kOuter / kRowsAtOnce; ++i) {
+      CopyAsync<16>(stage.data + (Outer() + i * kRowsAtOnce) * S::kPitch + Inner(),
+                    from_ + i * step_, i * kRowsAtOnce < rows);
+    }
+    from_ += kInner ? S::kDepth : S::kOuter / kRowsAtOnce * step_;
+  }
+
+ private:
+  static JAXDENSE_FORMULA int Outer() { return threadIdx.x / kChunks; }
+  static JAXDENSE_FORMULA int Inner() { return threadIdx.x % kChunks * S::kChunk; }
+
+  const MatrixSource<T, kInner>& source_;
+  int64_t first_, k_end_, step_;
+  const T* from_;
+  int across_;  // what is left of the matrix, from this thread's place, beside the depth
+};
+
 }  // namespace jaxdense::cuda

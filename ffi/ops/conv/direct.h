@@ -6,6 +6,9 @@
 
 namespace jaxdense::JAXDENSE_TARGET {
 
+// A depthwise filter does too little with a value to hide the wait for the next.
+inline constexpr int kPointsAhead = 8;
+
 template <class Real>
 void Direct(const ConvArgs args, Context context) {
   const Conv c = args.conv;
@@ -13,7 +16,7 @@ void Direct(const ConvArgs args, Context context) {
       context, c.groups, c.windows.points(), c.outputs, 10 + 4 * c.depth(),
       [=] JAXDENSE_LAMBDA(int64_t group, Range points, Channels<Real> channels) {
         const Outputs outputs(args, group);
-        const View images = args.x[group], filter = args.w[group];
+        const View images = args.x[group], filter = args.w[group], y = args.y[group];
         ForEachWindow(
             c.windows, points, [&](int64_t point, const Hits& hits) JAXDENSE_INLINE_LAMBDA {
               channels.ForRuns(
@@ -21,11 +24,17 @@ void Direct(const ConvArgs args, Context context) {
                     const View x{images.data, type}, w{filter.data, type};
                     ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
                     if (c.depthwise) {
+int64_t farthest = 0;
                       hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
                         JAXDENSE_FOR_RUN(r, run)
                           sums[r] += lanes[r].Get(x + source * c.inputs) *
                                      lanes[r].Get(w + tap * c.outputs);
-                      });
+farthest = Max(farthest, source);
+              });
+              JAXDENSE_FOR_RUN(r, run) {
+                lanes[r].Prefetch(x + (farthest + kPointsAhead) * c.inputs);
+                lanes[r].Prefetch(View{y.data, type} + (point + kPointsAhead) * c.outputs);
+              }
                     } else {
                       hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
                         for (int64_t i = 0; i < c.inputs; ++i) {

@@ -23,6 +23,11 @@ bool IsPlain(const NormalizeOptions& after) {
   return after.norm == Norm::kNone && !after.scale && !after.bias && !after.dropout.seed;
 }
 
+// The tiles apply such a layer's activation themselves, in both directions.
+bool IsPlainRelu(const NormalizeOptions& after) {
+  return IsPlain(after) && after.activation.kind == Activation::kRelu;
+}
+
 template <class Real>
 class Pass {
  public:
@@ -50,13 +55,13 @@ class Pass {
     for (int i = 0; i < network_.count; ++i) {
       const NetworkLayer& layer = network_.layers[i];
       const Stage& stage = stages_[i];
-      const bool plain = IsPlain(layer.after);
+      const bool plain = IsPlain(layer.after), rectifies = IsPlainRelu(layer.after) && rows.size() > 1;
       MultiplyByWeights(i, false, rows.size(), InputOf(i, rows),
-                        plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride);
+                        plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride, {nullptr, rectifies});
       if (!plain) {
         NormalizeRows<Real>(layer.after, PatchOf(i, rows),
                             {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
-      } else if (layer.after.activation.kind != Activation::kIdentity) {
+      } else if (layer.after.activation.kind != Activation::kIdentity && !rectifies) {
         ActivateRun<Real>(layer.after.activation, rows.size() * stage.stride, ViewOf(stage.z),
                           ViewOf(stage.y));
       }
@@ -72,23 +77,31 @@ class Pass {
       Real* const dz = gradients_[i % 2];
       const View z = ViewOf(stage.z), g = ViewOf(dz);
       if (IsPlain(layer.after)) {
-        if (layer.after.activation.kind != Activation::kIdentity) {
+        const bool is_done = IsPlainRelu(layer.after) && i + 1 < network_.count;
+        if (layer.after.activation.kind != Activation::kIdentity && !is_done) {
           ActivateRunBackward<Real>(layer.after.activation, rows.size() * stage.stride, z, g, g);
         }
-        if (layer.after.shift)
-          AddRows(dz, rows.size(), stage.stride, stage.sums + kShiftSum * stage.stride);
+        if (layer.after.shift) {  // a row of ones times dz
+          const Real one = 1;
+          Real* const sums = stage.sums + kShiftSum * stage.stride;
+          MultiplyInCache<Real>(1, layer.outputs, rows.size(), {&one, 0, 0, 0}, {dz, stage.stride, 1}, sums, 0, sums, 0);
+        }
       } else {
         NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows),
                                     {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
       }
       const Rows<Real> x = InputOf(i, rows);
-      MultiplyInCache<Real>(layer.inputs, layer.outputs, rows.size(),
-                            {x.data, 1, x.row_stride, kTileRows}, {dz, stage.stride, 1},
+      Factor left{x.data, x.row_stride, layer.inputs}, right{dz, stage.stride, layer.outputs};
+      if (stage.dw_is_transposed) std::swap(left, right);
+      MultiplyInCache<Real>(left.columns, right.columns, rows.size(),
+                            {left.data, 1, left.stride, kTileRows}, {right.data, right.stride, 1},
                             is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw,
                             stage.dw_stride);
       if (i == 0) break;
+      const Stage& before = stages_[i - 1];
+      const Real* const rectified = IsPlainRelu(network_.layers[i - 1].after) ? before.y : nullptr;
       MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr,
-                        gradients_[(i - 1) % 2], stages_[i - 1].stride);
+                        gradients_[(i - 1) % 2], before.stride, {nullptr, false, rectified});
     }
   }
 
@@ -98,9 +111,14 @@ class Pass {
   // Copies layer i's summed weight gradient, or one of its column sums, without the padding.
   void StoreWeightGradient(int i, Real* to) const {
     const NetworkLayer& layer = network_.layers[i];
-    for (int64_t row = 0; to != stages_[i].dw && row < layer.inputs; ++row) {
-      Convert<Real>(ViewOf(stages_[i].dw + row * stages_[i].dw_stride),
-                    ViewOf(to + row * layer.outputs), layer.outputs);
+    const Stage& stage = stages_[i];
+    for (int64_t row = 0; to != stage.dw && row < layer.inputs; ++row) {
+      Real* const of_row = to + row * layer.outputs;
+      if (!stage.dw_is_transposed) {
+        Convert<Real>(ViewOf(stage.dw + row * stage.dw_stride), ViewOf(of_row), layer.outputs);
+        continue;
+      }
+      for (int64_t j = 0; j < layer.outputs; ++j) of_row[j] = stage.dw[j * stage.dw_stride + row];
     }
   }
   void StoreColumnSum(int i, int which, Real* to) const {
@@ -114,6 +132,12 @@ class Pass {
     int64_t stride, dw_stride;
     Real* panels[2];  // of the weights and of their transpose
     Real *bias, *z, *y, *dw, *sums;
+    bool dw_is_transposed;
+  };
+
+  struct Factor {
+    const Real* data;
+    int64_t stride, columns;
   };
 
   // Places every buffer behind `memory`, and returns their size.
@@ -143,9 +167,12 @@ class Pass {
       if (!training) continue;
       if (keeps_panels_ && i > 0)
         stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
-      stage.dw_stride = RoundUp(layer.outputs, kLanes<Real>);
-      stage.dw =
-          stage.dw_stride == layer.outputs ? gradients[i] : take(layer.inputs * stage.dw_stride);
+      // A thin layer's outputs would fill few lanes. Tiles read whole vectors, which x may lack.
+      stage.dw_is_transposed = 2 * layer.outputs <= Min<int64_t>(kLanes<Real>, layer.inputs) &&
+                               (i > 0 || layer.inputs % kLanes<Real> == 0);
+      const int64_t dw_rows = stage.dw_is_transposed ? layer.outputs : layer.inputs;
+      stage.dw_stride = RoundUp(stage.dw_is_transposed ? layer.inputs : layer.outputs, kLanes<Real>);
+      stage.dw = layer.outputs % kLanes<Real> == 0 ? gradients[i] : take(dw_rows * stage.dw_stride);
       stage.sums = take(kColumnSums * stage.stride);
     }
     for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
@@ -159,17 +186,17 @@ class Pass {
 
   // c = bias + a w, or a w^T. A pass of a single tile packs each panel just before its only use.
   void MultiplyByWeights(int i, bool transposed, int64_t rows, Rows<Real> a, const Real* bias,
-                         Real* c, int64_t c_stride) const {
+                         Real* c, int64_t c_stride, TileExtras<Real> extras) const {
     const NetworkLayer& layer = network_.layers[i];
     const int64_t k = transposed ? layer.outputs : layer.inputs,
                   n = transposed ? layer.inputs : layer.outputs;
     if (keeps_panels_) {
       const PanelsOfB<Real> b{stages_[i].panels[transposed], kTileColumns<Real>, k};
-      return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride);
+      return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride, extras);
     }
     if (rows == 1 && !transposed && n % kLanes<Real> == 0) {
       return MultiplyInCache<Real>(1, n, k, a, {layer.w[group_].template as<Real>(), n, 1}, bias, 0,
-                                   c, c_stride);
+c, c_stride, extras);
     }
     const int64_t step = RoundUp(2 * kCacheLine / sizeof(Real), kTileColumns<Real>);
     Real* const panel = Workspace<Real>(WorkspaceUse::kProduct, k * step);
@@ -178,7 +205,8 @@ class Pass {
       const PanelsOfB<Real> b =
           Weights(i, transposed).LoadB({0, k}, columns, rows <= 2 * kTileRows, panel);
       MultiplyInCache<Real>(rows, columns.size(), k, a, b, bias ? bias + first : nullptr, 0,
-                            c + first, c_stride);
+                            c + first, c_stride, extras);
+      if (extras.rectified) extras.rectified += step;
     }
   }
 
@@ -192,18 +220,10 @@ class Pass {
     return {group_, 0, rows, {0, network_.layers[i].outputs}};
   }
 
-  static void AddRows(const Real* rows, int64_t count, int64_t stride, Real* sums) {
-    for (int64_t j = 0; j < stride; j += kLanes<Real>) {
-      Vec<Real> sum{};
-      for (int64_t row = 0; row < count; ++row) sum += Load(rows + row * stride + j);
-      Store(sums + j, Load(sums + j) + sum);
-    }
-  }
-
   const Network& network_;
   int64_t group_;
   bool keeps_panels_;
-  Stage stages_[kMaxLayers] = {};
+  Stage stages_[kMaxLayers];
   Real* gradients_[2] = {};
 };
 

@@ -244,6 +244,30 @@ struct ColumnTotals {
   }
 };
 
+// The gradient of a bare bias is dy's column sums. The general kernel would spend its time on
+// fetching its own instructions.
+template <class Real>
+JAXDENSE_KERNEL(kThreads) SumColumns(const __grid_constant__ NormalizeBackwardArgs args,
+                                     ColumnStrips strips) {
+  BlockNumber block;
+  const int64_t strip = block.Take(strips.count), group = block.rest();
+  const View dy = args.dy[group];
+  strips.Reduce<ColumnTotals<Real>>(
+      strip, {0, args.rows}, args.columns,
+      [&](int64_t row, int64_t column) {
+        return ColumnTotals<Real>{{LoadOne<Real>(dy, row * args.columns + column)}};
+      },
+      [&](int64_t column, const ColumnTotals<Real>& total) {
+        args.dbias[group].as<Real>()[column] = total.sums[0];
+      });
+}
+
+bool WantsOnlyColumnSums(const NormalizeBackwardArgs& args) {
+  const NormalizeOptions& o = args.options;
+  return args.dbias && !args.dx && !args.dresidual && !args.dshift && !args.dscale &&
+         o.norm == Norm::kNone && o.activation.kind == Activation::kIdentity && !o.dropout.seed;
+}
+
 template <class Real>
 JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs args,
                                    ColumnStrips strips, int64_t parts) {
@@ -277,6 +301,15 @@ void Run(const NormalizeArgs& args, cudaStream_t stream) {
 }
 
 void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
+  // A block takes all rows of its columns, so they must be few.
+  if (WantsOnlyColumnSums(args) && args.rows <= 1024) {
+    return WithReal(args.real, [&](auto zero) {
+      using Real = decltype(zero);
+      const ColumnStrips strips(args.rows, args.columns);
+      Launch(SumColumns<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args,
+             strips);
+    });
+  }
   const NormalizeOptions& o = args.options;
   const Teams teams(args.columns, kThreads);
   const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);

@@ -110,7 +110,7 @@ class Sequence {
       MultiplyInCache<Real>(rows.size(), Slice(r_.hidden, kUnits, blocks.begin + block).size(),
                             step.depth, RowsAt<Real>(left, left_stride),
                             {PanelOf(group, blocks.begin + block, gate), kUnits, 0}, nullptr, 0,
-                            sums + gate * width + block * kUnits, stride, prefetcher);
+                            sums + gate * width + block * kUnits, stride, {prefetcher});
     }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       step.Finish(row, {units}, ViewOf(sums) + ((row - rows.begin) * stride - units.begin), width);

@@ -1,6 +1,6 @@
-// A block multiplies 64 rows by a tile of the weights, and runs the cell on the finished sums.
-// `standard` launches that for each step. `persistent` launches once: a block keeps all weights in
-// shared memory and takes its rows through the whole sequence.
+// A block multiplies up to 64 rows by a tile of the weights, and runs the cell on the finished
+// sums. `standard` launches that for each step. `persistent` launches once: a block keeps all
+// weights in shared memory and takes its rows through the whole sequence.
 #include "cuda/product.h"
 #include "ops/recurrence/cells.h"
 
@@ -11,9 +11,29 @@ namespace {
 constexpr int kMaxSharedBytes = 99 << 10;
 
 // In the forward pass a tile's columns are 16 units of each gate, so that it holds whole cells.
+constexpr int kFewUnits = kTile / kMaxGates;
+
+// The rows and the units that a block finishes at a time.
+struct Tiling {
+  int rows, units;
+
+  JAXDENSE_INLINE int64_t Blocks(const Recurrence& r) const {
+    return r.groups * CeilDiv(r.rows, rows) * CeilDiv(r.hidden, units);
+  }
+};
+
+// A step is short, and waits for its slowest thread. So tiles are left partly empty, as long as
+// that gives work to idle multiprocessors.
 template <class Step>
-JAXDENSE_INLINE int UnitsPerTile(const Recurrence& r) {
-  return Step::kBackward || r.gates() == 1 ? kTile : kTile / kMaxGates;
+Tiling TilingOf(const Recurrence& r) {
+  constexpr int64_t kEnoughBlocks = 100;
+  Tiling tiling{kTile, Step::kBackward || r.gates() == 1 ? kTile : kFewUnits};
+  const auto blocks = [&] {
+    return tiling.Blocks(r) / (r.persistent ? CeilDiv(r.hidden, tiling.units) : 1);
+  };
+  if (!r.persistent && blocks() < kEnoughBlocks) tiling.units = kFewUnits;
+  while (blocks() < kEnoughBlocks && tiling.rows * tiling.units > kTileThreads) tiling.rows /= 2;
+  return tiling;
 }
 
 template <class Step>
@@ -24,24 +44,25 @@ JAXDENSE_INLINE int64_t DepthOf(const Recurrence& r) {
 template <class T>
 struct GateSource : MatrixSource<T, false> {
   int64_t hidden;
-  int units;
+  int units, gates;
 
   JAXDENSE_FORMULA const T* At(int64_t k, int64_t column) const {
-    const int within = column % kTile;
-    const int64_t unit = column / kTile * units + (within & (units - 1));
-    return unit < hidden ? MatrixSource<T, false>::At(
-                               k, within / (kTile / kMaxGates) * (units < kTile) * hidden + unit)
-                         : nullptr;
+    const int gate = gates == 1 ? 0 : int(column) / kFewUnits,
+              unit = int(column) - gate * kFewUnits;
+    return gate < gates && unit < units ? this->data + k * this->stride + gate * hidden + unit
+                                        : nullptr;
   }
 };
 
+// The weights of some units, as a tile's columns from 0 on.
 template <class T, class Step>
-JAXDENSE_FORMULA auto WeightsOf(const Recurrence& r, int64_t group) {
+JAXDENSE_FORMULA auto WeightsOf(const Recurrence& r, int64_t group, Range units) {
   const int64_t width = r.gates() * r.hidden;
   if constexpr (Step::kBackward) {
-    return MatrixSource<T, true>(r.w[group], r.hidden, width, width);
+    return MatrixSource<T, true>(r.w[group] + units.begin * width, units.size(), width, width);
   } else {
-    GateSource<T> source{{r.w[group], r.hidden, width, width}, r.hidden, UnitsPerTile<Step>(r)};
+    GateSource<T> source{
+        {r.w[group] + units.begin, r.hidden, width, width}, r.hidden, int(units.size()), r.gates()};
     source.vectorized &= r.hidden * sizeof(T) % 16 == 0;
     return source;
   }
@@ -49,51 +70,52 @@ JAXDENSE_FORMULA auto WeightsOf(const Recurrence& r, int64_t group) {
 
 template <class Sums, class Step, class Weights>
 JAXDENSE_FORMULA void Advance(const typename Step::Args& args, int64_t group, int64_t index,
-                              Range rows, int64_t tile, const Weights& weights) {
+                              Range rows, Range units, int pitch, const Weights& weights) {
   const Step step(args, group, index);
-  const MatrixSource<typename Sums::Element, true> left(step.left, args.r.rows, step.depth,
+  const MatrixSource<typename Sums::Element, true> left(step.left, rows.end, step.depth,
                                                         step.left_stride);
-  const auto* sums = SumTile<Sums>(left, weights, rows.begin, tile * kTile, {0, step.depth});
-  const int units = UnitsPerTile<Step>(args.r);
-  const int64_t first = tile * units, unit = first + threadIdx.x % units;
+  const auto* sums = SumTile<Sums>(left, weights, rows.begin, 0, {0, step.depth});
+  const int64_t unit = units.begin + threadIdx.x % pitch;
 #pragma unroll 1
-  for (int row = threadIdx.x / units; row < rows.size() && unit < args.r.hidden;
-       row += kTileThreads / units) {
-    step.Finish(rows.begin + row, {unit}, ViewOf(sums) + (row * kSumsPitch - first), units);
+  for (int row = threadIdx.x / pitch; row < rows.size() && unit < units.end;
+       row += kTileThreads / pitch) {
+    step.Finish(rows.begin + row, {unit}, ViewOf(sums) + (row * kSumsPitch - units.begin), pitch);
   }
 }
 
 template <class Sums, class Step>
 JAXDENSE_KERNEL(kTileThreads) OneStep(const __grid_constant__ typename Step::Args args,
-                                      int64_t index) {
+                                      Tiling tiling, int64_t index) {
   const Recurrence& r = args.r;
   BlockNumber block;
-  const int64_t tile = block.Take(CeilDiv(r.hidden, UnitsPerTile<Step>(r)));
-  const Range rows = Slice(r.rows, kTile, block.Take(CeilDiv(r.rows, kTile)));
-  Advance<Sums, Step>(args, block.rest(), index, rows, tile,
-                      WeightsOf<typename Sums::Element, Step>(r, block.rest()));
+  const Range units = Slice(r.hidden, tiling.units, block.Take(CeilDiv(r.hidden, tiling.units)));
+  const Range rows = Slice(r.rows, tiling.rows, block.Take(CeilDiv(r.rows, tiling.rows)));
+  Advance<Sums, Step>(args, block.rest(), index, rows, units, tiling.units,
+                      WeightsOf<typename Sums::Element, Step>(r, block.rest(), units));
 }
 
 template <class Sums, class Step>
-JAXDENSE_KERNEL(kTileThreads) AllSteps(const __grid_constant__ typename Step::Args args) {
+JAXDENSE_KERNEL(kTileThreads) AllSteps(const __grid_constant__ typename Step::Args args,
+                                       Tiling tiling) {
   using T = typename Sums::Element;
   using Weights = Resident<T, Step::kBackward>;
   const Recurrence& r = args.r;
   BlockNumber block;
-  const Range rows = Slice(r.rows, kTile, block.Take(CeilDiv(r.rows, kTile)));
-  const int64_t tiles = CeilDiv(r.hidden, UnitsPerTile<Step>(r)), depth = DepthOf<Step>(r);
+  const Range rows = Slice(r.rows, tiling.rows, block.Take(CeilDiv(r.rows, tiling.rows)));
+  const int64_t tiles = CeilDiv(r.hidden, tiling.units), depth = DepthOf<Step>(r);
+  const auto units_of = [&](int64_t tile) { return Slice(r.hidden, tiling.units, tile); };
   const auto weights_of = [&](int64_t tile) {
     return Weights{SharedMemory() + kBytesBeforeResident<Sums> + tile * Weights::Bytes(depth)};
   };
 #pragma unroll 1
   for (int64_t tile = 0; tile < tiles; ++tile)
-    weights_of(tile).Fill(WeightsOf<T, Step>(r, block.rest()), tile * kTile, depth);
+    weights_of(tile).Fill(WeightsOf<T, Step>(r, block.rest(), units_of(tile)), depth);
   CommitCopies();
   WaitForCopies<0>();
 #pragma unroll 1
   for (int64_t item = 0; item < Step::Count(r) * tiles; ++item) {
-    Advance<Sums, Step>(args, block.rest(), item / tiles, rows, item % tiles,
-                        weights_of(item % tiles));
+    Advance<Sums, Step>(args, block.rest(), item / tiles, rows, units_of(item % tiles),
+                        tiling.units, weights_of(item % tiles));
   }
 }
 
@@ -103,19 +125,20 @@ void RunSequence(const Args& args, cudaStream_t stream) {
   WithSums(r.w.dtype, r.exact, [&](auto sums) {
     using Sums = decltype(sums);
     using Step = StepOf<typename Sums::Real>;
-    const int64_t blocks = r.groups * CeilDiv(r.rows, kTile),
-                  tiles = CeilDiv(r.hidden, UnitsPerTile<Step>(r));
+    const Tiling tiling = TilingOf<Step>(r);
     if (!r.persistent) {
       for (int64_t index = 0; index < Step::Count(r); ++index) {
-        Launch(OneStep<Sums, Step>, {blocks * tiles, kTileThreads, kProductSharedBytes}, stream,
-               args, index);
+        Launch(OneStep<Sums, Step>, {tiling.Blocks(r), kTileThreads, kProductSharedBytes}, stream,
+               args, tiling, index);
       }
       return;
     }
+    const int64_t tiles = CeilDiv(r.hidden, tiling.units);
     const int64_t bytes = kBytesBeforeResident<Sums> +
                           tiles * Resident<typename Sums::Element, true>::Bytes(DepthOf<Step>(r));
     if (bytes > kMaxSharedBytes) Refuse("the recurrent weights do not fit shared memory");
-    Launch(AllSteps<Sums, Step>, {blocks, kTileThreads, static_cast<int>(bytes)}, stream, args);
+    Launch(AllSteps<Sums, Step>, {tiling.Blocks(r) / tiles, kTileThreads, static_cast<int>(bytes)},
+           stream, args, tiling);
   });
 }
 

@@ -18,7 +18,7 @@ struct Update {
     const Place place(4 * item, p.w.size);
     const OptimizerEpilogue<Real> step(list.optimizer, group, list.IsDecayed(member), p.w,
                                        p.moments, 0);
-    step(0, place, Load<Real>(p.gradient[group], place));
+    step.Apply(0, place, Load<Real>(p.gradient[group], place), step.Fetch(0, place));
   }
 };
 

@@ -57,11 +57,13 @@ class Problem:
             return "direct"
         group, strided = self.one_group, max(self.windows.stride) > 1
         # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
-        many_tiles = images * math.prod(self.windows.output) >= 256
-        if not self.why_not("winograd") and min(group.inputs, group.outputs) >= 32 and many_tiles:
+        is_wide = min(group.inputs, group.outputs) >= 16 and group.inputs * group.outputs >= 1024
+        has_tiles = images * math.prod(self.windows.output) >= 128
+        if is_wide and has_tiles and not self.why_not("winograd"):
             return "winograd"
         # Gathering dy would multiply mostly zeros if strided, or fill few lanes if x is thin.
-        return "gemm" if which == "data" and (strided or group.inputs < 16) else "implicit_gemm"
+        is_thin = group.inputs < 32 and 2 * group.inputs <= group.outputs
+        return "gemm" if which == "data" and (strided or is_thin) else "implicit_gemm"
 
     def _winograd_plan(self, which: str, site: Site, images: int) -> tuple[int, int, int]:
         sides = self.windows.input if which == "data" else self.windows.output
