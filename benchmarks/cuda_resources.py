@@ -35,7 +35,7 @@ def main() -> None:
     for signature, count in re.findall(r"Function (.*):\n\s*REG:(\d+)", listing):
         if "double" not in signature.partition(">(")[0]:
             names = re.findall(
-                r"::(\w+)<", signature.replace("ForEachItem<", "").replace("AtPoints<", "")
+                r"::(\w+)<", re.sub("ForEachItem<|AtPoints<|PointByPoint<", "", signature)
             )
             registers[names[0]].append(int(count))
     print("| kernel | registers | threads | shared KiB | occupancy |\n|---|---|---|---|---|")

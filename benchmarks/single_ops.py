@@ -88,9 +88,8 @@ def _plain_jax(op: str) -> Callable[..., Any]:
 
     def add_rms_norm(x: Any, residual: Any, scale: Any) -> Any:
         total = x + residual
-        return total * jax.lax.rsqrt(
-            jnp.square(total).mean(-1, keepdims=True) + 1e-6
-        ) * scale, total
+        inverse = jax.lax.rsqrt(jnp.square(total).mean(-1, keepdims=True) + 1e-6)
+        return total * inverse * scale, total
 
     def conv(x: Any, w: Any, padding: int, strides: int = 1, groups: int = 1) -> Any:
         layouts = "NHWC", "HWIO", "NHWC"
@@ -117,10 +116,8 @@ def _plain_jax(op: str) -> Callable[..., Any]:
 
     def gru(x: Any, w: Any) -> Any:
         def cell(h: Any, inputs: Any) -> Any:
-            (xr, xz, xn), (hr, hz, hn) = (
-                jnp.split(inputs, 3, -1),
-                jnp.split(h @ w.w_hh + w.b_hh, 3, -1),
-            )
+            (xr, xz, xn) = jnp.split(inputs, 3, -1)
+            (hr, hz, hn) = jnp.split(h @ w.w_hh + w.b_hh, 3, -1)
             fresh = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
             return (fresh + jax.nn.sigmoid(xz + hz) * (h - fresh),) * 2
 
@@ -163,7 +160,9 @@ def jax_runner(row: Row, function: Callable[..., Any], arguments: list[Any]) -> 
 
     def both_passes(arguments: Any, cotangents: Any) -> Any:
         results, pull_back = jax.vjp(function, *arguments)
-        return results, pull_back(cotangents)
+        gradients = pull_back(cotangents)
+        # x and the residual share a gradient. PyTorch returns it once; jit would have to copy it.
+        return results, gradients[1:] if row.op.startswith("add_") else gradients
 
     return runner_of(both_passes, arguments, cotangents)
 

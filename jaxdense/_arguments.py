@@ -90,10 +90,8 @@ def static_number(
     above = number >= low if ends[0] == "[" else number > low
     below = number <= high if ends[1] == "]" else number < high
     if not (above and below and math.isfinite(number)):
-        opening, closing = (
-            "(" if low == -math.inf else ends[0],
-            ")" if high == math.inf else ends[1],
-        )
+        opening = "(" if low == -math.inf else ends[0]
+        closing = ")" if high == math.inf else ends[1]
         raise ValueError(
             f"{name} is {number}, expected a number in {opening}{low}, {high}{closing}."
         )

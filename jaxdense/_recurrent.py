@@ -47,9 +47,8 @@ def _checked_lengths(lengths: Any, x: Array) -> Array:
         raise ValueError(f"lengths has shape {given.shape}, expected ({batch},), one a row.")
     if is_known and (stray := np.flatnonzero((given < 0) | (given > time))).size:
         raise ValueError(f"lengths[{stray[0]}] is {given[stray[0]]}, outside [0, {time}].")
-    return jnp.minimum(given, min(time, jnp.iinfo(given.dtype).max) if given.size else 0).astype(
-        jnp.int32
-    )
+    longest = min(time, jnp.iinfo(given.dtype).max) if given.size else 0
+    return jnp.minimum(given, longest).astype(jnp.int32)
 
 
 def _direction(
@@ -98,10 +97,8 @@ def rnn(
     if x.ndim != 3 or x.shape[-1] != net.in_features:
         raise ValueError(f"x has shape {x.shape}, expected [batch, time, {net.in_features}].")
     one_of("algorithm", algorithm, ("auto", "standard", "persistent"))
-    states, drops = (
-        _checked_initial(net, initial, x),
-        static_flag("training", training) and net.dropout > 0 and net.layers > 1,
-    )
+    states = _checked_initial(net, initial, x)
+    drops = static_flag("training", training) and net.dropout > 0 and net.layers > 1
     if drops and key is None:
         raise ValueError("key is None, but the network has dropout and training is True.")
     if lengths is not None:
@@ -112,16 +109,12 @@ def rnn(
     finals: list[Arrays] = []
     for layer, directions in enumerate(net.weights):
         if drops and layer > 0:
-            x = Normalize(dropout=net.dropout, stream=layer)(
-                x=x, **_mask.operands(x, key, directions[0].w_hh)
-            )["y"]
+            mask = _mask.operands(x, key, directions[0].w_hh)
+            x = Normalize(dropout=net.dropout, stream=layer)(x=x, **mask)["y"]
         for reverse, weights in enumerate(directions):
             state = {name: stacked[len(finals)] for name, stacked in states.items()}
-            finals.append(
-                _direction(
-                    Recurrence(net.cell, bool(reverse), algorithm), weights, x, state, lengths
-                )
-            )
+            op = Recurrence(net.cell, bool(reverse), algorithm)
+            finals.append(_direction(op, weights, x, state, lengths))
         x = jnp.concatenate([results["y"] for results in finals[-len(directions) :]], -1)
     final = tuple(jnp.stack([results[f"final_{name}"] for results in finals]) for name in states)
     return x, final if net.cell == "lstm" else final[0]

@@ -100,9 +100,8 @@ class RNN(Layer):
 
         def draw(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
             own, bound = jax.random.fold_in(key, next(counter)), hidden_size**-0.5
-            return jax.random.uniform(own, shape, arithmetic_type(dtype), -bound, bound).astype(
-                dtype
-            )
+            values = jax.random.uniform(own, shape, arithmetic_type(dtype), -bound, bound)
+            return values.astype(dtype)
 
         return _build(dict(zip(_OPTIONS, values, strict=True)), draw)
 
@@ -225,11 +224,9 @@ def _build(
         **{name: static_flag(name, options[name]) for name in ("bidirectional", "skip_input")},
         **layer_types(options["dtype"], options["param_dtype"]),
     }
-    features, hidden, directions = (
-        checked["in_features"],
-        checked["hidden_size"],
-        1 + checked["bidirectional"],
-    )
+    features = checked["in_features"]
+    hidden = checked["hidden_size"]
+    directions = 1 + checked["bidirectional"]
     if checked["skip_input"] and features != hidden:
         raise ValueError(
             f"skip_input needs in_features == hidden_size, but they are {features} and {hidden}."

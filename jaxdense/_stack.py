@@ -8,10 +8,10 @@ import jax
 from jax import Array
 
 from ._arguments import arithmetic_type, as_rows
-from ._ffi import Arrays
+from ._ffi import Arrays, numbered
 from .ops import _mask
 from .ops._batch_norm import batch_moments, running
-from .ops._network import Network, apply_layer, fits_network, numbered
+from .ops._network import Network, apply_layer, fits_network
 from .ops._normalize import Normalize
 from .ops._product import Product, as_factor
 

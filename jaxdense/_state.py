@@ -216,7 +216,7 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
             )
 
 
-def zero_moments(position: int, parameter: Parameter) -> Array | None:
+def zero_moments(parameter: Parameter) -> Array | None:
     if parameter.rule is None or not parameter.is_trained:
         return None
     count = parameter.rule.moment_count
@@ -283,4 +283,6 @@ def init_state(
     if not jax.tree.leaves(params):
         raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
     options = {"norm_optimizer": norm_optimizer, "clip_norm": clip_norm, "loss_scale": loss_scale}
-    return state_around(_own_copy(params), optimizer, zero_moments, key=key, **options)
+    return state_around(
+        _own_copy(params), optimizer, lambda _, leaf: zero_moments(leaf), key=key, **options
+    )

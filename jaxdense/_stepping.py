@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ._ffi import numbered
 from ._layer import Role
 from ._optimizers import Rule
 from ._parameters import Parameter
 from ._state import GOOD_STEPS, TrainState, is_dynamic
+from .ops._factors import Factors
 from .ops._finite import all_finite
-from .ops._network import numbered
-from .ops._product import Factors
 from .ops._update import MAX_PARAMETERS, GradientNorm, ProductUpdate, Update, safe_sqrt
 
 _GOOD_STEPS_TO_DOUBLE = 2000

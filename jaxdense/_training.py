@@ -16,9 +16,9 @@ from ._forward import as_stack, forward_train
 from ._parameters import Parameter
 from ._state import TrainState, active_loss_scale, as_state, parameters
 from ._stepping import Gradients, take_step
+from .ops._factors import recording_factors
 from .ops._loss import KINDS, Loss, as_mean, checked_targets
 from .ops._network import NetworkGradient
-from .ops._product import recording_factors
 
 Apply = Callable[[Any, Any, Any, bool], tuple[Any, Any]]
 LossFunction = Callable[[Any, Any], Array]

@@ -358,6 +358,10 @@ def test_version_1_files_open_whole(path):
             KEPT / "v1-tree-state.safetensors", jd.SGD(0.1, momentum=0.9), like=like
         ),
     }
+    ensemble = jax.vmap(lambda key: jd.init_state(model(), jd.Adam(0.1), key, clip_norm=1.0))
+    blank = ensemble(jax.random.split(KEY))
+    opened["ensemble"] = jd.load(KEPT / "v1-ensemble.safetensors", like=blank)
+    assert opened["ensemble"].step.tolist() == [1, 1]
     for kind, tree in opened.items():
         jd.save(path, tree)
         (new_header, new_body), (header, body) = (

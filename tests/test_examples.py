@@ -137,10 +137,8 @@ def test_the_docs_samples_run(page, tmp_path):
 def test_the_demo_reads_idx_files_gzipped_or_not(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     load = importlib.import_module("digits").load
-    images, labels = (
-        struct.pack(">4I", 0x803, 2, 1, 2) + bytes([0, 51, 102, 255]),
-        struct.pack(">2I", 0x801, 2) + bytes([7, 1]),
-    )
+    images = struct.pack(">4I", 0x803, 2, 1, 2) + bytes([0, 51, 102, 255])
+    labels = struct.pack(">2I", 0x801, 2) + bytes([7, 1])
     files = {
         "train-images-idx3-ubyte.gz": gzip.compress(images),
         "train-labels-idx1-ubyte": labels,

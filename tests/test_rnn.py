@@ -50,10 +50,8 @@ def test_matches_pytorchs_packed_sequences(cell, algorithm):
         bidirectional=True,
         **({"nonlinearity": cell} if GATES[cell] == 1 else {}),
     )
-    lengths, arrays = (
-        [2, 4, 1],
-        [normal(3, 4, 5), *(normal(4, 3, 20, seed=i) for i in range(1 + (cell == "lstm")))],
-    )
+    lengths = [2, 4, 1]
+    arrays = [normal(3, 4, 5), *(normal(4, 3, 20, seed=i) for i in range(1 + (cell == "lstm")))]
     x, *states = tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
     packing = torch.nn.utils.rnn
     y, final = module(
@@ -161,10 +159,8 @@ def test_the_program_and_its_memory_do_not_outgrow_the_sequence():
 def test_it_trains_with_decay_on_its_matrices_alone():
     net = create("gru", dtype=jnp.float16)
     state = jd.init_state(net, jd.SGD(1.0, weight_decay=0.5))
-    (after,), (before,) = (
-        jd.update(state, jax.tree.map(jnp.zeros_like, net)).params.weights[0],
-        net.weights[0],
-    )
+    (after,) = jd.update(state, jax.tree.map(jnp.zeros_like, net)).params.weights[0]
+    (before,) = net.weights[0]
     assert_same(
         (after.w_hh, after.b_hh, state.loss_scale),
         (before.w_hh / 2, before.b_hh, np.float32(2**15)),

@@ -30,8 +30,8 @@ Windows Windows::Parse(Call& call) {
   if (inputs > kLimit || outputs > kLimit || taps > 1 << 24)
     Refuse("an image or a window is too large");
   const bool has_input = call.Has("x");
-  const int64_t rows = call.ShapeOf(has_input ? "x" : "dy").rows,
-                per_image = has_input ? inputs : outputs;
+  const int64_t rows = call.ShapeOf(has_input ? "x" : "dy").rows;
+  const int64_t per_image = has_input ? inputs : outputs;
   if (rows % per_image) Refuse("the operand does not hold whole images");
   windows.images = rows / per_image;
   return windows;

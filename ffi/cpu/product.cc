@@ -28,8 +28,7 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
     blocking.depth = Min<int64_t>(depth, shape.n * element_bytes <= 1024 ? 256 : 16);
     blocking.columns = EvenBlock(shape.n, 4096 / element_bytes, tile_columns);
   } else {
-    // A tile's six rows of A then fill a third of the first-level cache, and so do its finished
-    // rows.
+    // A tile's six rows of A then fill a third of the first-level cache.
     blocking.depth = EvenBlock(depth, 2048 / element_bytes, 16);
     // A shallow product is bound by its epilogue's memory traffic, which likes long rows.
     const int64_t row_bytes = depth < kShallowDepth ? 16384 : 4096;
@@ -40,9 +39,8 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
   blocking.rows =
       EvenBlock(shape.m, carried ? budget / blocking.columns : shape.m + kTileRows, kTileRows);
 
-  // Four tasks for each thread even out a thread that starts late, but would cut a streamed row
-  // short.
-  // Tasks that lie one below the other share their packed B, and so can be small.
+  // Several tasks for each thread even out a slow one, but would cut a streamed row short. Tasks
+  // that lie one below the other may share their packed B, and then can be smaller still.
   const bool shares_b = !carried && !blocking.b_in_place && shape.m > 2 * blocking.columns;
   const int64_t wanted =
       threads == 1 || blocking.b_in_place ? threads : (shares_b ? 8 : 4) * threads;

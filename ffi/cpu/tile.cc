@@ -47,20 +47,20 @@ void Multiply(const Tile<Real>& tile) {
   }
 #pragma GCC unroll 2
   for (; k > 0; --k) step();
-  const auto store = [&, c = tile.c, stride = tile.c_stride](const auto& finish) JAXDENSE_INLINE_LAMBDA {
+  const auto store = [&, c = tile.c, stride = tile.c_stride](const auto& finish)
+                         JAXDENSE_INLINE_LAMBDA {
 #pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int64_t offset = i / kVectors * stride + i % kVectors * kWidth;
-      Store(c + offset, finish(sums[i / kVectors][i % kVectors], offset));
-    }
-  };
+                           for (int i = 0; i < kRows * kVectors; ++i) {
+                             const int64_t offset = i / kVectors * stride + i % kVectors * kWidth;
+                             Store(c + offset, finish(sums[i / kVectors][i % kVectors], offset));
+                           }
+                         };
   constexpr ActivationTag<Activation::kRelu> kRelu;
   if (tile.extras.rectifies) {
     store([&](Vec<Real> sum, int64_t) JAXDENSE_INLINE_LAMBDA { return Activate(kRelu, sum, 0); });
   } else if (const Real* const y = tile.extras.rectified) {
-    store([&](Vec<Real> sum, int64_t offset) JAXDENSE_INLINE_LAMBDA {
-      return ActivateBackward(kRelu, Load(y + offset), sum, 0);
-    });
+    store([&](Vec<Real> sum, int64_t offset)
+              JAXDENSE_INLINE_LAMBDA { return ActivateBackward(kRelu, Load(y + offset), sum, 0); });
   } else {
     store([](Vec<Real> sum, int64_t) JAXDENSE_INLINE_LAMBDA { return sum; });
   }

@@ -32,6 +32,7 @@ inline void Check(cudaError_t status) {
 template <class... Parameters, class... Arguments>
 void Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
             const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "the limit of drivers before CUDA 12.1");
   if (grid.blocks > INT32_MAX) Refuse("the call needs more than 2^31 - 1 thread blocks");
   if (grid.shared_bytes > 48 << 10) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -40,16 +40,16 @@ struct Stage {
       constexpr int kChunks = kInner / kChunk;
 #pragma unroll
       for (int i = 0; i < kOuter * kChunks / kTileThreads; ++i) {
-        const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks),
-                  inner = threadIdx.x % kChunks * kChunk;
+        const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks);
+        const int inner = threadIdx.x % kChunks * kChunk;
         const T* from = address(outer, inner);
         CopyAsync<16>(data + outer * kPitch + inner, from ? from : source.data, from);
       }
     } else {
 #pragma unroll 4
       for (int i = 0; i < kOuter * kInner / kTileThreads; ++i) {
-        const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner),
-                  inner = threadIdx.x % kInner;
+        const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner);
+        const int inner = threadIdx.x % kInner;
         const T* from = address(outer, inner);
         if constexpr (sizeof(T) >= 4) {
           CopyAsync<sizeof(T)>(data + outer * kPitch + inner, from ? from : source.data, from);

@@ -118,7 +118,7 @@ def restore(
     def moments_of(position: int, leaf: Parameter) -> jax.Array | None:
         was_frozen = writers is not None and writers[position] is None
         if leaf.rule is None or not leaf.is_trained or not has_moments or was_frozen:
-            return zero_moments(position, leaf)
+            return zero_moments(leaf)
         count = leaf.rule.moment_count
         if writers is not None and writers[position] != _OPTIMIZERS[count]:
             file.fail(

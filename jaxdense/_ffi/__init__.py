@@ -2,7 +2,7 @@
 
 from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
 from .backend import current_backend, use_backend
-from .op import Arrays, Op, Shaped, Site, Spec, like, nominal
+from .op import Arrays, Op, Shaped, Site, Spec, like, nominal, numbered
 from .varying import varying_axes
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "current_backend",
     "like",
     "nominal",
+    "numbered",
     "use_backend",
     "varying_axes",
 ]

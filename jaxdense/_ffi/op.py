@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -32,6 +32,11 @@ class Spec(NamedTuple):
 
 def like(array: Shaped, dtype: Any = None) -> Spec:
     return Spec(array.shape, array.dtype if dtype is None else dtype)
+
+
+def numbered(members: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """The operands or attributes of a list's members, each name followed by its member's number."""
+    return {f"{name}{i}": a for i, member in enumerate(members) for name, a in member.items()}
 
 
 def nominal(size: int) -> int:

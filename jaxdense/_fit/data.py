@@ -98,10 +98,8 @@ class Dataset:
                 values = array[piece]
                 flags, problem = values != values, "a NaN"
                 if part == "targets" and classes is not None:
-                    flags, problem = (
-                        (values < 0) | (values >= classes),
-                        f"a label outside [0, {classes})",
-                    )
+                    flags = (values < 0) | (values >= classes)
+                    problem = f"a label outside [0, {classes})"
                 if part == "targets" and weights is not None:
                     flags[weights[piece] == 0] = False
                 faults.append((_first(flags), part, problem))

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from .._arguments import static_integer
 from .._layer import layers_in
+from .._optimizers import Rule
 from .._state import TrainState, as_state, is_dynamic
 from .._training import Apply, LossFunction, check_loss
 from . import steps
@@ -59,7 +60,7 @@ def _learning_rate(state: TrainState) -> float:
         rule.optimizer.learning_rate
         if (rate := rule.scheduled_rate(step, skipped)) is None
         else rate
-        for rule in jax.tree.leaves(rules, is_leaf=lambda node: hasattr(node, "scheduled_rate"))
+        for rule in jax.tree.leaves(rules, is_leaf=lambda node: isinstance(node, Rule))
     ]
     return float(max(rates, default=0) * scale)
 
@@ -208,10 +209,8 @@ def fit(
     """
     check_loss(as_state(state).params, loss, weights, apply)
     _check_options(validation, plateau, keep_best)
-    epochs, batch_size = (
-        static_integer("epochs", epochs, 0),
-        static_integer("batch_size", batch_size),
-    )
+    epochs = static_integer("epochs", epochs, 0)
+    batch_size = static_integer("batch_size", batch_size)
     data, placement = Dataset("", x, targets, weights), Placement(state, x)
     held_out = None if validation is None else Dataset("validation ", *validation)
     run = _Run(_copy(placement.state(state)), placement, batch_size, loss, apply)

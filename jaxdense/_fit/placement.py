@@ -1,7 +1,6 @@
 """Where `fit` puts the state and the batches."""
 
 import contextlib
-import math
 from typing import Any
 
 import jax
@@ -60,8 +59,6 @@ class Placement:
             return arrays
         name, size = next(iter(self._mesh.shape.items()))
         return jax.tree.map(
-            lambda a: self._put(
-                a, *[None] * axis, name if math.gcd(a.shape[axis], size) == size else None
-            ),
+            lambda a: self._put(a, *[None] * axis, name if a.shape[axis] % size == 0 else None),
             arrays,
         )

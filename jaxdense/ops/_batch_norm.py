@@ -50,9 +50,8 @@ class Moments(Op):
 
     def reference(self, x: Array) -> Arrays:
         if 0 in x.shape:
-            return dict.fromkeys(("mean", "var"), jnp.zeros(*self.results(like(x))["mean"])) | {
-                "same": x
-            }
+            zeros = jnp.zeros(*self.results(like(x))["mean"])
+            return {"mean": zeros, "var": zeros, "same": x}
         h, axes = x.astype(arithmetic_type(x.dtype)), tuple(range(x.ndim - 1))
         return {"mean": h.mean(axes), "var": h.var(axes), "same": x}
 
@@ -60,10 +59,8 @@ class Moments(Op):
         return (lambda x: Moments(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None
 
     def scratch(self, site: Site, x: Spec) -> Spec:
-        return Spec(
-            (row_parts(site, x, least_rows=256 if site.kernels == "cuda" else 32), 2, x.shape[-1]),
-            arithmetic_type(x.dtype),
-        )
+        parts = row_parts(site, x, least_rows=256 if site.kernels == "cuda" else 32)
+        return Spec((parts, 2, x.shape[-1]), arithmetic_type(x.dtype))
 
     def merge(self, partials: Arrays, axes: tuple[int, ...]) -> Arrays:
         mean, var = _pooled(

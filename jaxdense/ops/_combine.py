@@ -78,9 +78,8 @@ def add(a: ArrayLike, b: ArrayLike, *, alpha: ArrayLike = 1.0, beta: ArrayLike =
         raise ValueError(
             f"b has shape {b.shape}, which does not broadcast with a's {a.shape}."
         ) from error
-    return Combine(a.dtype)(a=a, b=b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta))[
-        "y"
-    ]
+    factors = {"alpha": _factor("alpha", alpha), "beta": _factor("beta", beta)}
+    return Combine(a.dtype)(a=a, b=b, **factors)["y"]
 
 
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:

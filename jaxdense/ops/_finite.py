@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arguments import arithmetic_type
-from .._ffi import Arrays, Op, Site, Spec
+from .._ffi import Arrays, Op, Site, Spec, numbered
+from ._factors import Factors
 from ._parts import list_scratch
-from ._product import Factors, WeightGradient
+from ._product import WeightGradient
 
 _MAX_ARRAYS = 64
 
 
 def _numbered(arrays: Sequence[Array]) -> Arrays:
-    return {f"array{i}": array for i, array in enumerate(arrays)}
+    return numbered({"array": array} for array in arrays)
 
 
 def _in_order(operands: Arrays) -> list[Array]:

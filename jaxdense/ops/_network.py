@@ -13,7 +13,7 @@ import jax
 from jax import Array
 
 from .._arguments import arithmetic_type
-from .._ffi import Arrays, Op, Shaped, Site, Spec, like, use_backend
+from .._ffi import Arrays, Op, Shaped, Site, Spec, like, numbered, use_backend
 from . import _mask
 from ._loss import Loss
 from ._normalize import Normalize
@@ -35,17 +35,13 @@ _LOSS_OPERANDS = ("labels", "targets", "weights")
 def fits_network(x: Shaped, weights: Sequence[Shaped], training: bool) -> bool:
     dtype = weights[0].dtype
     size = sum(math.prod(w.shape) for w in weights) * dtype.itemsize
+    is_small_step = training and matrix_shape(x)[0] < _SMALL_BATCH
     return (
         dtype == arithmetic_type(dtype)
         and 1 < len(weights) <= MAX_LAYERS
         and max(max(w.shape) for w in weights) <= MAX_WIDTH
-        and size
-        <= _MAX_WEIGHT_BYTES // (2 if training and matrix_shape(x)[0] < _SMALL_BATCH else 1)
+        and size <= _MAX_WEIGHT_BYTES // (2 if is_small_step else 1)
     )
-
-
-def numbered(layers: Sequence[Arrays]) -> Arrays:
-    return {f"{name}{i}": a for i, layer in enumerate(layers) for name, a in layer.items()}
 
 
 def apply_layer(

@@ -69,10 +69,8 @@ class Pool(_Pooling):
         for axis, size in enumerate(windows.input):
             others = [i for i in range(2 * windows.axes) if i % windows.axes != axis]
             place = np.expand_dims(_places(windows, axis), others)
-            point, inside = (
-                point * size + place.clip(0, size - 1),
-                inside & (place >= 0) & (place < size),
-            )
+            point = point * size + place.clip(0, size - 1)
+            inside = inside & (place >= 0) & (place < size)
         point, inside = point.reshape(*windows.output, -1), inside.reshape(*windows.output, -1, 1)
         flat = x.astype(real).reshape(*windows.rows_of(x), math.prod(windows.input), x.shape[-1])
         taps = jnp.where(inside, jnp.take(flat, point, -2), -jnp.inf if self.is_max else 0)
@@ -89,12 +87,8 @@ class Pool(_Pooling):
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         if "y" not in cotangents:
             return {"x": jnp.zeros_like(saved["x"])}
-        op = PoolBackward(self.windows)
-        return {
-            "x": op(dy=cotangents["y"], chosen=saved.get("chosen"), shares=saved.get("shares"))[
-                "dx"
-            ]
-        }
+        kept = {name: saved.get(name) for name in ("chosen", "shares")}
+        return {"x": PoolBackward(self.windows)(dy=cotangents["y"], **kept)["dx"]}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,9 @@
 """The matrix product with bias and activation, its gradients, and `dense` and `matmul`."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -23,6 +21,7 @@ from .._arguments import (
 )
 from .._ffi import Arrays, Op, Shaped, Site, Spec
 from ._activations import activate, as_activation
+from ._factors import Factors, record
 from ._normalize import Normalize, rounded
 from ._parts import matrix_shape, parts_of
 
@@ -80,6 +79,10 @@ def rounded_factor(w: Array, dtype: Any) -> Array:
     return w + jax.lax.stop_gradient(rounded(w, dtype).astype(w.dtype) - w)
 
 
+def _biased(sums: Array, bias: Array | None) -> Array:
+    return sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Epilogue(Op):
     """What products and convolutions share: ``z = sums + bias`` and ``y = activation(z)``."""
@@ -100,15 +103,13 @@ class Epilogue(Op):
         return {"y": y, "z": y} if self.returns_z else {"y": y}
 
     def finish(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
-        z = sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))
+        z = _biased(sums, bias)
         y = activate(z, self.activation, self.negative_slope)
         return {"y": y.astype(dtype), "z": z.astype(dtype)}
 
     def finish_natively(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
         """The same after a product that XLA has formed."""
-        z = (sums if bias is None else sums + jnp.expand_dims(bias, range(sums.ndim - 1))).astype(
-            dtype
-        )
+        z = _biased(sums, bias).astype(dtype)
         if self.activation == "identity":
             return {"y": z}
         op = Normalize(activation=self.activation, negative_slope=self.negative_slope)
@@ -223,41 +224,9 @@ class WeightGradient(Op):
         return gradients
 
 
-@dataclasses.dataclass(frozen=True)
-class Factors:
-    """A weight gradient, with the two arrays whose product it is."""
-
-    gradient: Array
-    a: Array
-    b: Array
-    exact: bool
-
-
-_recorded: contextvars.ContextVar[dict[int, Factors] | None] = contextvars.ContextVar(
-    "jaxdense_factors", default=None
-)
-
-
-@contextlib.contextmanager
-def recording_factors() -> Iterator[dict[int, Factors]]:
-    """Collect the weight gradients that are traced inside, by their ``id``.
-
-    If differentiation returns one of these very objects, nothing was added to it on the way. Its
-    factors can then go to the optimiser in its place, and the product itself is dead code.
-    """
-    recorded: dict[int, Factors] = {}
-    token = _recorded.set(recorded)
-    try:
-        yield recorded
-    finally:
-        _recorded.reset(token)
-
-
 def weight_gradient(a: Array, b: Array, dtype: Any, exact: bool) -> Array:
     gradient = WeightGradient(dtype, exact)(a=a, b=b)["y"]
-    recorded = _recorded.get()
-    if recorded is not None and isinstance(gradient, jax.core.Tracer):
-        recorded[id(gradient)] = Factors(gradient, a, b, exact)
+    record(Factors(gradient, a, b, exact))
     return gradient
 
 

@@ -110,10 +110,8 @@ def _padding(
 def windows_over(
     shape: Sizes, window: Sizes, strides: Any, padding: Any, dilation: Any, ceil_mode: bool = False
 ) -> Windows:
-    stride, dilation = (
-        per_axis("strides", strides, len(shape)),
-        per_axis("dilation", dilation, len(shape)),
-    )
+    stride = per_axis("strides", strides, len(shape))
+    dilation = per_axis("dilation", dilation, len(shape))
     windows = Windows(shape, (), window, stride, dilation, ())
     padding, output = _padding(padding, shape, windows.extent, stride), []
     for axis, (size, extent, step, (low, high)) in enumerate(

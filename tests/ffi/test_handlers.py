@@ -31,11 +31,9 @@ def run(call):
 
 
 def mistakes(call):
-    attributes, (first, *others), plain = (
-        dict(call["attributes"]),
-        call.shapes,
-        call.replace(aliases=()),
-    )
+    attributes = dict(call["attributes"])
+    (first, *others) = call.shapes
+    plain = call.replace(aliases=())
 
     def with_attributes(changed):
         return call.replace(attributes=tuple(changed.items()))

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import resource
+import time
 
 import jax
 import numpy as np
@@ -58,6 +59,14 @@ def test_one_core_changes_no_bit():
         "import tests.conftest, tests.ffi.test_threads as t; print(t.digest())"
     )
     assert python("-c", source, JAX_PLATFORMS="cpu").stdout.strip() == digest()
+
+
+def test_idle_helpers_fall_asleep():
+    digest()
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.1
 
 
 @pytest.mark.slow

@@ -160,10 +160,8 @@ def test_address_and_undefined_behaviour_sanitizers():
 
 
 def test_thread_sanitizer_and_any_thread_count():
-    program, name = (
-        build("thread", "JAXDENSE_SANITIZE=thread"),
-        modules.cpu.selected_instruction_set(),
-    )
+    program = build("thread", "JAXDENSE_SANITIZE=thread")
+    name = modules.cpu.selected_instruction_set()
     assert replay(program, name, 7) == replay(program, name, 1)
 
 

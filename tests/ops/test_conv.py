@@ -69,6 +69,18 @@ def test_many_chunks_splits_and_tiles(algorithm, monkeypatch):
     assert_kernels_give(with_gradients(by_lax(padding="SAME"))(x, w), ours, x, w)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [("winograd", {}), ("winograd", {"groups": 2}), ("gemm", {"strides": 2})],
+)
+def test_images_that_threads_share(algorithm, options):
+    x, w = normal(3, 51, 46, 6), normal(3, 3, 6 // options.get("groups", 1), 18, seed=1)
+    ours = with_gradients(
+        lambda *a: jd.ops.conv(*a, padding="SAME", algorithm=algorithm, **options)
+    )
+    assert_kernels_give(with_gradients(by_lax(padding="SAME", **options))(x, w), ours, x, w)
+
+
 @pytest.mark.parametrize("padding", ["SAME", "SAME_LOWER", "VALID"])
 def test_named_padding(padding):
     x, w = normal(1, 7, 8, 2), normal(2, 5, 2, 3)

@@ -13,8 +13,8 @@ struct Combine {
   JAXDENSE_FORMULA void operator()(int64_t group, int64_t item) const {
     const Combination<Real> combination(args, group);
     const Place place(4 * item, args.y.size);
-    const Quad<Real> a = LoadOr<Real>(args.a[group], place, 0),
-                     b = LoadOr<Real>(args.b[group], place, 0);
+    const Quad<Real> a = LoadOr<Real>(args.a[group], place, 0);
+    const Quad<Real> b = LoadOr<Real>(args.b[group], place, 0);
     Quad<Real> y;
     JAXDENSE_FOR_QUAD(i) y[i] = combination.Apply(a[i], b[i]);
     Store(args.y[group], place, y);

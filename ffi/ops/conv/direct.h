@@ -24,17 +24,17 @@ void Direct(const ConvArgs args, Context context) {
                     const View x{images.data, type}, w{filter.data, type};
                     ValuesOf<decltype(lanes)> sums[decltype(run)::value] = {};
                     if (c.depthwise) {
-int64_t farthest = 0;
+                      int64_t farthest = 0;
                       hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
                         JAXDENSE_FOR_RUN(r, run)
                           sums[r] += lanes[r].Get(x + source * c.inputs) *
                                      lanes[r].Get(w + tap * c.outputs);
-farthest = Max(farthest, source);
-              });
-              JAXDENSE_FOR_RUN(r, run) {
-                lanes[r].Prefetch(x + (farthest + kPointsAhead) * c.inputs);
-                lanes[r].Prefetch(View{y.data, type} + (point + kPointsAhead) * c.outputs);
-              }
+                        farthest = Max(farthest, source);
+                      });
+                      JAXDENSE_FOR_RUN(r, run) {
+                        lanes[r].Prefetch(x + (farthest + kPointsAhead) * c.inputs);
+                        lanes[r].Prefetch(View{y.data, type} + (point + kPointsAhead) * c.outputs);
+                      }
                     } else {
                       hits.ForEach([&](int64_t tap, int64_t source) JAXDENSE_INLINE_LAMBDA {
                         for (int64_t i = 0; i < c.inputs; ++i) {

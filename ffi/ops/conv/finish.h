@@ -59,8 +59,8 @@ void SumArrays(Context context, int64_t groups, Buffer from, int64_t parts, int6
                int64_t columns, bool adds, Buffer to) {
   ForEachPoint<Real>(context, groups, rows, columns, 4 + 2 * parts,
                      [=] JAXDENSE_LAMBDA(int64_t group, int64_t row, Channels<Real> channels) {
-                       const View first = from[group] + row * columns,
-                                  total = to[group] + row * columns;
+                       const View first = from[group] + row * columns;
+                       const View total = to[group] + row * columns;
                        channels.ForEach([&](auto lanes) {
                          auto sum = adds ? lanes.Get(total) : ValuesOf<decltype(lanes)>{};
                          for (int64_t part = 0; part < parts; ++part)

@@ -9,8 +9,9 @@ namespace {
 template <class Real>
 JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ FiniteArgs args) {
   BlockNumber block;
-  const int64_t part = block.Take(args.parts), member = block.Take(args.count),
-                group = block.rest();
+  const int64_t part = block.Take(args.parts);
+  const int64_t member = block.Take(args.count);
+  const int64_t group = block.rest();
   const View array = args.arrays[member][group];
   const Range span = Part(args.arrays[member].size, args.parts, part, 4 * kThreads);
   Real largest = 0;

@@ -39,8 +39,9 @@ void RespondBackward(const LrnBackwardArgs args, Context context) {
       context, n.groups, n.rows, n.columns, 20 + 6 * (n.before + n.after),
       [=] JAXDENSE_LAMBDA(int64_t group, int64_t row, Channels<Real> channels) {
         const int64_t offset = row * n.columns;
-        const View x = n.x[group] + offset, dy = args.dy[group] + offset,
-                   dx = args.dx[group] + offset;
+        const View x = n.x[group] + offset;
+        const View dy = args.dy[group] + offset;
+        const View dx = args.dx[group] + offset;
         const View scales = n.scale[group] + offset, ratios = n.ratio[group] + offset;
         channels.ForEach([&](auto lanes) {
           ValuesOf<decltype(lanes)> sum{};

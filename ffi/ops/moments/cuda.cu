@@ -17,8 +17,9 @@ template <class Real>
 JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ MomentsArgs args,
                                        ColumnStrips strips) {
   BlockNumber block;
-  const int64_t strip = block.Take(strips.count), part = block.Take(args.parts),
-                group = block.rest();
+  const int64_t strip = block.Take(strips.count);
+  const int64_t part = block.Take(args.parts);
+  const int64_t group = block.rest();
   const View x = args.x[group];
   strips.Reduce<Moments<Real>>(
       strip, Part(args.rows, args.parts, part), args.columns,

@@ -161,10 +161,11 @@ class BlockSums {
   Held held_ = {};
 };
 
-// A block takes one of `parts` runs of rows.
+// A block takes one of `parts` runs of rows. In the usual case two blocks share a multiprocessor.
 template <class Access, class Real = typename Access::Real>
-JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args,
-                                            Teams teams, int64_t segments, int64_t parts) {
+__global__ void __launch_bounds__(kThreads, Access::kStreams ? 1 : 2)
+    NormalizeBackward(const __grid_constant__ NormalizeBackwardArgs args, Teams teams,
+                      int64_t segments, int64_t parts) {
   BlockNumber block;
   const Range segment = Slice(args.columns, SegmentOf(args, teams), block.Take(segments));
   const int64_t part = block.Take(parts), group = block.rest();
@@ -182,9 +183,6 @@ JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBac
     });
     const auto dy = Hold<Real>(
         teams, columns, [&](Place place) { return Access::Get(args.dy, group, offset, place); });
-    const auto direct = Hold<Real>(teams, columns, [&](Place place) {
-      return args.dpre_norm ? Access::Get(args.dpre_norm, group, offset, place) : Quad<Real>{};
-    });
     norm.Measure(teams, columns, args.columns, row);
     // The gradient before the activation.
     const auto gradient_at = [&](int slot, Place place, const Quad<Real>& normalized) {
@@ -209,6 +207,10 @@ JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBac
         correction.mean_g_normalized += g[i] * normalized[i];
       }
     });
+    // This takes the registers of dy, and arrives during the sums.
+    const auto direct = Hold<Real>(teams, columns, [&](Place place) {
+      return args.dpre_norm ? Access::Get(args.dpre_norm, group, offset, place) : Quad<Real>{};
+    });
     const bool couples_columns = IsRowNorm(options.norm);
     correction.mean_g =
         options.norm == Norm::kLayer ? teams.Sum(correction.mean_g) / Real(args.columns) : 0;
@@ -216,8 +218,8 @@ JAXDENSE_KERNEL(kThreads) NormalizeBackward(const __grid_constant__ NormalizeBac
       correction.mean_g_normalized = teams.Sum(correction.mean_g_normalized) / Real(args.columns);
 
     teams.ForAll<Access::kStreams>(columns, [&](int slot, Place place) {
-      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place),
-                       inverse = norm.Inverse(place);
+      const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place);
+      const Quad<Real> inverse = norm.Inverse(place);
       Quad<Real> g =
           slot == kStreamed ? norm.Scaled(gradient_at(slot, place, normalized), place) : held[slot];
       JAXDENSE_FOR_QUAD(i) {

@@ -39,10 +39,11 @@ class ForwardStep {
                                int64_t stride) const {
     const Recurrence& r = args_.r;
     const int64_t n = r.hidden, state = row * n, place = (row * r.steps + time_) * n;
-    const View inputs = args_.inputs[group_] + place * r.gates(),
-               kept = r.kept[group_] + place * r.kept_count();
-    const View y = args_.y[group_] + place, previous = r.previous[group_] + place,
-               bias = args_.bias[group_];
+    const View inputs = args_.inputs[group_] + place * r.gates();
+    const View kept = r.kept[group_] + place * r.kept_count();
+    const View y = args_.y[group_] + place;
+    const View previous = r.previous[group_] + place;
+    const View bias = args_.bias[group_];
     const bool is_padding = IsPadding(r, group_, row, time_), has_c = r.cell == Cell::kLstm;
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
@@ -60,10 +61,10 @@ class ForwardStep {
       if (is_padding) {
         for (int i = 0; i < r.kept_count(); ++i) keep(i, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = keep(0, Sigmoid(input(0) + product(0)).value),
-                f = keep(1, Sigmoid(input(1) + product(1)).value);
-        const V g = keep(2, Tanh(input(2) + product(2))),
-                o = keep(3, Sigmoid(input(3) + product(3)).value);
+        const V i = keep(0, Sigmoid(input(0) + product(0)).value);
+        const V f = keep(1, Sigmoid(input(1) + product(1)).value);
+        const V g = keep(2, Tanh(input(2) + product(2)));
+        const V o = keep(3, Sigmoid(input(3) + product(3)).value);
         c = f * keep(4, c) + i * g;
         h = o * Tanh(c);
       } else if (r.cell == Cell::kGru) {
@@ -113,17 +114,20 @@ class BackwardStep {
   JAXDENSE_FORMULA void Finish(int64_t row, const Channels<Real>& units, View sums, int64_t) const {
     const Recurrence& r = args_.r;
     const bool first = step_ == 0, last = step_ == r.steps, has_c = r.cell == Cell::kLstm;
-    const int64_t n = r.hidden, state = row * n, time = last ? 0 : r.TimeOf(r.steps - 1 - step_),
-                  place = (row * r.steps + time) * n;
+    const int64_t n = r.hidden;
+    const int64_t state = row * n;
+    const int64_t time = last ? 0 : r.TimeOf(r.steps - 1 - step_);
+    const int64_t place = (row * r.steps + time) * n;
     const View carried_h = r.scratch[group_] + state, carried_c = carried_h + r.rows * n;
-    const View old_dh = first ? args_.dfinal_h[group_] + state : carried_h,
-               old_dc = first ? args_.dfinal_c[group_] + state : carried_c;
-    const View new_dh = last ? args_.dh[group_] + state : carried_h,
-               new_dc = last ? args_.dc[group_] + state : carried_c;
-    const View dinputs = args_.dinputs[group_] + place * r.gates(),
-               dproducts = args_.dproducts[group_] + place * r.gates();
-    const View kept = r.kept[group_] + place * r.kept_count(), dy = args_.dy[group_] + place,
-               previous = r.previous[group_] + place;
+    const View old_dh = first ? args_.dfinal_h[group_] + state : carried_h;
+    const View old_dc = first ? args_.dfinal_c[group_] + state : carried_c;
+    const View new_dh = last ? args_.dh[group_] + state : carried_h;
+    const View new_dc = last ? args_.dc[group_] + state : carried_c;
+    const View dinputs = args_.dinputs[group_] + place * r.gates();
+    const View dproducts = args_.dproducts[group_] + place * r.gates();
+    const View kept = r.kept[group_] + place * r.kept_count();
+    const View dy = args_.dy[group_] + place;
+    const View previous = r.previous[group_] + place;
     const bool is_padding = IsPadding(r, group_, row, time);
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
@@ -139,8 +143,12 @@ class BackwardStep {
       if (last || is_padding) {
         for (int gate = 0; !last && gate < r.gates(); ++gate) emit(gate, V{}, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = saved(0), f = saved(1), g = saved(2), o = saved(3), c = saved(4),
-                squashed = Tanh(f * c + i * g);
+        const V i = saved(0);
+        const V f = saved(1);
+        const V g = saved(2);
+        const V o = saved(3);
+        const V c = saved(4);
+        const V squashed = Tanh(f * c + i * g);
         dc += dh * o * (1 - squashed * squashed);
         emit(0, dc * g * i * (1 - i), V{});
         emit(1, dc * c * f * (1 - f), V{});
@@ -149,10 +157,12 @@ class BackwardStep {
         dc *= f;
         dh = V{};
       } else if (r.cell == Cell::kGru) {
-        const V reset = saved(0), z = saved(1), fresh = saved(2),
-                dfresh = dh * (1 - z) * (1 - fresh * fresh);
-        const V dreset = dfresh * saved(3) * reset * (1 - reset),
-                dz = dh * (lanes.Get(previous) - fresh) * z * (1 - z);
+        const V reset = saved(0);
+        const V z = saved(1);
+        const V fresh = saved(2);
+        const V dfresh = dh * (1 - z) * (1 - fresh * fresh);
+        const V dreset = dfresh * saved(3) * reset * (1 - reset);
+        const V dz = dh * (lanes.Get(previous) - fresh) * z * (1 - z);
         emit(0, dreset, dreset);
         emit(1, dz, dz);
         emit(2, dfresh, dfresh * reset);

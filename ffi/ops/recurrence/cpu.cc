@@ -1,7 +1,7 @@
 // The weights are packed once for the whole sequence. `persistent` gives each task some rows for
 // all steps; `standard` shares each step among the threads by units, which also serves a single
 // row.
-#include "cpu/product.h"
+#include "cpu/factors.h"
 #include "ops/recurrence/cells.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -54,8 +54,8 @@ class Sequence {
           Advance(item / parts, step, Part(r_.rows, parts, item % parts), {0, blocks_});
       });
     }
-    const int64_t down = CeilDiv(r_.rows, kStripRows),
-                  across = Min<int64_t>(blocks_, threads.For(cost));
+    const int64_t down = CeilDiv(r_.rows, kStripRows);
+    const int64_t across = Min<int64_t>(blocks_, threads.For(cost));
     for (int64_t step = 0; step < steps; ++step) {
       ParallelFor(threads, r_.groups * down * across, cost, [&](int64_t item) {
         Advance(item / across / down, step, Part(r_.rows, down, item / across % down),
@@ -105,8 +105,9 @@ class Sequence {
         queue.Start(blocks.size() * gates_ * CeilDiv(rows.size(), kTileRows) * step.depth);
     // Every other step runs backwards, and so starts with the weights that are still in the cache.
     for (int64_t i = 0; i < blocks.size() * gates_; ++i) {
-      const int64_t panel = index % 2 ? blocks.size() * gates_ - 1 - i : i, block = panel / gates_,
-                    gate = panel % gates_;
+      const int64_t panel = index % 2 ? blocks.size() * gates_ - 1 - i : i;
+      const int64_t block = panel / gates_;
+      const int64_t gate = panel % gates_;
       MultiplyInCache<Real>(rows.size(), Slice(r_.hidden, kUnits, blocks.begin + block).size(),
                             step.depth, RowsAt<Real>(left, left_stride),
                             {PanelOf(group, blocks.begin + block, gate), kUnits, 0}, nullptr, 0,

@@ -47,8 +47,8 @@ struct GateSource : MatrixSource<T, false> {
   int units, gates;
 
   JAXDENSE_FORMULA const T* At(int64_t k, int64_t column) const {
-    const int gate = gates == 1 ? 0 : int(column) / kFewUnits,
-              unit = int(column) - gate * kFewUnits;
+    const int gate = gates == 1 ? 0 : int(column) / kFewUnits;
+    const int unit = int(column) - gate * kFewUnits;
     return gate < gates && unit < units ? this->data + k * this->stride + gate * hidden + unit
                                         : nullptr;
   }

@@ -27,16 +27,17 @@ template <class Real>
 JAXDENSE_KERNEL(kThreads) SquareParts(const __grid_constant__ GradientNormArgs args) {
   const ParameterList& list = args.list;
   BlockNumber block;
-  const int64_t part = block.Take(args.parts), member = block.Take(list.count),
-                group = block.rest();
+  const int64_t part = block.Take(args.parts);
+  const int64_t member = block.Take(list.count);
+  const int64_t group = block.rest();
   const Parameter& p = list.members[member];
   const GradientTerms<Real> terms(list.optimizer, group, list.IsDecayed(member));
   const Range span = Part(p.w.size, args.parts, part, 4);
   Real sum = 0;
   for (int64_t first = span.begin + 4 * threadIdx.x; first < span.end; first += 4 * kThreads) {
     const Place place(first, span.end);
-    const Quad<Real> gradient = Load<Real>(p.gradient[group], place),
-                     w = Load<Real>(p.w[group], place);
+    const Quad<Real> gradient = Load<Real>(p.gradient[group], place);
+    const Quad<Real> w = Load<Real>(p.w[group], place);
     JAXDENSE_FOR_QUAD(i) {
       const Real shaped = terms.Apply(gradient[i], w[i]);
       sum += shaped * shaped;

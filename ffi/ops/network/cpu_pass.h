@@ -1,0 +1,235 @@
+// Takes a part of the batch through the network, one tile of rows at a time. The tile's
+// activations, the packed weights and the gradients' sums all stay in that core's cache.
+#pragma once
+
+#include "cpu/activate.h"
+#include "cpu/factors.h"
+#include "ops/network/op.h"
+#include "ops/normalize/cpu.h"
+
+namespace jaxdense::JAXDENSE_TARGET {
+
+// 96 rows make adding a tile's weight gradient to the sum a small share of forming it. Wide layers
+// take fewer, so that a tile's activations stay near 256 KiB.
+inline int64_t TileRowsOf(const Network& network) {
+  int64_t width = 0;
+  for (int i = 0; i < network.count; ++i) width += network.layers[i].outputs;
+  const int64_t fitting = (256 << 10) / (width * ByteWidth(network.real));
+  return Min<int64_t>(96, Max<int64_t>(24, fitting / kTileRows * kTileRows));
+}
+
+// Whether a layer has no more than a bias and an activation, which need not know of rows.
+inline bool IsPlain(const NormalizeOptions& after) {
+  return after.norm == Norm::kNone && !after.scale && !after.bias && !after.dropout.seed;
+}
+
+// The tiles apply such a layer's activation themselves, in both directions.
+inline bool IsPlainRelu(const NormalizeOptions& after) {
+  return IsPlain(after) && after.activation.kind == Activation::kRelu;
+}
+
+template <class Real>
+class Pass {
+ public:
+  // `gradients` says where each layer's weight gradient goes; null for inference.
+  Pass(const Network& network, int64_t group, int64_t rows, Real* const* gradients)
+      : network_(network), group_(group), keeps_panels_(rows > TileRowsOf(network)) {
+    const int64_t tile = Min(rows, TileRowsOf(network));
+    const int64_t size = Arrange(nullptr, tile, gradients);
+    Arrange(Workspace<Real>(WorkspaceUse::kTask, size), tile, gradients);
+    for (int i = 0; i < network.count; ++i) {
+      const NetworkLayer& layer = network.layers[i];
+      const Stage& stage = stages_[i];
+      const Range in{0, layer.inputs}, out{0, layer.outputs};
+      if (keeps_panels_) PackPanels(Weights(i, false).b, in, out, stage.panels[0]);
+      if (keeps_panels_ && gradients && i > 0)
+        PackPanels(Weights(i, true).b, out, in, stage.panels[1]);
+      if (layer.after.shift)
+        CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
+      if (gradients) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
+    }
+  }
+
+  // Returns the outputs, whose rows lie output_stride() apart.
+  Real* Forward(Range rows) {
+    for (int i = 0; i < network_.count; ++i) {
+      const NetworkLayer& layer = network_.layers[i];
+      const Stage& stage = stages_[i];
+      const bool plain = IsPlain(layer.after),
+                 rectifies = IsPlainRelu(layer.after) && rows.size() > 1;
+      MultiplyByWeights(i, false, rows.size(), InputOf(i, rows),
+                        plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride,
+                        {nullptr, rectifies});
+      if (!plain) {
+        NormalizeRows<Real>(layer.after, PatchOf(i, rows),
+                            {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
+      } else if (layer.after.activation.kind != Activation::kIdentity && !rectifies) {
+        ActivateRun<Real>(layer.after.activation, rows.size() * stage.stride, ViewOf(stage.z),
+                          ViewOf(stage.y));
+      }
+    }
+    return stages_[network_.count - 1].y;
+  }
+
+  // Takes the outputs' gradient from output_gradient(), and adds to the sums.
+  void Backward(Range rows, bool is_first) {
+    for (int i = network_.count - 1; i >= 0; --i) {
+      const NetworkLayer& layer = network_.layers[i];
+      const Stage& stage = stages_[i];
+      Real* const dz = gradients_[i % 2];
+      const View z = ViewOf(stage.z), g = ViewOf(dz);
+      if (IsPlain(layer.after)) {
+        const bool is_done = IsPlainRelu(layer.after) && i + 1 < network_.count;
+        if (layer.after.activation.kind != Activation::kIdentity && !is_done) {
+          ActivateRunBackward<Real>(layer.after.activation, rows.size() * stage.stride, z, g, g);
+        }
+        if (layer.after.shift) {  // a row of ones times dz
+          const Real one = 1;
+          Real* const sums = stage.sums + kShiftSum * stage.stride;
+          MultiplyInCache<Real>(1, layer.outputs, rows.size(), {&one, 0, 0, 0},
+                                {dz, stage.stride, 1}, sums, 0, sums, 0);
+        }
+      } else {
+        NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows),
+                                    {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
+      }
+      const Rows<Real> x = InputOf(i, rows);
+      const Factor of_x{x.data, x.row_stride, layer.inputs}, of_dz{dz, stage.stride, layer.outputs};
+      const Factor& left = stage.dw_is_transposed ? of_dz : of_x;
+      const Factor& right = stage.dw_is_transposed ? of_x : of_dz;
+      MultiplyInCache<Real>(left.columns, right.columns, rows.size(),
+                            {left.data, 1, left.stride, kTileRows}, {right.data, right.stride, 1},
+                            is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw,
+                            stage.dw_stride);
+      if (i == 0) break;
+      const Stage& before = stages_[i - 1];
+      const Real* const rectified = IsPlainRelu(network_.layers[i - 1].after) ? before.y : nullptr;
+      MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr,
+                        gradients_[(i - 1) % 2], before.stride, {nullptr, false, rectified});
+    }
+  }
+
+  int64_t output_stride() const { return stages_[network_.count - 1].stride; }
+  Real* output_gradient() const { return gradients_[(network_.count - 1) % 2]; }
+
+  // Copies layer i's summed weight gradient, or one of its column sums, without the padding.
+  void StoreWeightGradient(int i, Real* to) const {
+    const NetworkLayer& layer = network_.layers[i];
+    const Stage& stage = stages_[i];
+    for (int64_t row = 0; to != stage.dw && row < layer.inputs; ++row) {
+      Real* const of_row = to + row * layer.outputs;
+      if (!stage.dw_is_transposed) {
+        Convert<Real>(ViewOf(stage.dw + row * stage.dw_stride), ViewOf(of_row), layer.outputs);
+        continue;
+      }
+      for (int64_t j = 0; j < layer.outputs; ++j) of_row[j] = stage.dw[j * stage.dw_stride + row];
+    }
+  }
+  void StoreColumnSum(int i, int which, Real* to) const {
+    Convert<Real>(ViewOf(stages_[i].sums + which * stages_[i].stride), ViewOf(to),
+                  network_.layers[i].outputs);
+  }
+
+ private:
+  // Rows are padded to whole vectors. What the padding holds never reaches a real column.
+  struct Stage {
+    int64_t stride, dw_stride;
+    Real* panels[2];  // of the weights and of their transpose
+    Real *bias, *z, *y, *dw, *sums;
+    bool dw_is_transposed;
+  };
+
+  struct Factor {
+    const Real* data;
+    int64_t stride, columns;
+  };
+
+  // Places every buffer behind `memory`, and returns their size.
+  int64_t Arrange(Real* memory, int64_t tile, Real* const* gradients) {
+    const bool training = gradients;
+    int64_t used = 0, widest = 0;
+    const auto take = [&](int64_t size) {
+      Real* const place = memory ? memory + used : nullptr;
+      used += RoundUp(size, kCacheLine / sizeof(Real));
+      return place;
+    };
+    for (int i = 0; i < network_.count; ++i) {
+      const NetworkLayer& layer = network_.layers[i];
+      Stage& stage = stages_[i];
+      // A stride of many lines would put a column in few cache sets.
+      stage.stride = layer.outputs > 64 ? StripStride<Real>(layer.outputs)
+                                        : RoundUp(layer.outputs, kLanes<Real>);
+      widest = Max(widest, stage.stride);
+      if (keeps_panels_)
+        stage.panels[0] = take(layer.inputs * RoundUp(layer.outputs, kTileColumns<Real>));
+      stage.bias = take(stage.stride);
+      // The backward pass of a ReLU can read its result in place of its input.
+      const bool keeps_z =
+          training && !(IsPlain(layer.after) && layer.after.activation.kind <= Activation::kRelu);
+      stage.y = take(tile * stage.stride);
+      stage.z = keeps_z ? take(tile * stage.stride) : stage.y;
+      if (!training) continue;
+      if (keeps_panels_ && i > 0)
+        stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
+      // A thin layer's outputs would fill few lanes. Tiles read whole vectors, which x may lack.
+      stage.dw_is_transposed = 2 * layer.outputs <= Min<int64_t>(kLanes<Real>, layer.inputs) &&
+                               (i > 0 || layer.inputs % kLanes<Real> == 0);
+      const int64_t dw_rows = stage.dw_is_transposed ? layer.outputs : layer.inputs;
+      stage.dw_stride =
+          RoundUp(stage.dw_is_transposed ? layer.inputs : layer.outputs, kLanes<Real>);
+      stage.dw = layer.outputs % kLanes<Real> == 0 ? gradients[i] : take(dw_rows * stage.dw_stride);
+      stage.sums = take(kColumnSums * stage.stride);
+    }
+    for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
+    return used;
+  }
+
+  MatrixFactors<Real> Weights(int i, bool transposed) const {
+    const NetworkLayer& layer = network_.layers[i];
+    return {{}, {layer.w[group_], layer.outputs, transposed}, layer.inputs};
+  }
+
+  // c = bias + a w, or a w^T. A pass of a single tile packs each panel just before its only use.
+  void MultiplyByWeights(int i, bool transposed, int64_t rows, Rows<Real> a, const Real* bias,
+                         Real* c, int64_t c_stride, TileExtras<Real> extras) const {
+    const NetworkLayer& layer = network_.layers[i];
+    const int64_t k = transposed ? layer.outputs : layer.inputs;
+    const int64_t n = transposed ? layer.inputs : layer.outputs;
+    if (keeps_panels_) {
+      const PanelsOfB<Real> b{stages_[i].panels[transposed], kTileColumns<Real>, k};
+      return MultiplyInCache<Real>(rows, n, k, a, b, bias, 0, c, c_stride, extras);
+    }
+    if (rows == 1 && !transposed && n % kLanes<Real> == 0) {
+      return MultiplyInCache<Real>(1, n, k, a, {layer.w[group_].template as<Real>(), n, 1}, bias, 0,
+                                   c, c_stride, extras);
+    }
+    const int64_t step = RoundUp(2 * kCacheLine / sizeof(Real), kTileColumns<Real>);
+    Real* const panel = Workspace<Real>(WorkspaceUse::kProduct, k * step);
+    for (int64_t first = 0; first < n; first += step) {
+      const Range columns{first, Min(n, first + step)};
+      const PanelsOfB<Real> b =
+          Weights(i, transposed).LoadB({0, k}, columns, rows <= 2 * kTileRows, panel);
+      MultiplyInCache<Real>(rows, columns.size(), k, a, b, bias ? bias + first : nullptr, 0,
+                            c + first, c_stride, extras);
+      if (extras.rectified) extras.rectified += step;
+    }
+  }
+
+  Rows<Real> InputOf(int i, Range rows) const {
+    if (i > 0) return RowsAt<Real>(stages_[i - 1].y, stages_[i - 1].stride);
+    const int64_t width = network_.layers[0].inputs;
+    return RowsAt<Real>(network_.x[group_].template as<Real>() + rows.begin * width, width);
+  }
+
+  Patch PatchOf(int i, Range rows) const {
+    return {group_, 0, rows, {0, network_.layers[i].outputs}};
+  }
+
+  const Network& network_;
+  int64_t group_;
+  bool keeps_panels_;
+  Stage stages_[kMaxLayers];
+  Real* gradients_[2] = {};
+};
+
+}  // namespace jaxdense::JAXDENSE_TARGET
