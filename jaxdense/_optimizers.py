@@ -13,6 +13,7 @@ from jax import Array
 
 from ._arguments import as_scalar, static_flag, static_number
 from ._layer import check_option_names
+from ._record import Record
 from .ops._update import SETTINGS
 
 Schedule = Callable[[Array], Any]
@@ -138,8 +139,8 @@ class Adam(Optimizer):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Rule:
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Rule(Record):
     """An optimiser as a state holds it: one leaf, since each costs a step a microsecond."""
 
     settings: Array  # [..., len(SETTINGS)]
@@ -153,7 +154,7 @@ class Rule:
         ]
         numpy: Any = jnp if any(isinstance(value, Array) for value in values) else np
         settings = jnp.array(numpy.stack(numpy.broadcast_arrays(*values), -1))
-        return cls(settings, jax.tree.structure(optimizer))
+        return cls(settings=settings, form=jax.tree.structure(optimizer))
 
     def _with_leaves(self, leaf_at: Callable[[int], Any]) -> Any:
         blank = self.form.unflatten([0] * self.form.num_leaves)

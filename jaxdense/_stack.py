@@ -10,10 +10,10 @@ from jax import Array
 from ._arguments import arithmetic_type, as_rows
 from ._ffi import Arrays, numbered
 from .ops import _mask
-from .ops._batch_norm import batch_moments, running
-from .ops._network import Network, apply_layer, fits_network
+from .ops._batch_norm import running
+from .ops._network import Network, apply_layer, apply_measuring_layer, fits_network, fits_one_tile
 from .ops._normalize import Normalize
-from .ops._product import Product, as_factor
+from .ops._product import as_factor
 
 if TYPE_CHECKING:
     from ._block import DenseBlock
@@ -68,9 +68,9 @@ def _pass_of(block: "DenseBlock", position: int, training: bool) -> Normalize:
     )
 
 
-def _operands_of(block: "DenseBlock") -> Arrays:
+def _operands_of(block: "DenseBlock", training: bool) -> Arrays:
     vectors = {"shift": block.b, "scale": block.norm_w, "bias": block.norm_b}
-    if block.norm == "batch":
+    if block.norm == "batch" and not (training and _learns_statistics(block)):
         statistics = jax.lax.stop_gradient((block.running_mean, block.running_var))
         vectors["mean"], vectors["var"] = statistics
     real = arithmetic_type(block.dtype)
@@ -86,12 +86,13 @@ def as_network(blocks: Stack, x: Array, training: bool) -> tuple[Network, Arrays
     """The blocks as one op and its parameters, if they are narrow enough for that."""
     dtype = blocks[0].dtype
     uniform = all(block.dtype == block.w.dtype == dtype for block in blocks)
-    if not uniform or (training and any(map(_learns_statistics, blocks))):
+    weights = [block.w for block in blocks]
+    if not uniform or not fits_network(x, weights, training):
         return None
-    if not fits_network(x, [block.w for block in blocks], training):
+    if training and any(map(_learns_statistics, blocks)) and not fits_one_tile(x, weights):
         return None
     layers = tuple(_pass_of(block, position, training) for position, block in enumerate(blocks))
-    return Network(layers), numbered([_operands_of(block) for block in blocks])
+    return Network(layers), numbered([_operands_of(block, training) for block in blocks])
 
 
 def infer(blocks: Stack, x: Any) -> Array:
@@ -101,27 +102,22 @@ def infer(blocks: Stack, x: Any) -> Array:
         return op(x=x.astype(blocks[0].dtype), **operands)["y"]
     for position, block in enumerate(blocks):
         x = apply_layer(
-            _pass_of(block, position, False), x.astype(block.dtype), _operands_of(block)
+            _pass_of(block, position, False), x.astype(block.dtype), _operands_of(block, False)
         )
     return x
 
 
-def _train_batch_norm(
-    block: "DenseBlock", after: Normalize, x: Array, mask: Arrays
-) -> tuple[Array, "DenseBlock"]:
-    assert block.running_mean is not None
-    assert block.running_var is not None
-    operands = _operands_of(block)
-    z = Product()(a=x, b=operands.pop("w"), bias=operands.pop("shift", None))["y"]
-    z, operands["mean"], operands["var"] = batch_moments(z, _mask.batch_axes(x, block.w))
-    mean, var = jax.lax.stop_gradient(
-        (
-            running(block.running_mean, operands["mean"], block.norm_momentum, x),
-            running(block.running_var, operands["var"], block.norm_momentum, x),
-        )
+def with_statistics(block: "DenseBlock", mean: Array, var: Array, x: Array) -> "DenseBlock":
+    """The block after it has seen the batch x, in which its norm found those moments."""
+
+    def moved(old: Any, new: Array) -> Array:
+        return jax.lax.stop_gradient(running(old, new, block.norm_momentum, x))
+
+    return dataclasses.replace(
+        block,
+        running_mean=moved(block.running_mean, mean),
+        running_var=moved(block.running_var, var),
     )
-    y = after(x=z, **operands, **(mask if after.dropout else {}))["y"]
-    return y, dataclasses.replace(block, running_mean=mean, running_var=var)
 
 
 def train(blocks: Stack, x: Any, key: Any) -> tuple[Array, list["DenseBlock"]]:
@@ -129,8 +125,10 @@ def train(blocks: Stack, x: Any, key: Any) -> tuple[Array, list["DenseBlock"]]:
     mask, updated = mask_operands(blocks, x, key), list(blocks)
     for position, block in enumerate(blocks):
         after, x = _pass_of(block, position, True), x.astype(block.dtype)
+        operands = _operands_of(block, True)
         if _learns_statistics(block):
-            x, updated[position] = _train_batch_norm(block, after, x, mask)
+            x, mean, var = apply_measuring_layer(after, x, operands, mask)
+            updated[position] = with_statistics(block, mean, var, x)
         else:
-            x = apply_layer(after, x, _operands_of(block), mask)
+            x = apply_layer(after, x, operands, mask)
     return x, updated

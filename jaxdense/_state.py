@@ -1,6 +1,7 @@
 """`TrainState`: everything that a training run carries from step to step."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from ._arguments import arithmetic_type, as_array, as_key, one_of
 from ._layer import check_option_names, layers_in, size_of
+from ._moments import Layout, Moments, layout_for, packed, unpacked, zero_moments
 from ._optimizers import as_optimizers, as_rules, as_setting
 from ._parameters import Parameter, parameters_of
 from ._record import Record
@@ -44,7 +46,8 @@ class TrainState(Record):
 
     _rules: Any
     _norm_rules: Any
-    _moments: tuple[Array | None, ...]  # for each leaf of params, [count, *shape]
+    _moments: Moments
+    _layout: Layout = dataclasses.field(metadata={"static": True})
     _progress: Array  # at GOOD_STEPS, PLATEAU_BEST and PLATEAU_COUNT
     # A typed key costs every jitted call as much as eight arrays do.
     _key_data: Array | None
@@ -136,6 +139,10 @@ def parameters(state: TrainState) -> list[Parameter]:
     return parameters_of(state.params, state._rules, state._norm_rules)
 
 
+def moments_by_leaf(state: TrainState) -> list[Any]:
+    return unpacked(state._moments, state._layout)
+
+
 def _computes_in_float16(params: Any) -> bool:
     return any(layer.dtype == np.float16 for layer in layers_in(params))
 
@@ -201,7 +208,7 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
             f"params has {len(new)} leaves, but the state's moments are for {len(old)}. "
             "Call jd.init_state for another architecture."
         )
-    for parameter, leaf, moments in zip(new, old, state._moments, strict=True):
+    for parameter, leaf, moments in zip(new, old, moments_by_leaf(state), strict=True):
         if jnp.shape(parameter.value) != leaf.shape:
             came = jnp.shape(parameter.value)
             raise ValueError(f"{parameter.name} has shape {came}, expected {leaf.shape}.")
@@ -214,14 +221,6 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
                 f"{parameter.name} has {count} moments, but {parameter.rule.optimizer} keeps "
                 f"{parameter.rule.moment_count}. Call jd.init_state to start new ones."
             )
-
-
-def zero_moments(parameter: Parameter) -> Array | None:
-    if parameter.rule is None or not parameter.is_trained:
-        return None
-    count = parameter.rule.moment_count
-    # Stacking, unlike a new array, keeps the parameter's sharding.
-    return jnp.stack([jnp.zeros_like(parameter.value)] * count) if count else None
 
 
 def state_around(
@@ -241,6 +240,7 @@ def state_around(
     for leaf in leaves:
         if leaf.is_trained:
             _check_trainable(leaf)
+    layout = layout_for(leaves)
     return TrainState(
         params=params,
         clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
@@ -249,7 +249,8 @@ def state_around(
         lr_scale=jnp.ones((), jnp.float32),
         _rules=rules,
         _norm_rules=norm_rules,
-        _moments=tuple(moments_of(position, leaf) for position, leaf in enumerate(leaves)),
+        _moments=packed(list(itertools.starmap(moments_of, enumerate(leaves))), layout),
+        _layout=layout,
         _progress=jnp.array([0, np.inf, 0], jnp.float32),
         **key_fields(key),
         **_scale_fields(loss_scale, params),

@@ -11,9 +11,10 @@ from jax import Array
 
 from ._ffi import numbered
 from ._layer import Role
+from ._moments import packed
 from ._optimizers import Rule
 from ._parameters import Parameter
-from ._state import GOOD_STEPS, TrainState, is_dynamic
+from ._state import GOOD_STEPS, TrainState, is_dynamic, moments_by_leaf
 from .ops._factors import Factors
 from .ops._finite import all_finite
 from .ops._update import MAX_PARAMETERS, GradientNorm, ProductUpdate, Update, safe_sqrt
@@ -109,7 +110,8 @@ def take_step(
 
     values = [leaf.value for leaf in leaves]
     moments = [
-        m if m is None else m.astype(v.dtype) for m, v in zip(state._moments, values, strict=True)
+        m if m is None else m.astype(v.dtype)
+        for m, v in zip(moments_by_leaf(state), values, strict=True)
     ]
     for position, statistic in statistics.items():
         values[position] = jnp.where(finite, statistic, values[position])
@@ -137,18 +139,25 @@ def take_step(
         fused = ProductUpdate(rule.moment_count, rule.nesterov, factors.exact)
         new = fused(a=factors.a, b=factors.b, w=values[p], moments=moments[p], **settings[rule])
         values[p], moments[p] = new["new_w"], new.get("new_moments")
-    for batch in _batches(leaves, list(stored)):
+    in_pack, new_pack = [position for position, _ in state._layout], None
+    for batch in _batches(leaves, sorted(stored, key=lambda p: p not in in_pack)):
+        # Unless `replace` has since given its vectors different optimisers, the pack stays whole.
+        pack = state._moments[-1] if batch.positions[: len(in_pack)] == in_pack else None
+        count = 0 if pack is None else len(in_pack)
         members = [
-            {"gradient": stored[p], "w": values[p], "moments": moments[p]} for p in batch.positions
+            {"gradient": stored[p], "w": values[p], "moments": None if i < count else moments[p]}
+            for i, p in enumerate(batch.positions)
         ]
-        op = Update(batch.rule.moment_count, batch.rule.nesterov, batch.decayed)
-        new = op(**numbered(members), **settings[batch.rule])
+        op = Update(batch.rule.moment_count, batch.rule.nesterov, batch.decayed, count)
+        pack = pack if pack is None else pack.astype(values[in_pack[0]].dtype)
+        new = op(**numbered(members), moments=pack, **settings[batch.rule])
+        new_pack = new.get("new_moments", new_pack)
         for i, p in enumerate(batch.positions):
             values[p], moments[p] = new[f"new_w{i}"], new.get(f"new_moments{i}")
 
     return dataclasses.replace(
         state,
         params=jax.tree.unflatten(jax.tree.structure(state.params), values),
-        _moments=tuple(moments),
+        _moments=packed(moments, state._layout, new_pack),
         **_counted(state, finite),
     )

@@ -163,7 +163,11 @@ def _network_step(
     gradients: Gradients = {
         p: results[names[p]] for p, leaf in enumerate(leaves) if leaf.is_trained
     }
-    return take_step(state, leaves, gradients, state.params), results["value"]
+    updated = list(blocks)
+    for i in op.measuring(operands):
+        moments = results[f"batch_mean{i}"], results[f"batch_var{i}"]
+        updated[i] = _stack.with_statistics(blocks[i], *moments, x)
+    return take_step(state, leaves, gradients, updated), results["value"]
 
 
 def train_step(

@@ -33,9 +33,14 @@ def update(w, gradient):
     return jd.update(jd.update(state, gradient), w).params
 
 
-def train_step(norm, x, w):
+def squares(outputs, targets):
+    """A loss of one's own, which keeps a step out of the network kernel."""
+    return ((outputs - targets) ** 2).mean()
+
+
+def train_step(norm, loss, x, w):
     state = jd.init_state(model(w, norm), jd.SGD(0.1, momentum=0.9), KEY)
-    state, value = jd.train_step(state, x, x[..., :3], loss="mse")
+    state, value = jd.train_step(state, x, x[..., :3], loss=loss)
     return state.params[0].w, value
 
 
@@ -45,10 +50,23 @@ SUBJECTS = (
     Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, ("product",)),
     Sample("forward_train", forward_train, _SHAPES, ("product", "moments_backward"), False),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),
-    Sample("train_step-narrow", functools.partial(train_step, "rms"), _SHAPES, ("update",), False),
+    Sample(
+        "train_step-narrow",
+        functools.partial(train_step, "rms", "mse"),
+        _SHAPES,
+        ("update",),
+        False,
+    ),
+    Sample(
+        "train_step-measuring",
+        functools.partial(train_step, "batch", "mse"),
+        _SHAPES,
+        ("update",),
+        False,
+    ),
     Sample(
         "train_step-fused",
-        functools.partial(train_step, "batch"),
+        functools.partial(train_step, "batch", squares),
         _SHAPES,
         ("product_update",),
         False,

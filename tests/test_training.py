@@ -94,6 +94,7 @@ SCHEDULE = optax.warmup_cosine_decay_schedule(0.01, 0.05, 2, 6)
     ],
     ids=["sgd", "nesterov", "adamw", "penalties", "clips"],
 )
+@pytest.mark.usefixtures("_either_path")
 def test_a_run_matches_optax(ours, clip_norm, theirs):
     blocks = model(norm="batch", dropout=0.1)
 
@@ -121,6 +122,7 @@ def test_a_run_matches_optax(ours, clip_norm, theirs):
         ({"norm": "layer", "dropout": 0.2}, 30, "cross_entropy"),
         ({"activation": "relu"}, 2100, "mse"),
         ({"use_bias": False, "output": {"norm": "rms"}}, 5, "binary_cross_entropy"),
+        ({"norm": "batch", "dropout": 0.2}, 101, "cross_entropy"),
         ({"norm": "batch", "use_running_stats": True}, 210, "mse"),
     ],
 )
@@ -166,8 +168,9 @@ def test_the_compiled_step_is_native_and_in_place(norm):
 
 
 @pytest.mark.usefixtures("on_cpu")
-def test_a_narrow_network_takes_three_calls():
-    state = jd.init_state(model(norm="layer"), jd.Adam(0.1))
+@pytest.mark.parametrize("norm", ["layer", "batch"])
+def test_a_narrow_network_takes_three_calls(norm):
+    state = jd.init_state(model(norm=norm), jd.Adam(0.1))
     assert kernels_in(compiled_text(STEP, state, X, LABELS)) == [
         "network_gradient",
         "finite",
@@ -217,6 +220,13 @@ def test_an_optimizer_for_each_block_and_one_for_the_norms(norm):
         assert_close(getattr(new[position], leaf), before - rate * gradient)
 
 
+def test_vectors_keep_their_moments_when_their_optimizers_part():
+    optimizer = jd.Adam(0.01, eps=1e-3)
+    state, _ = jax.jit(lambda s: run(STEP, s))(jd.init_state(model(norm="layer"), optimizer))
+    parted = state.replace(optimizer=[optimizer] * 3, norm_optimizer=optimizer)
+    assert_kernels_give(run(STEP, state)[0].params, lambda s: run(STEP, s)[0].params, parted)
+
+
 def test_decay_touches_only_weight_matrices():
     stacked = jax.vmap(lambda k: jd.DenseBlock.create(k, 2, 2, norm="rms"))(jax.random.split(KEY))
     params = {
@@ -261,6 +271,7 @@ def test_a_model_of_ones_own_with_shared_weights_and_statistics():
     assert_same(step(state, X * np.nan, LABELS)[0].params, state.params)
 
 
+@pytest.mark.usefixtures("_either_path")
 @pytest.mark.parametrize("norm", ["layer", "batch"])
 def test_a_vmapped_sweep_gives_each_members_own_run(norm):
     def member(key, rate):

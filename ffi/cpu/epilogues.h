@@ -51,7 +51,7 @@ template <class Real>
 struct Stepper {
   OptimizerStep<Real> step;
   Real *w, *moments;
-  int64_t size;
+  int64_t pitch;  // from the first moment to the second
 
   // `gradient` holds the elements of `span`. Those that lie `ahead` of them come next.
   JAXDENSE_INLINE void Apply(Range span, const Real* gradient, int64_t ahead) const {
@@ -71,14 +71,14 @@ struct Stepper {
     const int kept = self.step.moments();
     ForVectors<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
       __builtin_prefetch(self.w + i + ahead);
-      for (int j = 0; j < kept; ++j) __builtin_prefetch(self.moments + j * self.size + i + ahead);
+      for (int j = 0; j < kept; ++j) __builtin_prefetch(self.moments + j * self.pitch + i + ahead);
       Vec<Real> w = Load(self.w + i, count), first{}, second{};
       if (kept > 0) first = Load(self.moments + i, count);
-      if (kept > 1) second = Load(self.moments + self.size + i, count);
+      if (kept > 1) second = Load(self.moments + self.pitch + i, count);
       self.step.Apply(Load(gradient + (i - span.begin), count), w, first, second);
       Store(self.w + i, w, count);
       if (kept > 0) Store(self.moments + i, first, count);
-      if (kept > 1) Store(self.moments + self.size + i, second, count);
+      if (kept > 1) Store(self.moments + self.pitch + i, second, count);
     });
   }
 };
@@ -92,7 +92,7 @@ struct OptimizerEpilogue {
   JAXDENSE_INLINE void PrefetchC(Range rows, Range columns, Prefetcher& prefetcher) const {
     prefetcher.Add({ViewOf(stepper.w), stride, rows, columns});
     for (int i = 0; i < stepper.step.moments(); ++i) {
-      prefetcher.Add({ViewOf(stepper.moments + i * stepper.size), stride, rows, columns});
+      prefetcher.Add({ViewOf(stepper.moments + i * stepper.pitch), stride, rows, columns});
     }
   }
 

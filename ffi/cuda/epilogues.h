@@ -43,7 +43,7 @@ struct OptimizerEpilogue {
   OptimizerStep<Real> step;
   bool skipped;
   Real *w, *moments;
-  int64_t size, stride;
+  int64_t pitch, stride;  // from the first moment to the second, and from row to row
 
   JAXDENSE_FORMULA OptimizerEpilogue(const OptimizerOptions& options, int64_t group, bool decayed,
                                      const Buffer& w, const Buffer& moments, int64_t stride)
@@ -51,20 +51,20 @@ struct OptimizerEpilogue {
         skipped(IsSkipped(options, group)),
         w(w[group].as<Real>()),
         moments(moments[group].as<Real>()),
-        size(w.size),
+        pitch(moments.size / 2),
         stride(stride) {}
 
   JAXDENSE_FORMULA void Prefetch(int64_t row, int64_t column) const {
     PrefetchLine(w + row * stride + column);
     for (int i = 0; i < step.moments(); ++i)
-      PrefetchLine(moments + i * size + row * stride + column);
+      PrefetchLine(moments + i * pitch + row * stride + column);
   }
 
   JAXDENSE_FORMULA Kept Fetch(int64_t row, Place place) const {
     place.first += row * stride;
     Kept kept{Load<Real>(ViewOf(w), place)};
     if (step.moments() > 0) kept.first = Load<Real>(ViewOf(moments), place);
-    if (step.moments() > 1) kept.second = Load<Real>(ViewOf(moments + size), place);
+    if (step.moments() > 1) kept.second = Load<Real>(ViewOf(moments + pitch), place);
     return kept;
   }
 
@@ -75,7 +75,7 @@ struct OptimizerEpilogue {
     JAXDENSE_FOR_QUAD(i) step.Apply(gradient[i], kept.w[i], kept.first[i], kept.second[i]);
     Store(ViewOf(w), place, kept.w);
     if (step.moments() > 0) Store(ViewOf(moments), place, kept.first);
-    if (step.moments() > 1) Store(ViewOf(moments + size), place, kept.second);
+    if (step.moments() > 1) Store(ViewOf(moments + pitch), place, kept.second);
   }
 };
 

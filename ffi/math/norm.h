@@ -24,6 +24,12 @@ struct RowCorrection {
   }
 };
 
+// The gradient of a column's variance, from that of its scale.
+template <class V>
+JAXDENSE_FORMULA V VarianceGradient(V dscale, V scale, V variance, double eps) {
+  return -dscale * scale / (2 * (variance + ScalarOf<V>(eps)));
+}
+
 // Writes the wanted gradients of some columns from their three sums. load(view) and
 // store(view, value) reach those columns of a per-column operand.
 template <class V, class Load, class Store>
@@ -37,8 +43,8 @@ JAXDENSE_FORMULA void StoreColumnGradients(const NormalizeBackwardArgs& args, in
   if (args.dvar) {
     const NormalizeOptions& options = args.options;
     const V scale = options.scale ? load(options.scale[group]) : Splat<V>(1);
-    const V variance = load(options.var[group]) + ScalarOf<V>(options.eps);
-    store(args.dvar[group], -sums[kScaleSum] * scale / (2 * variance));
+    store(args.dvar[group],
+          VarianceGradient(sums[kScaleSum], scale, load(options.var[group]), options.eps));
   }
 }
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from .._forward import as_stack
 from .._hosts import to_host
+from .._moments import zero_moments
 from .._parameters import Parameter
-from .._state import TrainState, is_dynamic, key_fields, parameters, state_around, zero_moments
+from .._state import TrainState, is_dynamic, key_fields, moments_by_leaf, parameters, state_around
 from . import blocks, trees
 from .files import TensorFile
 
@@ -41,7 +42,7 @@ def describe(state: TrainState) -> dict[str, Any]:
         "lr_scale": _exact(state.lr_scale),
         "clip_norm": None if state.clip_norm is None else _exact(state.clip_norm),
         "progress": _exact(state._progress),
-        "optimizers": list(map(writer, parameters(state), state._moments)),
+        "optimizers": list(map(writer, parameters(state), moments_by_leaf(state))),
     }
 
 
@@ -53,10 +54,10 @@ def _moment_names(params: Any, is_chain: bool, position: int, count: int) -> lis
 
 def moments_to_tensors(state: TrainState, is_chain: bool) -> dict[str, np.ndarray]:
     if is_chain:
-        return blocks.moments_to_tensors(as_stack(state.params), state._moments)
+        return blocks.moments_to_tensors(as_stack(state.params), moments_by_leaf(state))
     return {
         name: moment
-        for position, moments in enumerate(state._moments)
+        for position, moments in enumerate(moments_by_leaf(state))
         if moments is not None
         for name, moment in zip(
             _moment_names(state.params, False, position, len(moments)),

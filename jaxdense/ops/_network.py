@@ -6,7 +6,7 @@ The kernel exists on the CPU. Elsewhere these ops expand to one call for each la
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax import Array
 from .._arguments import arithmetic_type
 from .._ffi import Arrays, Op, Shaped, Site, Spec, like, numbered, use_backend
 from . import _mask
+from ._batch_norm import batch_moments
 from ._loss import Loss
 from ._normalize import Normalize
 from ._parts import matrix_shape
@@ -27,6 +28,9 @@ MAX_WIDTH = 4096
 # whose step is mostly the optimiser's pass over memory.
 _MAX_WEIGHT_BYTES = 1280 << 10
 _SMALL_BATCH = 256
+# BatchNorm needs all rows at once, and so runs on one thread. Past this many rows times weights,
+# a second thread gains more than the calls of single layers cost.
+_MAX_MEASURED_WORK = 1 << 21
 
 _TRAINED = ("w", "shift", "scale", "bias")
 _LOSS_OPERANDS = ("labels", "targets", "weights")
@@ -41,6 +45,27 @@ def fits_network(x: Shaped, weights: Sequence[Shaped], training: bool) -> bool:
         and 1 < len(weights) <= MAX_LAYERS
         and max(max(w.shape) for w in weights) <= MAX_WIDTH
         and size <= _MAX_WEIGHT_BYTES // (2 if is_small_step else 1)
+    )
+
+
+def fits_one_tile(x: Shaped, weights: Sequence[Shaped]) -> bool:
+    rows, _ = matrix_shape(x)
+    work = rows * sum(math.prod(w.shape) for w in weights)
+    return 1 < rows < _SMALL_BATCH and work <= _MAX_MEASURED_WORK
+
+
+def apply_measuring_layer(
+    after: Normalize, x: Array, operands: Arrays, mask: Arrays, **options: Any
+) -> tuple[Array, Array, Array]:
+    """A layer with BatchNorm by the batch's own moments: y, the mean and the variance."""
+    vectors = dict(operands)
+    w = vectors.pop("w")
+    z = Product(**options)(a=x, b=w, bias=vectors.pop("shift", None))["y"]
+    z, mean, var = batch_moments(z, _mask.batch_axes(x, w))
+    return (
+        after(x=z, mean=mean, var=var, **vectors, **(mask if after.dropout else {}))["y"],
+        mean,
+        var,
     )
 
 
@@ -78,13 +103,23 @@ class Network(Op):
         width = operands[f"w{len(self.layers) - 1}"].shape[1]
         return {"y": Spec((*x.shape[:-1], width), x.dtype)}
 
+    def measuring(self, operands: Collection[str]) -> list[int]:
+        """The layers with BatchNorm that are given no moments."""
+        columns = (i for i, layer in enumerate(self.layers) if layer.norm == "columns")
+        return [i for i in columns if f"mean{i}" not in operands]
+
     def by_layers(self, x: Array, **operands: Array) -> Arrays:
         mask: Arrays = {name: operands[name] for name in ("seed", "first_row") if name in operands}
+        moments: Arrays = {}
         for i, after in enumerate(self.layers):
             names = (*_TRAINED, "mean", "var")
             own = {name: operands[f"{name}{i}"] for name in names if f"{name}{i}" in operands}
-            x = apply_layer(after, x, own, mask, exact=self.exact)
-        return {"y": x}
+            if i in self.measuring(operands):
+                x, mean, var = apply_measuring_layer(after, x, own, mask, exact=self.exact)
+                moments |= {f"batch_mean{i}": mean, f"batch_var{i}": var}
+            else:
+                x = apply_layer(after, x, own, mask, exact=self.exact)
+        return {"y": x} | moments
 
     @property
     def composition(self) -> Callable[..., Arrays]:
@@ -94,8 +129,9 @@ class Network(Op):
         with use_backend("reference"):
             return self.composition(**operands)
 
-    def expansion(self, site: Site, **_: Spec) -> Callable[..., Arrays] | None:
-        return None if site.kernels == "cpu" else self.composition
+    def expansion(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        devices_meet = site.devices > 1 and self.measuring(operands)
+        return None if site.kernels == "cpu" and not devices_meet else self.composition
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
         return self, _mask.numbered_from(operands, first_rows)
@@ -103,7 +139,10 @@ class Network(Op):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NetworkGradient(Network):
-    """The sum of the rows' losses as `value`, and its gradients as `dw0`, `dshift0` and so on."""
+    """The sum of the rows' losses as `value`, and its gradients as `dw0`, `dshift0` and so on.
+
+    A `measuring` layer i adds the results `batch_mean{i}` and `batch_var{i}`.
+    """
 
     loss: Loss
 
@@ -118,16 +157,23 @@ class NetworkGradient(Network):
 
     def results(self, x: Spec, **operands: Spec) -> dict[str, Spec]:
         gradients = {f"d{name}": like(spec) for name, spec in self._trained(operands).items()}
-        return {"value": Spec((), x.dtype)} | gradients
+        moments = {
+            f"batch_{name}{i}": Spec(operands[f"w{i}"].shape[1:], x.dtype)
+            for i in self.measuring(operands)
+            for name in ("mean", "var")
+        }
+        return {"value": Spec((), x.dtype)} | gradients | moments
 
     def _by_differentiation(self, **operands: Array) -> Arrays:
-        def value_at(trained: Arrays) -> Array:
+        def value_at(trained: Arrays) -> tuple[Array, Arrays]:
             given = {name: operands[name] for name in _LOSS_OPERANDS if name in operands}
-            outputs = self.by_layers(**operands | trained)["y"]
-            return self.loss(outputs=outputs, **given)["losses"].sum()
+            results = self.by_layers(**operands | trained)
+            return self.loss(outputs=results.pop("y"), **given)["losses"].sum(), results
 
-        value, gradients = jax.value_and_grad(value_at)(self._trained(operands))
-        return {"value": value} | {f"d{name}": array for name, array in gradients.items()}
+        (value, moments), gradients = jax.value_and_grad(value_at, has_aux=True)(
+            self._trained(operands)
+        )
+        return {"value": value} | {f"d{name}": array for name, array in gradients.items()} | moments
 
     @property
     def composition(self) -> Callable[..., Arrays]:
@@ -135,6 +181,8 @@ class NetworkGradient(Network):
 
     def scratch(self, site: Site, x: Spec, **operands: Spec) -> Spec | None:
         """The loss and the gradients of each part of the batch but the first."""
+        if self.measuring(operands):
+            return None
         size = sum(math.prod(spec.shape) for spec in self.results(x, **operands).values())
         rows, _ = matrix_shape(x)
         # A second thread pays early. Each further part costs a pass over the gradients.

@@ -95,16 +95,23 @@ class Update(_InPlaceStep):
     """One step for `gradient0`, `w0`, `moments0`, `gradient1`, and so on."""
 
     decayed: int  # bit i: L1, L2 and weight decay touch parameter i
+    packed: int = 0  # so many of the first have their moments side by side in `moments`
 
     target = "update"
 
     def reference(self, **operands: Array) -> Arrays:
         results: dict[str, Any] = {}
+        first = 0
         for i in range(_count(operands)):
             gradient, w = operands[f"gradient{i}"], operands[f"w{i}"]
             moments, decayed = operands.get(f"moments{i}"), bool(self.decayed >> i & 1)
+            if i < self.packed:
+                moments, first = operands["moments"][:, first : first + w.size], first + w.size
             stepped = _step(gradient, w, moments, operands, decayed, self.nesterov)
             results[f"new_w{i}"], results[f"new_moments{i}"] = stepped
+        if self.packed:
+            parts = [results[f"new_moments{i}"] for i in range(self.packed)]
+            results["new_moments"] = jnp.concatenate(parts, -1)
         return {name: results[name] for name in self.in_place(operands)}
 
 

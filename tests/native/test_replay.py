@@ -44,6 +44,7 @@ def programs():
         (2, [3, 70, 1], None, None),
         (300, [9, 70, 5], "layer", 1.0),
         (2100, [33, 70, 3], "batch", None),
+        (31, [16, 19, 3], "batch", None),
         (5, [600, 601, 3], "rms", None),
     ):
         state = jd.init_state(

@@ -195,9 +195,11 @@ def test_networks(examples):
             "norm": d.of(None, None, "rms", "layer", "batch"),
             "activation": d.of("relu", "relu", "leaky_relu", *SMOOTH),
             "dropout": d.of(0.0, 0.0, 0.25),
+            "use_bias": d.flag(),
             "output": {"activation": d.of("identity", "relu")},
         }
         blocks = jd.mlp(KEY, sizes, eps=0.01, dtype=jnp.float64, **options)
+        blocks = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf.ndim == 1), blocks)
         x = np.random.default_rng(seed).standard_normal((d.of(2, 13, 97, 500), sizes[0]))
 
         def step_and_predict(state, x):

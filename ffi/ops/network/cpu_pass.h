@@ -4,6 +4,7 @@
 
 #include "cpu/activate.h"
 #include "cpu/factors.h"
+#include "math/norm.h"
 #include "ops/network/op.h"
 #include "ops/normalize/cpu.h"
 
@@ -12,6 +13,7 @@ namespace jaxdense::JAXDENSE_TARGET {
 // 96 rows make adding a tile's weight gradient to the sum a small share of forming it. Wide layers
 // take fewer, so that a tile's activations stay near 256 KiB.
 inline int64_t TileRowsOf(const Network& network) {
+  if (network.measures) return network.rows;
   int64_t width = 0;
   for (int i = 0; i < network.count; ++i) width += network.layers[i].outputs;
   const int64_t fitting = (256 << 10) / (width * ByteWidth(network.real));
@@ -60,6 +62,7 @@ class Pass {
       MultiplyByWeights(i, false, rows.size(), InputOf(i, rows),
                         plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride,
                         {nullptr, rectifies});
+      if (layer.measures) Measure(layer, stage);
       if (!plain) {
         NormalizeRows<Real>(layer.after, PatchOf(i, rows),
                             {ViewOf(stage.z), {}, {}, ViewOf(stage.y), stage.stride});
@@ -92,6 +95,7 @@ class Pass {
       } else {
         NormalizeRowsBackward<Real>(layer.after, PatchOf(i, rows),
                                     {z, g, {}, g, {}, stage.stride, stage.sums, stage.stride});
+        if (layer.measures) MeasureBackward(layer, stage, dz);
       }
       const Rows<Real> x = InputOf(i, rows);
       const Factor of_x{x.data, x.row_stride, layer.inputs}, of_dz{dz, stage.stride, layer.outputs};
@@ -213,6 +217,43 @@ class Pass {
                             c + first, c_stride, extras);
       if (extras.rectified) extras.rectified += step;
     }
+  }
+
+  // Calls body(column, count, load), where load(vector) reads an optional vector there.
+  template <class Body>
+  void ForColumns(const NetworkLayer& layer, const Body& body) const {
+    ForVectors<Real>({0, layer.outputs}, [&](int64_t j, auto count) {
+      body(j, count, [&](const Buffer& vector, Real otherwise = 0) {
+        return vector ? Load<Real>(vector[group_], j, count) : Splat<Vec<Real>>(otherwise);
+      });
+    });
+  }
+
+  void Measure(const NetworkLayer& layer, const Stage& stage) const {
+    ForColumns(layer, [&](int64_t j, auto count, const auto& load) {
+      Moments<Vec<Real>> all{};
+      for (int64_t row = 0; row < network_.rows; ++row)
+        all.Merge({1, Load(stage.z + row * stage.stride + j), Vec<Real>{}});
+      Store(layer.after.mean[group_], j, all.mean + load(layer.after.shift), count);
+      Store(layer.after.var[group_], j, all.squares / Real(network_.rows), count);
+    });
+  }
+
+  // Adds what reaches z through the moments.
+  void MeasureBackward(const NetworkLayer& layer, const Stage& stage, Real* dz) const {
+    const NormalizeOptions& after = layer.after;
+    ForColumns(layer, [&](int64_t j, auto, const auto& load) {
+      Real* const dshift = stage.sums + kShiftSum * stage.stride + j;
+      const Vec<Real> dscale = Load(stage.sums + kScaleSum * stage.stride + j);
+      const Vec<Real> dvar =
+          VarianceGradient(dscale, load(after.scale, 1), load(after.var), after.eps);
+      const Vec<Real> dmean = -Load(dshift), centre = load(after.mean) - load(after.shift);
+      for (int64_t at = j; at < network_.rows * stage.stride; at += stage.stride) {
+        Store(dz + at, MomentsBackward(Load(dz + at), Load(stage.z + at) - centre, dmean, dvar,
+                                       Real(1) / network_.rows));
+      }
+      Store(dshift, Vec<Real>{});  // the mean cancels a bias
+    });
   }
 
   Rows<Real> InputOf(int i, Range rows) const {

@@ -5,7 +5,7 @@
 namespace jaxdense {
 namespace {
 
-Network ParseNetwork(Call& call) {
+Network ParseNetwork(Call& call, bool training) {
   Network network{};
   const Shape x = call.ShapeOf("x");
   network.groups = call.groups();
@@ -17,8 +17,12 @@ Network ParseNetwork(Call& call) {
   for (int i = 0; i < network.count; ++i) {
     const std::string name = Numbered("w", i), suffix = std::to_string(i);
     const int64_t outputs = call.ShapeOf(name).columns;
-    network.layers[i] = {inputs, outputs, call.Input(name, inputs * outputs, network.real),
-                         NormalizeOptions::Parse(call, outputs, network.real, suffix.c_str())};
+    NetworkLayer& layer = network.layers[i];
+    const bool measures = training && call.Has(Numbered("batch_mean", i));
+    layer = {inputs, outputs, call.Input(name, inputs * outputs, network.real),
+             NormalizeOptions::Parse(call, outputs, network.real, suffix.c_str(), measures),
+             measures};
+    network.measures |= measures;
     inputs = outputs;
   }
   return network;
@@ -27,14 +31,16 @@ Network ParseNetwork(Call& call) {
 }  // namespace
 
 NetworkArgs NetworkArgs::Parse(Call& call) {
-  const Network network = ParseNetwork(call);
+  NetworkArgs args{ParseNetwork(call, /*training=*/false)};
+  const Network& network = args.network;
   const int64_t outputs = network.layers[network.count - 1].outputs;
-  return {network, call.Output("y", network.rows * outputs, network.real)};
+  args.y = call.Output("y", network.rows * outputs, network.real);
+  return args;
 }
 
 NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
-  NetworkGradientArgs args{};
-  const Network& network = args.network = ParseNetwork(call);
+  NetworkGradientArgs args{ParseNetwork(call, /*training=*/true)};
+  const Network& network = args.network;
   const int64_t outputs = network.layers[network.count - 1].outputs;
   args.loss = LossOptions::Parse(call, network.rows, outputs, network.real);
   args.value = call.Output("value", 1, network.real);
@@ -51,7 +57,8 @@ NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
     gradients.columns[kBiasSum] = gradient_of(layer.after.bias, "dbias");
     gradients.columns[kShiftSum] = gradient_of(layer.after.shift, "dshift");
   }
-  if (call.Has("scratch")) args.scratch = call.Scratch(total, network.real, &args.parts);
+  if (call.Has("scratch") && !network.measures)
+    args.scratch = call.Scratch(total, network.real, &args.parts);
   ++args.parts;
   return args;
 }

@@ -13,6 +13,7 @@ struct NetworkLayer {
   int64_t inputs, outputs;
   Buffer w;
   NormalizeOptions after;  // its shift is the product's bias
+  bool measures;           // BatchNorm by the batch's own moments, which are then results
 };
 
 struct Network {
@@ -21,6 +22,7 @@ struct Network {
   int count;
   NetworkLayer layers[kMaxLayers];
   Buffer x;
+  bool measures;  // in any layer, so that the whole batch must be one tile
 };
 
 struct NetworkArgs {

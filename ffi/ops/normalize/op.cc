@@ -27,7 +27,7 @@ void FlattenIfElementwise(Args& args) {
 }  // namespace
 
 NormalizeOptions NormalizeOptions::Parse(Call& call, int64_t columns, DType real,
-                                         const char* suffix) {
+                                         const char* suffix, bool measures) {
   const auto name = [&](const char* stem) { return std::string(stem) + suffix; };
   NormalizeOptions options{};
   options.norm = call.Choice<Norm>(name("norm"), {"none", "rms", "layer", "columns"});
@@ -36,8 +36,9 @@ NormalizeOptions NormalizeOptions::Parse(Call& call, int64_t columns, DType real
   options.scale = call.OptionalInput(name("scale"), columns, real);
   options.bias = call.OptionalInput(name("bias"), columns, real);
   if (options.norm == Norm::kColumns) {
-    options.mean = call.Input(name("mean"), columns, real);
-    options.var = call.Input(name("var"), columns, real);
+    const auto fetch = measures ? &Call::Output : &Call::Input;
+    options.mean = (call.*fetch)(name(measures ? "batch_mean" : "mean"), columns, real);
+    options.var = (call.*fetch)(name(measures ? "batch_var" : "var"), columns, real);
   }
   options.activation = ActivationOptions::Parse(call, suffix);
   options.dropout = DropoutOptions::Parse(call, suffix);

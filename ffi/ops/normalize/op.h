@@ -18,7 +18,9 @@ struct NormalizeOptions {
   ActivationOptions activation;
   DropoutOptions dropout;
 
-  static NormalizeOptions Parse(Call& call, int64_t columns, DType real, const char* suffix = "");
+  // With `measures`, the mean and the variance are results, which the caller must fill first.
+  static NormalizeOptions Parse(Call& call, int64_t columns, DType real, const char* suffix = "",
+                                bool measures = false);
 };
 
 struct NormalizeArgs {

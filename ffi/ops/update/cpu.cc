@@ -8,9 +8,12 @@ namespace jaxdense::JAXDENSE_TARGET {
 void Run(const UpdateArgs& args, const Threads& threads) {
   const ParameterList& list = args.list;
   const auto size_of = [&](int member) { return list.members[member].w.size; };
+  int64_t largest = 0;
+  for (int member = 0; member < list.count; ++member) largest = Max(largest, size_of(member));
+  const int64_t parts = Min<int64_t>(4 * threads.count, CeilDiv(largest, kItemElements / 4));
   WithReal(list.real, [&](auto zero) {
     using Real = decltype(zero);
-    ForEachListPart<Real>(threads, list.groups, list.count, 4 * threads.count, 40, size_of,
+    ForEachListPart<Real>(threads, list.groups, list.count, parts, 40, size_of,
                           [&](int64_t group, int member, int64_t, Range span) {
                             if (span.size() == 0 || IsSkipped(list.optimizer, group)) return;
                             const Parameter& p = list.members[member];
@@ -18,7 +21,7 @@ void Run(const UpdateArgs& args, const Threads& threads) {
                                 {list.optimizer, group, list.IsDecayed(member)},
                                 p.w[group].as<Real>(),
                                 p.moments[group].as<Real>(),
-                                p.w.size};
+                                p.moments.size / 2};
                             stepper.Apply(span, p.gradient[group].as<Real>() + span.begin, 256);
                           });
   });

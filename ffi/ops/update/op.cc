@@ -24,10 +24,18 @@ UpdateArgs UpdateArgs::Parse(Call& call) {
   UpdateArgs args{ParseGradients(call)};
   ParameterList& list = args.list;
   list.optimizer = OptimizerOptions::Parse(call);
+  const int moments = list.optimizer.moments;
+  const int packed = call.Integer("packed", 0, moments ? list.count : 0);
+  int64_t packed_size = 0;
+  for (int i = 0; i < packed; ++i) packed_size += list.members[i].gradient.size;
+  Buffer pack = packed ? call.InPlace("moments", moments * packed_size, list.real) : Buffer{};
   for (int i = 0; i < list.count; ++i) {
     Parameter& member = list.members[i];
     member.w = call.InPlace(Numbered("w", i), member.gradient.size, list.real);
-    if (const int moments = list.optimizer.moments) {
+    if (i < packed) {
+      member.moments = pack;
+      pack.data = (pack[0] + member.w.size).data;
+    } else if (moments) {
       member.moments = call.InPlace(Numbered("moments", i), moments * member.w.size, list.real);
     }
   }

@@ -9,7 +9,8 @@ namespace jaxdense {
 inline constexpr int kMaxParameters = 32;
 
 struct Parameter {
-  Buffer w, gradient, moments;
+  Buffer w, gradient;
+  Buffer moments;  // the second starts halfway, also where several parameters share the buffer
 };
 
 struct ParameterList {
