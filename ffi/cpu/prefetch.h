@@ -1,7 +1,7 @@
 // Brings memory into the second-level cache while tiles compute.
 //
 // A core drops prefetches that come in a burst. So the blocks that will be needed are queued here,
-// and tiles ask for one line at a time between their multiply-adds.
+// and tiles walk through them at an even pace between their multiply-adds.
 #pragma once
 
 #include "cpu/simd.h"
@@ -45,7 +45,7 @@ class Prefetcher {
   // Spreads the lines over that many steps of the tiles' depth. Returns null if there are none.
   JAXDENSE_INLINE Prefetcher* Start(int64_t steps) {
     if (count_ == 0) return nullptr;
-    pace = Max<int64_t>(1, steps / lines_);
+    bytes_per_step = Min<int64_t>(kCacheLine, CeilDiv(lines_ * kCacheLine, steps + 1));
     row = NextRow();
     return this;
   }
@@ -58,8 +58,8 @@ class Prefetcher {
     return {first, first + region.row_bytes};
   }
 
-  int64_t pace;  // steps for each line
-  Lines row;     // what is left of the current row
+  int64_t bytes_per_step;
+  Lines row;  // what is left of the current row
 
  private:
   Region regions_[11];  // enough for an LSTM's step

@@ -94,8 +94,9 @@ template <class V, class Count>
 JAXDENSE_INLINE V LoadLanes(const void* from, Count count) {
   V v{};
   if constexpr (kIsFull<Count>) {
-    __builtin_memcpy(&v, from, sizeof(v));
-    return v;
+    // GCC would take memcpy's result for integers, and copy it between registers at every use.
+    typedef V Unaligned __attribute__((aligned(sizeof(v[0])), may_alias));
+    return *static_cast<const Unaligned*>(from);
   } else {
     const int bytes = count * sizeof(v[0]);
 #if defined(__AVX512BW__)

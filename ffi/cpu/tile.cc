@@ -5,8 +5,30 @@
 namespace jaxdense::JAXDENSE_TARGET {
 namespace {
 
-template <class Real, int kRows, int kVectors>
-void Multiply(const Tile<Real>& tile) {
+// Left to itself, GCC moves the sums from register to register in an unrolled loop.
+template <class V>
+JAXDENSE_INLINE V AddProduct(V sum, V a, V b) {
+#if defined(__AVX512F__) || (defined(__FMA__) && JAXDENSE_VECTOR_BYTES == 32)
+  if constexpr (std::is_same_v<ScalarOf<V>, float>) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+#else
+  sum += a * b;
+#endif
+  return sum;
+}
+
+// Strides that are known when compiling (0 stands for the tile's own), and the steps to unroll.
+// They save a sixth of the instructions, which shows where a core runs two threads.
+template <int kARow, int kADepth, int kB, int kSteps = 4>
+struct Layout {
+  static constexpr int a_row = kARow, a_depth = kADepth, b = kB, steps = kSteps;
+};
+
+template <class Real, int kRows, int kVectors, class Known = Layout<0, 0, 0, 2>>
+JAXDENSE_OUTLINED void Multiply(const Tile<Real>& tile) {
   constexpr int kWidth = kLanes<Real>;
   Vec<Real> sums[kRows][kVectors];
 #pragma GCC unroll 32
@@ -16,7 +38,9 @@ void Multiply(const Tile<Real>& tile) {
         tile.start ? Load(tile.start + row * tile.start_stride + v * kWidth) : Vec<Real>{};
   }
   const Real *a = tile.a, *b = tile.b;
-  const int64_t a_row = tile.a_row_stride, a_step = tile.a_depth_stride, b_step = tile.b_stride;
+  const int64_t a_row = Known::a_row ? Known::a_row : tile.a_row_stride;
+  const int64_t a_step = Known::a_depth ? Known::a_depth : tile.a_depth_stride;
+  const int64_t b_step = Known::b ? Known::b : tile.b_stride;
   const auto step = [&]() JAXDENSE_INLINE_LAMBDA {
     Vec<Real> b_row[kVectors];
 #pragma GCC unroll 4
@@ -25,27 +49,37 @@ void Multiply(const Tile<Real>& tile) {
     for (int row = 0; row < kRows; ++row) {
       const auto a_value = Splat<Vec<Real>>(a[row * a_row]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[row][v] += a_value * b_row[v];
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = AddProduct(sums[row][v], a_value, b_row[v]);
     }
     a += a_step;
     b += b_step;
   };
+  const auto steps = [&]() JAXDENSE_INLINE_LAMBDA {
+#pragma GCC unroll 4
+    for (int i = 0; i < Known::steps; ++i) step();
+  };
   int64_t k = tile.depth;
   if (Prefetcher* const prefetcher = tile.extras.prefetcher) {
     Prefetcher::Lines lines = prefetcher->row;
-    for (const int64_t pace = prefetcher->pace; k >= pace && lines.next; k -= pace) {
-      __builtin_prefetch(lines.next, 0, 2);
-      if (__builtin_expect((lines.next += kCacheLine) >= lines.end, 0))
-        lines = prefetcher->NextRow();
-      int64_t left = pace;
-      do {
-        step();
-        asm("" : "+r"(a), "+r"(b));  // or the compiler multiplies to find them after the loop
-      } while (--left);
+    const auto prefetch_during = [&](int count, const auto& work) JAXDENSE_INLINE_LAMBDA {
+      const int64_t bytes = count * prefetcher->bytes_per_step;
+      while (lines.next && k >= count) {
+        do {
+          __builtin_prefetch(lines.next, 0, 2);
+          work();
+          lines.next += bytes, k -= count;
+        } while (lines.next < lines.end && k >= count);
+        if (lines.next >= lines.end) lines = prefetcher->NextRow();
+      }
+    };
+    if (Known::steps * prefetcher->bytes_per_step <= kCacheLine) {
+      prefetch_during(Known::steps, steps);
+    } else {
+      prefetch_during(1, step);
     }
     prefetcher->row = lines;
   }
-#pragma GCC unroll 2
+  for (; k >= Known::steps; k -= Known::steps) steps();
   for (; k > 0; --k) step();
   const auto store = [&, c = tile.c, stride = tile.c_stride](const auto& finish)
                          JAXDENSE_INLINE_LAMBDA {
@@ -66,11 +100,23 @@ void Multiply(const Tile<Real>& tile) {
   }
 }
 
+template <class Real, int kARow, int kADepth>
+JAXDENSE_INLINE void MultiplyWhole(const Tile<Real>& tile) {
+  constexpr int kPacked = kTileColumns<Real>;
+  if (tile.b_stride == kPacked)
+    return Multiply<Real, kTileRows, kTileVectors, Layout<kARow, kADepth, kPacked>>(tile);
+  Multiply<Real, kTileRows, kTileVectors, Layout<kARow, kADepth, 0>>(tile);
+}
+
 template <class Real, size_t... kShape>
 JAXDENSE_INLINE void MultiplyAnyShape(const Tile<Real>& tile, std::index_sequence<kShape...>) {
   static constexpr void (*kKernels[])(const Tile<Real>&) = {
       Multiply<Real, kShape / kTileVectors + 1, kShape % kTileVectors + 1>...};
-  kKernels[(tile.rows - 1) * kTileVectors + tile.vectors - 1](tile);
+  const size_t shape = (tile.rows - 1) * kTileVectors + tile.vectors - 1;
+  const bool is_whole = shape + 1 == sizeof...(kShape);
+  if (is_whole && tile.a_depth_stride == 1) return MultiplyWhole<Real, 0, 1>(tile);
+  if (is_whole && tile.a_row_stride == 1) return MultiplyWhole<Real, 1, 0>(tile);
+  kKernels[shape](tile);
 }
 
 template <int kRows, class Real>
