@@ -45,7 +45,8 @@ def builder(where: Any, *args: Any) -> Callable[[], Runner]:
     return functools.partial(_build, *(where if isinstance(where, tuple) else (where,)), *args)
 
 
-def _burst(runner: Runner, calls: int) -> float:
+def burst(runner: Runner, calls: int) -> float:
+    """The seconds for each of so many calls in a row."""
     start = time.perf_counter()
     for _ in range(calls):
         result = runner.run()
@@ -57,16 +58,16 @@ def _serve(connection: Connection) -> None:
     while (request := connection.recv()) is not None:
         if callable(request):
             runner = request()
-            _burst(runner, 3)
+            burst(runner, 3)
             calls = 1
-            while (seconds := _burst(runner, calls)) * calls < BURST_SECONDS / 2:
+            while (seconds := burst(runner, calls)) * calls < BURST_SECONDS / 2:
                 calls *= 2
             calls = max(2, round(BURST_SECONDS / seconds))
             memory = runner.temporary_bytes and runner.temporary_bytes()
             connection.send((runner.compile_seconds, memory, runner.work))
         else:
-            _burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
-            connection.send(_burst(runner, calls))
+            burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
+            connection.send(burst(runner, calls))
 
 
 class Arena:

@@ -63,19 +63,18 @@ struct Stepper {
   }
 
  private:
-  // The usual case gets a loop without branches.
   template <bool kPlainAdam>
   JAXDENSE_INLINE void Apply(Range span, const Real* gradient, int64_t ahead) const {
     const Stepper self = *this;  // a copy, which the stores below cannot be taken to change
-    if (kPlainAdam && !self.step.IsPlainAdam()) __builtin_unreachable();
-    const int kept = self.step.moments();
+    const int kept = kPlainAdam ? 2 : self.step.moments();
     ForVectors<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
       __builtin_prefetch(self.w + i + ahead);
       for (int j = 0; j < kept; ++j) __builtin_prefetch(self.moments + j * self.pitch + i + ahead);
       Vec<Real> w = Load(self.w + i, count), first{}, second{};
       if (kept > 0) first = Load(self.moments + i, count);
       if (kept > 1) second = Load(self.moments + self.pitch + i, count);
-      self.step.Apply(Load(gradient + (i - span.begin), count), w, first, second);
+      self.step.template Apply<kPlainAdam>(Load(gradient + (i - span.begin), count), w, first,
+                                           second);
       Store(self.w + i, w, count);
       if (kept > 0) Store(self.moments + i, first, count);
       if (kept > 1) Store(self.moments + self.pitch + i, second, count);

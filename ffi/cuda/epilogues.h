@@ -1,6 +1,8 @@
-// What can become of a finished quad of a product.
+// What can become of the finished quads of a product.
 //
-// An epilogue first fetches what it reads, so that a thread can wait for kAtOnce quads together.
+// An epilogue takes one quad, or a thread's quads of a tile:
+//   void Apply(row, place, quad) const;
+//   void ApplyToRows(rows, place, quad_of) const;  // quad_of(i) belongs to rows.At(i)
 #pragma once
 
 #include "cuda/quad.h"
@@ -8,24 +10,56 @@
 
 namespace jaxdense::cuda {
 
+// The first `count` of kMost rows that lie kApart.
+template <int kMostRows, int kApart>
+struct SpacedRows {
+  static constexpr int kMost = kMostRows;
+  int64_t first;
+  int count;
+
+  JAXDENSE_FORMULA int64_t At(int i) const { return first + i * kApart; }
+};
+
 // z = sums + bias, y = activation(z).
 template <class Real>
 struct ActivationEpilogue {
-  static constexpr int kAtOnce = 1;
-
   View y, z, bias;
   int64_t stride;
   ActivationOptions activation;
 
   JAXDENSE_FORMULA void Prefetch(int64_t, int64_t) const {}
 
-  JAXDENSE_FORMULA Quad<Real> Fetch(int64_t, Place place) const {
-    return LoadOr<Real>(bias, place, 0);
+  JAXDENSE_FORMULA void Apply(int64_t row, Place place, const Quad<Real>& sums) const {
+    Apply(row, place, sums, LoadOr<Real>(bias, place, 0));
   }
 
+  template <class Rows, class QuadOf>
+  JAXDENSE_FORMULA void ApplyToRows(Rows rows, Place place, const QuadOf& quad_of) const {
+    const Quad<Real> offsets = LoadOr<Real>(bias, place, 0);
+    const bool rectifies = activation.kind == Activation::kRelu;
+    const View corner = y + place.first;
+    // Testing types and options for every quad would take as long as a shallow product.
+    if (!z && (rectifies || activation.kind == Activation::kIdentity) && stride % 4 == 0 &&
+        IsWhole<Real>(corner, place.count)) {
+#pragma unroll
+      for (int i = 0; i < Rows::kMost; ++i) {
+        Quad<Real> sums = quad_of(i);
+        sums.Merge(offsets);
+        JAXDENSE_FOR_QUAD(j) {
+          if (rectifies) sums[j] = Activate(ActivationTag<Activation::kRelu>{}, sums[j], Real(0));
+        }
+        if (i < rows.count) StoreWhole(corner + rows.At(i) * stride, sums);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < rows.count; ++i) Apply(rows.At(i), place, quad_of(i), offsets);
+  }
+
+ private:
   JAXDENSE_FORMULA void Apply(int64_t row, Place place, Quad<Real> sums,
                               const Quad<Real>& offsets) const {
-    JAXDENSE_FOR_QUAD(i) sums[i] += offsets[i];
+    sums.Merge(offsets);
     if (z) Store(z + row * stride, place, sums);
     Store(y + row * stride, place, Activated(activation, sums));
   }
@@ -34,12 +68,6 @@ struct ActivationEpilogue {
 // The quad is a gradient, with which a parameter and its moments take their step.
 template <class Real>
 struct OptimizerEpilogue {
-  static constexpr int kAtOnce = 16 / sizeof(Real);
-
-  struct Kept {
-    Quad<Real> w, first, second;
-  };
-
   OptimizerStep<Real> step;
   bool skipped;
   Real *w, *moments;
@@ -60,22 +88,49 @@ struct OptimizerEpilogue {
       PrefetchLine(moments + i * pitch + row * stride + column);
   }
 
-  JAXDENSE_FORMULA Kept Fetch(int64_t row, Place place) const {
-    place.first += row * stride;
-    Kept kept{Load<Real>(ViewOf(w), place)};
-    if (step.moments() > 0) kept.first = Load<Real>(ViewOf(moments), place);
-    if (step.moments() > 1) kept.second = Load<Real>(ViewOf(moments + pitch), place);
-    return kept;
+  JAXDENSE_FORMULA void Apply(int64_t row, Place place, const Quad<Real>& gradient) const {
+    ApplyInBatches<false, 1>(SpacedRows<1, 1>{row, 1}, place, [&](int) { return gradient; });
   }
 
-  JAXDENSE_FORMULA void Apply(int64_t row, Place place, const Quad<Real>& gradient,
-                              Kept kept) const {
+  template <class Rows, class QuadOf>
+  JAXDENSE_FORMULA void ApplyToRows(Rows rows, Place place, const QuadOf& quad_of) const {
+    const bool is_usual = step.IsPlainAdam() && place.count == 4 && (stride | pitch) % 4 == 0 &&
+                          IsAligned(w, 16) && IsAligned(moments, 16);
+    if (is_usual) return ApplyInBatches<true, 16 / sizeof(Real)>(rows, place, quad_of);
+    ApplyInBatches<false, 2>(rows, place, quad_of);
+  }
+
+ private:
+  // A thread waits for kAtOnce rows' weights and moments together. The usual case has no branches.
+  template <bool kUsual, int kAtOnce, class Rows, class QuadOf>
+  JAXDENSE_FORMULA void ApplyInBatches(Rows rows, Place place, const QuadOf& quad_of) const {
     if (skipped) return;
-    place.first += row * stride;
-    JAXDENSE_FOR_QUAD(i) step.Apply(gradient[i], kept.w[i], kept.first[i], kept.second[i]);
-    Store(ViewOf(w), place, kept.w);
-    if (step.moments() > 0) Store(ViewOf(moments), place, kept.first);
-    if (step.moments() > 1) Store(ViewOf(moments + pitch), place, kept.second);
+    const int kept = kUsual ? 2 : step.moments();
+    Real* const arrays[] = {w, moments, moments + pitch};
+#pragma unroll 1
+    for (int top = 0; top < rows.count; top += kAtOnce) {
+      Quad<Real> quads[kAtOnce][3] = {};
+#pragma unroll
+      for (int i = 0; i < 3 * kAtOnce; ++i) {
+        if (i % 3 > kept || top + i / 3 >= rows.count) continue;
+        const View row = ViewOf(arrays[i % 3] + rows.At(top + i / 3) * stride);
+        quads[i / 3][i % 3] = kUsual ? LoadWhole<Real>(row + place.first) : Load<Real>(row, place);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (top + i >= rows.count) break;
+        const Quad<Real> gradient = quad_of(top + i);
+        auto& [weight, first, second] = quads[i];
+        JAXDENSE_FOR_QUAD(j)
+          step.template Apply<kUsual>(gradient[j], weight[j], first[j], second[j]);
+#pragma unroll
+        for (int j = 0; j < 3; ++j) {
+          if (j > kept) break;
+          const View row = ViewOf(arrays[j] + rows.At(top + i) * stride);
+          kUsual ? StoreWhole(row + place.first, quads[i][j]) : Store(row, place, quads[i][j]);
+        }
+      }
+    }
   }
 };
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/accumulators.h"
+#include "cuda/epilogues.h"
 #include "cuda/reduce.h"
 
 namespace jaxdense::cuda {
@@ -115,32 +116,17 @@ JAXDENSE_KERNEL(kTileThreads) MultiplyTiles(const __grid_constant__ ProductShape
 
   if (place.count == 0) return;
   constexpr int kRowsApart = kTileThreads / (kTile / 4);
-  const int first = threadIdx.x / (kTile / 4), count = rows.size();
-  const auto sums_of = [&](int row) {
-    return LoadWhole<Real>(ViewOf(tile + row * kSumsPitch + column));
+  const int first = threadIdx.x / (kTile / 4);
+  const SpacedRows<kTile / kRowsApart, kRowsApart> mine{
+      rows.begin + first, (int(rows.size()) - first + kRowsApart - 1) / kRowsApart};
+  const auto quad_of = [&](int i) {
+    return LoadWhole<Real>(ViewOf(tile + (first + i * kRowsApart) * kSumsPitch + column));
   };
   if (shape.splits > 1) {
-    Real* const partial =
-        shape.scratch[group].as<Real>() + (split * shape.m + rows.begin) * shape.n;
-#pragma unroll 1
-    for (int row = first; row < count; row += kRowsApart)
-      Store(ViewOf(partial + row * shape.n), place, sums_of(row));
-    return;
-  }
-  const auto epilogue = problem.template Finish<Real>(group);
-  constexpr int kAtOnce = decltype(epilogue)::kAtOnce;
-#pragma unroll 1
-  for (int top = first; top < count; top += kAtOnce * kRowsApart) {
-    decltype(epilogue.Fetch(0, place)) fetched[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      fetched[i] = epilogue.Fetch(
-          rows.begin + (top + i * kRowsApart < count ? top + i * kRowsApart : top), place);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const int row = top + i * kRowsApart; row < count)
-        epilogue.Apply(rows.begin + row, place, sums_of(row), fetched[i]);
-    }
+    const View partial = ViewOf(shape.scratch[group].as<Real>() + split * shape.m * shape.n);
+    ActivationEpilogue<Real>{partial, {}, {}, shape.n}.ApplyToRows(mine, place, quad_of);
+  } else {
+    problem.template Finish<Real>(group).ApplyToRows(mine, place, quad_of);
   }
 }
 
@@ -161,9 +147,7 @@ JAXDENSE_KERNEL(kThreads) SumSplits(const __grid_constant__ ProductShape shape,
                           place_of(quad));
       },
       [&](int64_t quad, const Quad<Real>& sums) {
-        const auto epilogue = problem.template Finish<Real>(group);
-        const Place place = place_of(quad);
-        epilogue.Apply(quad / quads, place, sums, epilogue.Fetch(quad / quads, place));
+        problem.template Finish<Real>(group).Apply(quad / quads, place_of(quad), sums);
       });
 }
 

@@ -120,15 +120,22 @@ template <class Real>
 JAXDENSE_FORMULA Quad<Real> Load(View from, Place place) {
   if (place.count == 0) return {};
   from = from + place.first;
-  return IsWhole<Real>(from, place.count) ? LoadWhole<Real>(from)
-                                          : LoadRagged<Real>(from, place.count);
+  if (IsWhole<Real>(from, place.count)) return LoadWhole<Real>(from);
+  if (from.dtype != kTypeOf<Real>) return LoadRagged<Real>(from, place.count);
+  Quad<Real> quad;  // in line, so that the thread need not wait for each element in turn
+  JAXDENSE_FOR_QUAD(i) quad[i] = i < place.count ? from.as<Real>()[i] : 0;
+  return quad;
 }
 
 template <class Real>
 JAXDENSE_FORMULA void Store(View to, Place place, const Quad<Real>& quad) {
   if (place.count == 0) return;
   to = to + place.first;
-  IsWhole<Real>(to, place.count) ? StoreWhole(to, quad) : StoreRagged(to, quad, place.count);
+  if (IsWhole<Real>(to, place.count)) return StoreWhole(to, quad);
+  if (to.dtype != kTypeOf<Real>) return StoreRagged(to, quad, place.count);
+  JAXDENSE_FOR_QUAD(i) {
+    if (i < place.count) to.as<Real>()[i] = quad[i];
+  }
 }
 
 template <class Real>

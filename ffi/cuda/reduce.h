@@ -42,6 +42,22 @@ JAXDENSE_FORMULA Real ReduceAcross(int size, Real value, const Combine& combine)
   return value;
 }
 
+// Calls use(load(i)) for every `step`th i of `range`, in order. It starts several loads before it
+// waits for the first, which the compiler does not do for loads that hold a branch.
+template <class Load, class Use>
+JAXDENSE_FORMULA void ForLoaded(Range range, int step, const Load& load, const Use& use) {
+#pragma unroll 1
+  for (int64_t first = range.begin; first < range.end; first += 4 * step) {
+    decltype(load(first)) loaded[4] = {};
+    JAXDENSE_FOR_QUAD(i) {
+      if (first + i * step < range.end) loaded[i] = load(first + i * step);
+    }
+    JAXDENSE_FOR_QUAD(i) {
+      if (first + i * step < range.end) use(loaded[i]);
+    }
+  }
+}
+
 // Merges the totals of threads `width` apart into the first `width` threads of a block of kThreads,
 // through one Partial of shared memory for each thread.
 template <class Partial>
@@ -80,11 +96,10 @@ struct ColumnStrips {
     const int64_t column = strip * width + threadIdx.x % width;
     Partial total{};
     if (column < columns) {
-#pragma unroll 4
-      for (int64_t row = rows.begin + threadIdx.x / width; row < rows.end;
-           row += kThreads / width) {
-        total.Merge(load(row, column));
-      }
+      ForLoaded(
+          {rows.begin + threadIdx.x / width, rows.end}, kThreads / width,
+          [&](int64_t row) { return load(row, column); },
+          [&](const Partial& partial) { total.Merge(partial); });
     }
     MergeDown(total, width);
     if (threadIdx.x < static_cast<unsigned>(width) && column < columns) finish(column, total);

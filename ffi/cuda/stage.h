@@ -14,6 +14,16 @@ namespace jaxdense::cuda {
 // where fusion pays.
 inline constexpr int kTile = 64, kTileThreads = 128;
 
+// Writes zeros unless it `reads`. No asynchronous copy takes a single 16-bit element.
+template <int kCount, class T>
+JAXDENSE_FORMULA void CopyToStage(T* to, const T* from, bool reads) {
+  if constexpr (kCount * sizeof(T) >= 4) {
+    CopyAsync<kCount * sizeof(T)>(to, from, reads);
+  } else {
+    *to = reads ? *from : T{};
+  }
+}
+
 // Each row is padded by 16 bytes, or 32 for float32 along the rows. Then the eight rows that a
 // fragment reads at once begin in different banks.
 template <class T, bool kDepthInner>
@@ -43,7 +53,7 @@ struct Stage {
         const int outer = threadIdx.x / kChunks + i * (kTileThreads / kChunks);
         const int inner = threadIdx.x % kChunks * kChunk;
         const T* from = address(outer, inner);
-        CopyAsync<16>(data + outer * kPitch + inner, from ? from : source.data, from);
+        CopyToStage<kChunk>(data + outer * kPitch + inner, from ? from : source.data, from);
       }
     } else {
 #pragma unroll 4
@@ -51,11 +61,7 @@ struct Stage {
         const int outer = threadIdx.x / kInner + i * (kTileThreads / kInner);
         const int inner = threadIdx.x % kInner;
         const T* from = address(outer, inner);
-        if constexpr (sizeof(T) >= 4) {
-          CopyAsync<sizeof(T)>(data + outer * kPitch + inner, from ? from : source.data, from);
-        } else {
-          data[outer * kPitch + inner] = from ? *from : T{};
-        }
+        CopyToStage<1>(data + outer * kPitch + inner, from ? from : source.data, from);
       }
     }
   }
@@ -104,35 +110,48 @@ class Feeder {
 template <class T, bool kInner>
 class Feeder<T, MatrixSource<T, kInner>> {
   using S = Stage<T, kInner>;
-  static constexpr int kChunks = S::kInner / S::kChunk, kRowsAtOnce = kTileThreads / kChunks;
+
+  // A thread's place in a stage, if each copy takes kCount elements.
+  template <int kCount>
+  struct Copies {
+    static constexpr int kInRow = S::kInner / kCount, kRowsAtOnce = kTileThreads / kInRow;
+    int outer = threadIdx.x / kInRow, inner = threadIdx.x % kInRow * kCount;
+  };
 
  public:
   JAXDENSE_FORMULA Feeder(const MatrixSource<T, kInner>& source, int64_t first, Range depth)
-      : source_(source), first_(first), k_end_(depth.end), step_(kRowsAtOnce * source.stride) {
-    const int64_t row = (kInner ? first : depth.begin) + Outer();
-    const int64_t column = (kInner ? depth.begin : first) + Inner();
-    from_ = source.data + row * source.stride + column;
-    across_ = Min<int64_t>(kTile, kInner ? source.rows - row : source.columns - column);
+      : source_(source), k_end_(depth.end) {
+    const auto start = [&](auto mine) {
+      const int64_t row = (kInner ? first : depth.begin) + mine.outer;
+      const int64_t column = (kInner ? depth.begin : first) + mine.inner;
+      from_ = source.data + row * source.stride + column;
+      across_ = Min<int64_t>(kTile, kInner ? source.rows - row : source.columns - column);
+    };
+    source.vectorized ? start(Copies<S::kChunk>{}) : start(Copies<1>{});
   }
 
   JAXDENSE_FORMULA void Fill(const S& stage, int64_t k) {
-    if (!source_.vectorized) return stage.Fill(source_, first_, k, k_end_);
-    const int along = int(Min<int64_t>(S::kDepth, k_end_ - k)) - (kInner ? Inner() : Outer());
-    const int rows = (kInner ? along : across_) <= 0 ? 0 : kInner ? across_ : along;
-#pragma unroll
-    for (int i = 0; i < S::kOuter / kRowsAtOnce; ++i) {
-      CopyAsync<16>(stage.data + (Outer() + i * kRowsAtOnce) * S::kPitch + Inner(),
-                    from_ + i * step_, i * kRowsAtOnce < rows);
-    }
-    from_ += kInner ? S::kDepth : S::kOuter / kRowsAtOnce * step_;
+    source_.vectorized ? Copy<S::kChunk>(stage, k) : Copy<1>(stage, k);
+    from_ += kInner ? S::kDepth : S::kDepth * source_.stride;
   }
 
  private:
-  static JAXDENSE_FORMULA int Outer() { return threadIdx.x / kChunks; }
-  static JAXDENSE_FORMULA int Inner() { return threadIdx.x % kChunks * S::kChunk; }
+  template <int kCount>
+  JAXDENSE_FORMULA void Copy(const S& stage, int64_t k) const {
+    const Copies<kCount> mine;
+    const int along = int(Min<int64_t>(S::kDepth, k_end_ - k)) - (kInner ? mine.inner : mine.outer);
+    const int rows = (kInner ? along : across_) <= 0 ? 0 : kInner ? across_ : along;
+    const T* from = from_;
+#pragma unroll 4
+    for (int row = 0; row < S::kOuter; row += mine.kRowsAtOnce) {
+      CopyToStage<kCount>(stage.data + (mine.outer + row) * S::kPitch + mine.inner, from,
+                          row < rows);
+      from += mine.kRowsAtOnce * source_.stride;
+    }
+  }
 
   const MatrixSource<T, kInner>& source_;
-  int64_t first_, k_end_, step_;
+  int64_t k_end_;
   const T* from_;
   int across_;  // what is left of the matrix, from this thread's place, beside the depth
 };

@@ -23,10 +23,10 @@ class GradientTerms {
 
   JAXDENSE_FORMULA bool only_unscales() const { return plain_; }
 
-  template <class V>
+  template <bool kOnlyUnscales = false, class V>
   JAXDENSE_FORMULA V Apply(V gradient, V w) const {
     gradient *= unscale_;
-    if (plain_) return gradient;
+    if (kOnlyUnscales || plain_) return gradient;
     gradient += (w > 0 ? Splat<V>(l1_) : w < 0 ? Splat<V>(-l1_) : V{}) + twice_l2_ * w;
     return gradient > limit_ ? Splat<V>(limit_) : gradient < -limit_ ? Splat<V>(-limit_) : gradient;
   }
@@ -62,11 +62,12 @@ class OptimizerStep {
   JAXDENSE_FORMULA bool IsPlainAdam() const { return moments_ == 2 && terms_.only_unscales(); }
 
   // `first` is Adam's first moment or SGD's velocity. Moments that do not exist are left alone.
-  template <class V>
+  // A caller that knows IsPlainAdam() says so, and gets code without branches.
+  template <bool kPlainAdam = false, class V>
   JAXDENSE_FORMULA void Apply(V gradient, V& w, V& first, V& second) const {
-    gradient = terms_.Apply(gradient, w) * clip_scale_;
+    gradient = terms_.template Apply<kPlainAdam>(gradient, w) * clip_scale_;
     V direction = gradient;
-    if (moments_ == 2) {
+    if (kPlainAdam || moments_ == 2) {
       first = b1_ * first + (1 - b1_) * gradient;
       second = b2_ * second + (1 - b2_) * (gradient * gradient);
       direction = first * debias1_ / (Sqrt(second * debias2_) + eps_);

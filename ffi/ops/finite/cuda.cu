@@ -15,11 +15,12 @@ JAXDENSE_KERNEL(kThreads) MeasureParts(const __grid_constant__ FiniteArgs args) 
   const View array = args.arrays[member][group];
   const Range span = Part(args.arrays[member].size, args.parts, part, 4 * kThreads);
   Real largest = 0;
-#pragma unroll 4
-  for (int64_t first = span.begin + 4 * threadIdx.x; first < span.end; first += 4 * kThreads) {
-    const Quad<Real> values = Load<Real>(array, Place(first, span.end));
-    JAXDENSE_FOR_QUAD(i) largest = Max(largest, Magnitude(values[i]));
-  }
+  ForLoaded(
+      {span.begin + 4 * threadIdx.x, span.end}, 4 * kThreads,
+      [&](int64_t first) { return Load<Real>(array, Place(first, span.end)); },
+      [&](const Quad<Real>& values) {
+        JAXDENSE_FOR_QUAD(i) largest = Max(largest, Magnitude(values[i]));
+      });
   largest = ReduceAcross(kThreads, largest, Largest{});
   if (threadIdx.x == 0) args.scratch[group].as<Real>()[member * args.parts + part] = largest;
 }

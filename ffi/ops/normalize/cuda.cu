@@ -246,28 +246,36 @@ struct ColumnTotals {
   }
 };
 
-// The gradient of a bare bias is dy's column sums. The general kernel would spend its time on
-// fetching its own instructions.
-template <class Real>
-JAXDENSE_KERNEL(kThreads) SumColumns(const __grid_constant__ NormalizeBackwardArgs args,
-                                     ColumnStrips strips) {
+// What follows a product has only a bias and an activation. The general kernel would spend its time
+// on fetching its own instructions. A column here is a quad.
+template <class Access, class Real = typename Access::Real>
+JAXDENSE_KERNEL(kThreads) BiasBackward(const __grid_constant__ NormalizeBackwardArgs args,
+                                       ColumnStrips strips, int64_t parts) {
   BlockNumber block;
-  const int64_t strip = block.Take(strips.count), group = block.rest();
-  const View dy = args.dy[group];
-  strips.Reduce<ColumnTotals<Real>>(
-      strip, {0, args.rows}, args.columns,
-      [&](int64_t row, int64_t column) {
-        return ColumnTotals<Real>{{LoadOne<Real>(dy, row * args.columns + column)}};
+  const int64_t strip = block.Take(strips.count), part = block.Take(parts), group = block.rest();
+  const ActivationOptions& activation = args.options.activation;
+  strips.Reduce<Quad<Real>>(
+      strip, Part(args.rows, parts, part), CeilDiv(args.columns, 4),
+      [&](int64_t row, int64_t quad) {
+        const Place place(4 * quad, args.columns);
+        Quad<Real> g = Access::Get(args.dy, group, row * args.columns, place);
+        if (activation.kind != Activation::kIdentity) {
+          g = ActivateQuadBackward(activation.kind, Real(activation.negative_slope),
+                                   Access::Get(args.x, group, row * args.columns, place), g);
+        }
+        if (args.dx) Access::Set(args.dx, group, row * args.columns, place, g);
+        return g;
       },
-      [&](int64_t column, const ColumnTotals<Real>& total) {
-        args.dbias[group].as<Real>()[column] = total.sums[0];
+      [&](int64_t quad, const Quad<Real>& sums) {
+        const View partial = args.scratch[group] + (part * kColumnSums + kBiasSum) * args.columns;
+        Store(parts == 1 ? args.dbias[group] : partial, Place(4 * quad, args.columns), sums);
       });
 }
 
-bool WantsOnlyColumnSums(const NormalizeBackwardArgs& args) {
+bool IsOnlyBiasAndActivation(const NormalizeBackwardArgs& args) {
   const NormalizeOptions& o = args.options;
-  return args.dbias && !args.dx && !args.dresidual && !args.dshift && !args.dscale &&
-         o.norm == Norm::kNone && o.activation.kind == Activation::kIdentity && !o.dropout.seed;
+  return args.dbias && !args.dpre_norm && !args.dresidual && o.norm == Norm::kNone && !o.shift &&
+         !o.scale && !o.bias && !o.dropout.seed;
 }
 
 template <class Real>
@@ -289,6 +297,25 @@ JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs
       });
 }
 
+template <class Real>
+void LaunchSumParts(const NormalizeBackwardArgs& args, int64_t parts, cudaStream_t stream) {
+  const ColumnStrips strips(parts, args.columns);
+  Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips,
+         parts);
+}
+
+void RunBiasBackward(const NormalizeBackwardArgs& args, cudaStream_t stream) {
+  // A second launch costs as much as about eight rows for each thread.
+  const int64_t parts = args.rows <= 256 ? 1 : Min(args.parts, CeilDiv(args.rows, 64));
+  const ColumnStrips strips(CeilDiv(args.rows, parts), CeilDiv(args.columns, 4));
+  WithAccess(args, true, {args.x, args.dy, args.dx}, {}, [&](auto access) {
+    using Real = typename decltype(access)::Real;
+    Launch(BiasBackward<decltype(access)>, strips.GridFor<Quad<Real>>(args.groups * parts), stream,
+           args, strips, parts);
+    if (parts > 1) LaunchSumParts<Real>(args, parts, stream);
+  });
+}
+
 }  // namespace
 
 void Run(const NormalizeArgs& args, cudaStream_t stream) {
@@ -303,15 +330,7 @@ void Run(const NormalizeArgs& args, cudaStream_t stream) {
 }
 
 void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
-  // A block takes all rows of its columns, so they must be few.
-  if (WantsOnlyColumnSums(args) && args.rows <= 1024) {
-    return WithReal(args.real, [&](auto zero) {
-      using Real = decltype(zero);
-      const ColumnStrips strips(args.rows, args.columns);
-      Launch(SumColumns<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args,
-             strips);
-    });
-  }
+  if (IsOnlyBiasAndActivation(args)) return RunBiasBackward(args, stream);
   const NormalizeOptions& o = args.options;
   const Teams teams(args.columns, kThreads);
   const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);
@@ -327,10 +346,7 @@ void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
                       teams.GridOf(args.groups * parts * segments,
                                    kThreads * sizeof(typename BlockSums<Real>::Held)),
                       stream, args, teams, segments, parts);
-               if (!args.scratch) return;
-               const ColumnStrips strips(parts, args.columns);
-               Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args,
-                      strips, parts);
+               if (args.scratch) LaunchSumParts<Real>(args, parts, stream);
              });
 }
 

@@ -16,9 +16,10 @@ struct Update {
       item -= CeilDiv(list.members[member].w.size, 4);
     const Parameter& p = list.members[member];
     const Place place(4 * item, p.w.size);
+    const Quad<Real> gradient = Load<Real>(p.gradient[group], place);
     const OptimizerEpilogue<Real> step(list.optimizer, group, list.IsDecayed(member), p.w,
                                        p.moments, 0);
-    step.Apply(0, place, Load<Real>(p.gradient[group], place), step.Fetch(0, place));
+    step.Apply(0, place, gradient);
   }
 };
 
