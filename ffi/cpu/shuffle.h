@@ -52,13 +52,16 @@ JAXDENSE_INLINE ScalarOf<V> MaxLanes(V v) {
 // The sum of term(index, count) over `range`. Lanes past the end are left out.
 template <class Real, class Term>
 JAXDENSE_INLINE Real SumOver(Range range, const Term& term) {
-  Vec<Real> sum{}, other{};  // taking turns hides the latency of the addition
+  constexpr int kChains = 4;  // enough to hide the latency of an addition
+  Vec<Real> sums[kChains] = {};
+  for (; range.size() >= kChains * kLanes<Real>; range.begin += kChains * kLanes<Real>) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kChains; ++i) sums[i] += term(range.begin + i * kLanes<Real>, AllLanes{});
+  }
   ForVectors<Real>(range, [&](int64_t index, auto count) JAXDENSE_INLINE_LAMBDA {
-    const Vec<Real> next = other + Masked(term(index, count), count);
-    other = sum;
-    sum = next;
+    sums[0] += Masked(term(index, count), count);
   });
-  return SumLanes(sum + other);
+  return SumLanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // The largest term(index, count) over `range`. NaN may be passed over.

@@ -214,7 +214,7 @@ JAXDENSE_INLINE int LaneCount(Count count) {
   }
 }
 
-// Loads from any floating type. The branches go one way for a whole call, so they cost little.
+// Loads from any floating type.
 template <class Real, class Count>
 JAXDENSE_INLINE Vec<Real> Load(View from, int64_t index, Count count) {
   if (__builtin_expect(from.dtype == kTypeOf<Real>, 1)) return Load(from.as<Real>() + index, count);
@@ -237,6 +237,23 @@ JAXDENSE_INLINE void Store(View to, int64_t index, V v, Count count) {
     }
   }
   StoreMixed<Real>(to + index, v, LaneCount<Real>(count));
+}
+
+// Gives a view back, with a type that the compiler knows if kPlain.
+template <class Real, bool kPlain>
+struct Typed {
+  JAXDENSE_INLINE View operator()(View view) const {
+    return {view.data, kPlain ? kTypeOf<Real> : view.dtype};
+  }
+};
+
+// Calls body(typed), in the plain form if all `views` that are present hold Real. A loop that might
+// convert has a branch for each access, and a call that keeps its vectors out of the registers.
+template <class Real, size_t kCount, class Body>
+JAXDENSE_INLINE auto WithTypesOf(const View (&views)[kCount], const Body& body) {
+  bool plain = true;
+  for (const View view : views) plain &= !view || view.dtype == kTypeOf<Real>;
+  return plain ? body(Typed<Real, true>{}) : body(Typed<Real, false>{});
 }
 
 template <class Real>

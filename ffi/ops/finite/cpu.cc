@@ -8,8 +8,10 @@ void Run(const FiniteArgs& args, const Threads& threads) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
     const auto largest_of = [](View values, Range span) {
-      return MaxOver<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
-        return Magnitude(Load<Real>(values, i, count));
+      return WithTypesOf<Real>({values}, [&](auto typed) {
+        return MaxOver<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+          return Magnitude(Load<Real>(typed(values), i, count));
+        });
       });
     };
     ForEachListPart<Real>(

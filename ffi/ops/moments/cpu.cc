@@ -6,9 +6,8 @@ namespace {
 
 // Two passes over a patch: the columns' means, then their squared deviations.
 template <class Real>
-void MeasurePatch(const MomentsArgs& args, const Patch& patch) {
+JAXDENSE_INLINE void MeasurePatch(const MomentsArgs& args, const Patch& patch, View x) {
   if (patch.rows.size() == 0) return;
-  const View x = args.x[patch.group];
   Real* const mean = args.scratch[patch.group].as<Real>() + patch.part * 2 * args.columns;
   const auto sum_into = [&](Real* sums, const auto& term) JAXDENSE_INLINE_LAMBDA {
     __builtin_memset(sums + patch.columns.begin, 0, patch.columns.size() * sizeof(Real));
@@ -55,7 +54,10 @@ void Run(const MomentsArgs& args, const Threads& threads) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
     Patches{args.groups, args.rows, args.columns, args.parts, kSegmentColumns}.ForEach<Real>(
-        threads, 10, [&](const Patch& patch) { MeasurePatch<Real>(args, patch); });
+        threads, 10, [&](const Patch& patch) {
+          const View x = args.x[patch.group];
+          WithTypesOf<Real>({x}, [&](auto typed) { MeasurePatch<Real>(args, patch, typed(x)); });
+        });
     Patches{args.groups, 1, args.columns, 1, kSegmentColumns}.ForEach<Real>(
         threads, 10 * args.parts, [&](const Patch& patch) { MergeParts<Real>(args, patch); });
   });
@@ -71,12 +73,14 @@ void Run(const MomentsBackwardArgs& args, const Threads& threads) {
       const View dx = args.dx[group] + offset;
       const Real *mean = args.mean[group].as<Real>(), *dmean = args.dmean[group].as<Real>();
       const Real* dvar = args.dvar[group].as<Real>();
-      ForVectors<Real>({0, args.columns}, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        const Vec<Real> deviation = Load<Real>(x, j, count) - Load(mean + j, count);
-        Store(dx, j,
-              MomentsBackward(Load<Real>(direct, j, count), deviation, Load(dmean + j, count),
-                              Load(dvar + j, count), per_row),
-              count);
+      WithTypesOf<Real>({x, direct, dx}, [&](auto typed) {
+        ForVectors<Real>({0, args.columns}, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+          const Vec<Real> deviation = Load<Real>(typed(x), j, count) - Load(mean + j, count);
+          Store(typed(dx), j,
+                MomentsBackward(Load<Real>(typed(direct), j, count), deviation,
+                                Load(dmean + j, count), Load(dvar + j, count), per_row),
+                count);
+        });
       });
     });
   });

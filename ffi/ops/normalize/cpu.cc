@@ -11,7 +11,7 @@ namespace jaxdense::JAXDENSE_TARGET {
 namespace {
 
 // Normalises one row after another.
-template <class Real>
+template <class Real, class Typed>
 class RowNorm {
  public:
   using V = Vec<Real>;
@@ -71,7 +71,7 @@ class RowNorm {
  private:
   template <class Count>
   JAXDENSE_INLINE V Input(int64_t j, Count count) const {
-    const V x = Load<Real>(x_, j, count);
+    const V x = Load<Real>(Typed{}(x_), j, count);
     return shift_ ? x + Load(shift_ + j, count) : x;
   }
 
@@ -93,10 +93,9 @@ JAXDENSE_INLINE LanesOf<uint32_t, Real> ColumnNumbers(int64_t first) {
   return Iota<LanesOf<uint32_t, Real>>() + static_cast<uint32_t>(first);
 }
 
-// The hardware's own prefetch stalls while the cached passes run, so each row asks for the next.
-JAXDENSE_INLINE void PrefetchBelow(View row, int64_t stride, int64_t column) {
-  __builtin_prefetch((row + (stride + column)).data);
-}
+// The hardware's own prefetch stalls while the cached passes run, so each pass asks for what a
+// later one needs, in this row or the next.
+JAXDENSE_INLINE void Prefetch(View row, int64_t index) { __builtin_prefetch((row + index).data); }
 
 bool OnlyActivates(const NormalizeOptions& options) {
   return options.norm == Norm::kNone && !options.shift && !options.scale && !options.bias;
@@ -129,25 +128,26 @@ class RowBuffers {
   Real* memory_;
 };
 
-}  // namespace
-
 // Each stage that is present reads the one before it from the cache, and the last writes y.
-template <class Real>
-void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const ForwardRows& rows) {
-  const ForwardRows at = rows;
+template <class Real, class Typed>
+JAXDENSE_OUTLINED void Forward(const NormalizeOptions& options, const Patch& patch,
+                               const ForwardRows at, Typed typed) {
   const Range columns = patch.columns;
   const RowBuffers<Real> buffers(columns, 2);
-  RowNorm<Real> norm(options, patch, buffers.start(1));
+  RowNorm<Real, Typed> norm(options, patch, buffers.start(1));
   const Dropout<Real> dropout(options.dropout, patch.group);
   const bool activates = options.activation.kind != Activation::kIdentity;
   const bool normalizes = !OnlyActivates(options) || !(activates || dropout.active());
   for (int64_t row = 0; row < patch.rows.size(); ++row) {
     const int64_t offset = row * at.stride;
-    const View x = at.x + offset, y = at.y + offset;
+    const View x = typed(at.x) + offset, y = typed(at.y) + offset;
     const View residual = at.residual + offset, pre_norm = at.pre_norm + offset;
     if (residual) {
       ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        Store(pre_norm, j, Load<Real>(x, j, count) + Load<Real>(residual, j, count), count);
+        Prefetch(typed(pre_norm), at.stride + j);
+        Prefetch(y, j);
+        Store(typed(pre_norm), j, Load<Real>(x, j, count) + Load<Real>(typed(residual), j, count),
+              count);
       });
     }
     View from = residual ? pre_norm : x;
@@ -155,9 +155,9 @@ void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const Fo
       norm.Start(from);
       const View to = from = activates || dropout.active() ? buffers[0] : y;
       ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        PrefetchBelow(x, at.stride, j);
-        if (residual) PrefetchBelow(residual, at.stride, j);
-        Store(to, j, norm.Affine(norm.Normalized(j, count), j, count), count);
+        Prefetch(x, at.stride + j);
+        if (residual) Prefetch(typed(residual), at.stride + j);
+        Store(typed(to), j, norm.Affine(norm.Normalized(j, count), j, count), count);
       });
     }
     if (activates) {
@@ -166,20 +166,19 @@ void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const Fo
                         to + columns.begin);
       from = to;
     }
-    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, from, y);
+    if (dropout.active()) Drop(dropout, patch.rows.begin + row, columns, typed(from), y);
   }
 }
 
-template <class Real>
-void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
-                           const BackwardRows& rows) {
+template <class Real, class Typed>
+JAXDENSE_OUTLINED void Backward(const NormalizeOptions& options, const Patch& patch,
+                                const BackwardRows at, Typed typed) {
   using V = Vec<Real>;
-  const BackwardRows at = rows;
   const Range columns = patch.columns;
   const RowBuffers<Real> buffers(columns, 4);
   Real* const normalized = buffers[0].template as<Real>();
   Real* const kept = buffers[1].template as<Real>();
-  RowNorm<Real> norm(options, patch, buffers.start(3));
+  RowNorm<Real, Typed> norm(options, patch, buffers.start(3));
   const Dropout<Real> dropout(options.dropout, patch.group);
   const bool activates = options.activation.kind != Activation::kIdentity;
   const bool normalizes = !OnlyActivates(options);
@@ -197,27 +196,29 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
 
   for (int64_t row = 0; row < patch.rows.size(); ++row) {
     const int64_t offset = row * at.stride;
-    const View x = at.x + offset, dy = at.dy + offset, dpre_norm = at.dpre_norm + offset;
+    const View x = typed(at.x) + offset, dy = typed(at.dy) + offset,
+               dpre_norm = at.dpre_norm + offset;
     const View dx = at.dx + offset, dresidual = at.dresidual + offset;
     const auto emit = [&](int64_t j, V gradient, auto count) JAXDENSE_INLINE_LAMBDA {
       if (sums && has_shift) add_to(kShiftSum, j, gradient, count);
-      if (dpre_norm) gradient += Load<Real>(dpre_norm, j, count);
-      if (dx) Store(dx, j, gradient, count);
-      if (dresidual) Store(dresidual, j, gradient, count);
+      if (dpre_norm) gradient += Load<Real>(typed(dpre_norm), j, count);
+      if (dx) Store(typed(dx), j, gradient, count);
+      if (dresidual) Store(typed(dresidual), j, gradient, count);
     };
 
     if (normalizes) {
       norm.Start(x);
       Real* const affine = buffers[2].template as<Real>();
       ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        PrefetchBelow(x, at.stride, j);
+        Prefetch(x, at.stride + j);
+        if (dpre_norm) Prefetch(typed(dpre_norm), j);
         const V value = Masked(norm.Normalized(j, count), count);
         Store(normalized + j, value);
         if (activates) Store(affine + j, norm.Affine(value, j, count));
       });
     }
     View from = dy;
-    const View to = ends_early && dx ? dx : buffers[1];
+    const View to = typed(ends_early && dx ? dx : buffers[1]);
     if (dropout.active())
       Drop(dropout, patch.rows.begin + row, columns, dy, from = activates ? buffers[1] : to);
     if (activates) {
@@ -229,15 +230,16 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
     if (ends_early) {
       if (!sums) continue;
       ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        add_to(kBiasSum, j, Load<Real>(from, j, count), count);
+        add_to(kBiasSum, j, Load<Real>(typed(from), j, count), count);
       });
       continue;
     }
 
     V sum_g{}, sum_g_normalized{};
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      PrefetchBelow(dy, at.stride, j);
-      V g = Load<Real>(from, j, count);
+      Prefetch(dy, at.stride + j);
+      if (dx) Prefetch(typed(dx), j);
+      V g = Load<Real>(typed(from), j, count);
       if (sums) add_to(kBiasSum, j, g, count);
       if (sums && has_scale) add_to(kScaleSum, j, g * Load(normalized + j), count);
       g = norm.Scaled(g, j, count);
@@ -255,8 +257,6 @@ void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
     });
   }
 }
-
-namespace {
 
 template <class Args>
 int64_t SegmentOf(const Args& args) {
@@ -289,6 +289,19 @@ void SumParts(const NormalizeBackwardArgs& args, const Threads& threads) {
 }
 
 }  // namespace
+
+template <class Real>
+void NormalizeRows(const NormalizeOptions& options, const Patch& patch, const ForwardRows& rows) {
+  WithTypesOf<Real>({rows.x, rows.residual, rows.pre_norm, rows.y},
+                    [&](auto typed) { Forward<Real>(options, patch, rows, typed); });
+}
+
+template <class Real>
+void NormalizeRowsBackward(const NormalizeOptions& options, const Patch& patch,
+                           const BackwardRows& rows) {
+  WithTypesOf<Real>({rows.x, rows.dy, rows.dpre_norm, rows.dx, rows.dresidual},
+                    [&](auto typed) { Backward<Real>(options, patch, rows, typed); });
+}
 
 template void NormalizeRows<float>(const NormalizeOptions&, const Patch&, const ForwardRows&);
 template void NormalizeRows<double>(const NormalizeOptions&, const Patch&, const ForwardRows&);
