@@ -16,9 +16,9 @@ using Context = cudaStream_t;
 template <class Real>
 struct Lane {
   using V = Real;
-  int64_t first;
+  int64_t first, step = 0;
 
-  JAXDENSE_FORMULA Lane operator[](int) const { return *this; }
+  JAXDENSE_FORMULA Lane operator[](int i) const { return {first + i * step}; }
   JAXDENSE_FORMULA V Get(View from) const { return LoadOne<Real>(from, first); }
   JAXDENSE_FORMULA void Set(View to, V value) const { StoreOne(to, first, value); }
   JAXDENSE_FORMULA void Prefetch(View) const {}  // other warps fill the wait
@@ -46,7 +46,13 @@ struct Channels {
 
   template <class Body>
   JAXDENSE_FORMULA void ForRuns(View lead, const Body& body) const {
-    ForEach([&](auto lane) { body(lane, std::integral_constant<int, 1>{}, lead.dtype); });
+    constexpr int kRun = 4;
+    int64_t channel = first;
+#pragma unroll 1
+    for (; lead.dtype == kTypeOf<Real> && channel + (kRun - 1) * step < end; channel += kRun * step)
+      body(Lane<Real>{channel, step}, std::integral_constant<int, kRun>{}, kTypeOf<Real>);
+    Channels{channel, end, step}.ForEach(
+        [&](auto lane) { body(lane, std::integral_constant<int, 1>{}, lead.dtype); });
   }
 };
 

@@ -4,7 +4,7 @@ import pytest
 
 import jaxdense as jd
 
-from ..support import assert_close, assert_kernels_give, normal, optional
+from ..support import assert_close, assert_kernels_agree, assert_kernels_give, normal, optional
 from .test_conv import with_gradients
 
 
@@ -35,6 +35,14 @@ def test_pools_match_pytorch(kind, seed):
         with_gradients(lambda x: ours(x, window, strides=strides, channels_first=True, **options)),
         x,
     )
+
+
+def test_images_so_large_that_a_cuda_thread_takes_several_channels():
+    def layers(x, w):
+        y = jd.ops.conv(x, w, padding=1, groups=150, algorithm="direct")
+        return y + jd.ops.max_pool(x, 2, strides=1, padding="SAME")
+
+    assert_kernels_agree(with_gradients(layers), normal(1, 48, 48, 150), normal(3, 3, 1, 150))
 
 
 def test_same_padding_matches_lax():
