@@ -57,7 +57,7 @@ class Problem:
             return "direct"
         group, strided = self.one_group, max(self.windows.stride) > 1
         # Winograd's transforms cost a pass over the channels, and its filters a pass over them all.
-        is_wide = min(group.inputs, group.outputs) >= 16 and group.inputs * group.outputs >= 1024
+        is_wide = min(group.inputs, group.outputs) >= 16
         has_tiles = images * math.prod(self.windows.output) >= 128
         if is_wide and has_tiles and not self.why_not("winograd"):
             return "winograd"
