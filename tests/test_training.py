@@ -134,6 +134,12 @@ def test_a_step_matches_the_reference(options, rows, loss):
     )
 
 
+@pytest.mark.usefixtures("_either_path")
+def test_plain_adam_on_widths_of_whole_vectors():
+    state = jd.init_state(jd.mlp(KEY, [7, 80, 48, 3]), jd.Adam(0.01, eps=1e-3, weight_decay=0.3))
+    assert_kernels_agree(lambda s: run(STEP, s, 2), state)
+
+
 @pytest.mark.parametrize(
     ("norm", "dtype"),
     [
