@@ -39,7 +39,10 @@ def collectives(hlo):
     )
 
 
-@pytest.mark.parametrize("mode", [*MODES, "shard_map"])
+@pytest.mark.parametrize(
+    "mode",
+    ["auto", *(pytest.param(m, marks=pytest.mark.extended) for m in ("explicit", "shard_map"))],
+)
 @pytest.mark.parametrize(
     "subject",
     [s for s in SUBJECTS if s.shapes[0][:1] == ("rows",) and "train_step" not in s.name],

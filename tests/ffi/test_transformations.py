@@ -91,6 +91,7 @@ def _cases():
         enumerate(SUBJECTS), enumerate(TRANSFORMATIONS)
     ):
         marks = [pytest.mark.slow] * bool((i + j) % len(TRANSFORMATIONS))
+        marks = marks or [pytest.mark.extended] * (transformation is second_order)
         yield pytest.param(
             subject, transformation, id=f"{subject.name}-{transformation.__name__}", marks=marks
         )
@@ -105,6 +106,7 @@ def test_transformation(subject, transformation):
     assert_close(jax.jit(transformed)(*arrays), reference(transformed, *arrays), 2e-4)
 
 
+@pytest.mark.extended
 @every_subject
 def test_shapes_export_and_debug_nans(subject):
     function, arrays = jax.jit(subject.function), subject.arrays(np.float32)

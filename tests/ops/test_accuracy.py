@@ -62,7 +62,10 @@ def test_sums_over_many_parts_of_many_rows(name, rows, width):
 
 
 @every_sample
-@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "examples",
+    [pytest.param(2, marks=pytest.mark.extended), pytest.param(12, marks=pytest.mark.slow)],
+)
 def test_drawn_shapes_and_types(sample, examples):
     @settings(max_examples=examples)
     @given(st.integers(3, 150), st.integers(3, 150), st.sampled_from(DTYPES))
@@ -72,6 +75,7 @@ def test_drawn_shapes_and_types(sample, examples):
     check()
 
 
+@pytest.mark.extended
 @every_sample
 def test_gradients_match_finite_differences(sample):
     arrays = sample.arrays(np.float64, rows=3)
