@@ -143,6 +143,14 @@ class Tables:
             "forward (ms)", rows, jaxdense="with_jax.jaxdense_forward", JAX="with_jax.jax_forward"
         )
 
+    def latency(self) -> None:
+        self._pairs(
+            "forward on one row, waiting for each result (ms)",
+            [dataclasses.replace(workload, rows=1) for workload in WORKLOADS],
+            jaxdense=("with_jax.awaited_forward", "jaxdense"),
+            JAX=("with_jax.awaited_forward", "JAX"),
+        )
+
     def ensemble(self) -> None:
         self._steps("A step of an ensemble under vmap (ms)", [ENSEMBLE])
 
@@ -181,7 +189,7 @@ class Tables:
 
 
 def main() -> None:
-    usual = ["training", "composed", "forward", "ensemble", "ops"]
+    usual = ["training", "composed", "forward", "latency", "ensemble", "ops"]
     extra = ["sweep", "growth", "conv", "conveniences"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"by default {usual}; also {extra}")

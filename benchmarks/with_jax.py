@@ -153,3 +153,9 @@ def jax_forward(workload: Workload) -> Runner:
         return _plain_apply(workload, model, x, None)[0]
 
     return runner_of(forward, _plain_model(workload, jax.random.key(0)), workload.batch()[0])
+
+
+def awaited_forward(system: str, workload: Workload) -> Runner:
+    """One call at a time, as a server or an agent makes them."""
+    runner = {"jaxdense": jaxdense_forward, "JAX": jax_forward}[system](workload)
+    return Runner(lambda: runner.run().block_until_ready(), runner.wait)
