@@ -128,6 +128,7 @@ def test_sizes_past_one_tile_and_no_time_at_all(shape):
         ("cuda-emulated", "gru", "bfloat16", 64),
     ],
 )
+@pytest.mark.extended
 @pytest.mark.usefixtures("on_cpu")
 def test_persistent_at_its_largest_size_and_past_it(backend, cell, dtype, largest):
     require(backend == "native" or modules.load("_cuda_emulated"), "the emulator")

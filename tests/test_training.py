@@ -94,6 +94,7 @@ SCHEDULE = optax.warmup_cosine_decay_schedule(0.01, 0.05, 2, 6)
     ],
     ids=["sgd", "nesterov", "adamw", "penalties", "clips"],
 )
+@pytest.mark.extended
 @pytest.mark.usefixtures("_either_path")
 def test_a_run_matches_optax(ours, clip_norm, theirs):
     blocks = model(norm="batch", dropout=0.1)
@@ -278,7 +279,7 @@ def test_a_model_of_ones_own_with_shared_weights_and_statistics():
 
 
 @pytest.mark.usefixtures("_either_path")
-@pytest.mark.parametrize("norm", ["layer", "batch"])
+@pytest.mark.parametrize("norm", ["layer", pytest.param("batch", marks=pytest.mark.extended)])
 def test_a_vmapped_sweep_gives_each_members_own_run(norm):
     def member(key, rate):
         blocks = jd.mlp(key, [7, 9, 3], norm=norm, dropout=0.1, activation="gelu")

@@ -171,6 +171,7 @@ def test_debug_nans_stops_at_the_op():
         jax.jit(lambda x: jd.ops.rms_norm(x, eps=0))(np.zeros(3, np.float32))
 
 
+@pytest.mark.extended
 def test_the_persistent_cache_serves_a_second_process(tmp_path):
     program = """
 import jax, jaxdense as jd, numpy as np

@@ -38,6 +38,7 @@ def test_ragged_sizes(sample, dtype):
     compare(sample, dtype, rows=19, width=37)
 
 
+@pytest.mark.extended
 @every_sample
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(1100, 8, "float32"), (7, 72, "bfloat16")])
 def test_aligned_sizes_and_tall_batches(sample, rows, width, dtype):

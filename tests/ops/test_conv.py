@@ -87,6 +87,7 @@ def test_named_padding(padding):
     assert_close(jd.ops.conv(x, w, strides=2, padding=padding), by_lax(2, padding)(x, w))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("algorithm", problem.ALGORITHMS)
 def test_channels_first_matches_pytorch(algorithm):
     torch = optional("torch")

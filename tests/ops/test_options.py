@@ -184,7 +184,10 @@ def test_ops(draw, examples):
     check()
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "examples",
+    [pytest.param(4, marks=pytest.mark.extended), pytest.param(40, marks=pytest.mark.slow)],
+)
 def test_networks(examples):
     @settings(max_examples=examples)
     @given(st.integers(0, 2**32))
