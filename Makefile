@@ -11,7 +11,7 @@ HEADERS_RELEASE := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 INSTALL = $(BIN)/pip install -q --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \
 	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include
 CUDA_TOOLS := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler $(VENV)/cutlass)
-PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 .PHONY: build build-for-tests demo test test-extended sanitize test-all bench lint format clean
