@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxdense as jd
+from jaxdense._fit import feed, steps
 
 from .support import KEY, assert_close, assert_same, normal
 
@@ -65,6 +66,26 @@ def test_each_epoch_has_its_own_order_and_a_resumed_run_repeats_it():
     assert sorted(seen[:41]) == sorted(seen[41:]) == list(range(41))
     assert seen[:41] != seen[41:]
     assert_same(fit(fit(epochs=1)[0], epochs=1)[0], fit()[0])
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("gpu", marks=pytest.mark.extended)])
+def test_data_read_in_pieces_gives_the_same_bits_as_data_on_the_device(monkeypatch, kind):
+    options = {"batch_size": 3, "validation": (X[:7], LABELS[:7]), "weights": np.arange(41) % 3}
+    expected, history = fit(fresh(dropout=0.1), **options)
+    monkeypatch.setattr(feed, "resident_bytes", lambda device: 0)
+    monkeypatch.setattr(feed, "PIECE_BYTES", 500)  # five batches, which leaves a shorter call
+    monkeypatch.setattr(feed, "_kind_of", lambda device: kind)
+    lengths, train = set(), steps.train_batches
+
+    def recorded(state, batches, **options):
+        assert batches.rows is None
+        lengths.add(batches.used or batches.size)
+        return train(state, batches, **options)
+
+    monkeypatch.setattr(steps, "train_batches", recorded)
+    state, in_pieces = fit(fresh(dropout=0.1), **options)
+    assert lengths == {5, 3, 1}
+    assert_same((state, dict(in_pieces)), (expected, dict(history)))
 
 
 def test_batch_norm_with_one_row_left_over():
@@ -131,8 +152,6 @@ def test_keep_best_and_on_epoch():
 
 
 def test_ctrl_c_in_the_middle_of_a_call_returns_the_state(monkeypatch):
-    from jaxdense._fit import steps
-
     train = steps.train_batches
 
     def interrupted(*args, **options):

@@ -69,8 +69,8 @@ class Dataset:
         step = max(1, PIECE_BYTES // self.row_bytes)
         return (slice(first, first + step) for first in range(0, self.rows, step))
 
-    def take(self, rows: np.ndarray) -> tuple[Any, Any, Any]:
-        """``(x, targets, weights)`` at an array of row numbers, in the types that JAX will use."""
+    def take(self, rows: np.ndarray | slice) -> tuple[Any, Any, Any]:
+        """``(x, targets, weights)`` at some rows, in the types that JAX will use."""
 
         def gather(array: np.ndarray) -> np.ndarray:
             return array[rows].astype(

@@ -21,13 +21,11 @@ from .._optimizers import Rule
 from .._state import TrainState, as_state, is_dynamic
 from .._training import Apply, LossFunction, check_loss
 from . import steps
-from .data import PIECE_BYTES, Dataset
+from .data import Dataset
+from .feed import Feed
 from .history import History
 from .placement import Placement
 from .plateau import Plateau, after_epoch
-
-# Enough to hide the cost of a call, and few enough for a lively bar and a quick Ctrl-C.
-_STEPS_PER_CALL = 16
 
 
 @contextlib.contextmanager
@@ -97,21 +95,11 @@ class _Run:
         count, rest = divmod(rows, self.batch_size)
         return count - (rest == 1 and count > 0 and may_normalize)
 
-    def _calls(self, data: Dataset, order: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-        """Stacked batches of row numbers, and how many of them count. They have two shapes."""
-        count = self.full_batches(data.rows)
-        full, rest = np.split(order, [count * self.batch_size])
-        per_call = max(
-            1, min(count, _STEPS_PER_CALL, PIECE_BYTES // (data.row_bytes * self.batch_size))
-        )
-        for first in range(0, count, per_call):
-            rows = full[first * self.batch_size :][: per_call * self.batch_size]
-            yield np.resize(rows, (per_call, self.batch_size)), len(rows) // self.batch_size
-        if len(rest):
-            yield rest[None], 1
+    def feed(self, data: Dataset) -> Feed:
+        return Feed(data, self.state, self.placement, self.batch_size, self.apply is not None)
 
-    def train(self, data: Dataset, shuffle: bool, bar: tqdm) -> float:
-        order = np.arange(data.rows)
+    def train(self, feed: Feed, shuffle: bool, bar: tqdm) -> float:
+        order = np.arange(feed.rows)
         key, step, skipped, scale = jax.device_get(
             (self.state._key_data, self.state.step, self.state.skipped, self.state.loss_scale)
         )
@@ -119,41 +107,41 @@ class _Run:
             np.random.default_rng([int(step), *([] if key is None else key.tolist())]).shuffle(
                 order
             )
-        sums: list[jax.Array] = []
-        for rows, count in self._calls(data, order):
-            batches = self.placement.batches(data.take(rows), axis=1)
-            jax.block_until_ready(sums[-1:])  # read one call ahead, and no further
+        results: list[jax.Array] = []
+        for batches, count in feed.calls(order, self.full_batches(feed.rows)):
+            jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
-                self.state, terms = steps.train_batches(
-                    self.state, batches, count, loss=self.loss, apply=self.apply
+                self.state, result = steps.train_batches(
+                    self.state, batches, loss=self.loss, apply=self.apply
                 )
-            sums.append(terms)
+            results.append(result)
             bar.update(count)
-        all_skipped = int(self.state.skipped) - skipped == int(self.state.step) - step
-        if all_skipped and not (is_dynamic(self.state) and float(self.state.loss_scale) < scale):
+        on_host, new_step, new_skipped, new_scale = jax.device_get(
+            (results, self.state.step, self.state.skipped, self.state.loss_scale)
+        )
+        all_skipped = new_skipped - skipped == new_step - step
+        if all_skipped and not (is_dynamic(self.state) and new_scale < scale):
             raise FloatingPointError(
                 "every step of an epoch was skipped, because its gradients were not finite. "
                 "Look for infinite or huge inputs, and try a lower learning rate."
             )
-        total, weight = np.array(jax.device_get(sums), np.float64).sum(0).tolist()
-        return float(total / weight) if weight else math.nan
+        table = np.concatenate(on_host, dtype=np.float64)
+        values, weights = table[np.isfinite(table[:, 0]) & (table[:, 1] != 0)].T
+        return float(values @ weights / weights.sum()) if weights.sum() else math.nan
 
-    def validate(self, data: Dataset, classifies: bool) -> dict[str, float]:
-        batches = np.split(np.arange(data.rows), range(self.batch_size, data.rows, self.batch_size))
-        results: list[Any] = []
-        for rows in batches:
-            x, targets, _ = self.placement.batches(data.take(rows), axis=0)
-            jax.block_until_ready(results[-2:-1])
+    def validate(self, feed: Feed, classifies: bool) -> dict[str, float]:
+        results: list[jax.Array] = []
+        for batches, _ in feed.calls(np.arange(feed.rows), feed.rows // self.batch_size):
+            jax.block_until_ready(results[-1:])
             results.append(
                 steps.evaluate(
-                    self.state, x, targets, loss=self.loss, apply=self.apply, classifies=classifies
+                    self.state, batches, loss=self.loss, apply=self.apply, classifies=classifies
                 )
             )
-        results, sizes = jax.device_get(results), list(map(len, batches))
-        return {
-            name: float(np.average([r[name] for r in results], weights=sizes))
-            for name in sorted(results[0], reverse=True)
-        }
+        table = np.concatenate(jax.device_get(results), dtype=np.float64)
+        rows, *columns = table[table[:, 0] > 0].T
+        means = (float(np.average(column, weights=rows)) for column in columns)
+        return dict(zip(("val_loss", "val_accuracy"), means, strict=False))
 
 
 def _check_options(validation: Any, plateau: Any, keep_best: bool) -> None:
@@ -190,7 +178,8 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Run `train_step` over every row, ``epochs`` times. ``state`` stays usable.
 
-    Ctrl-C returns what has been trained so far, with a warning.
+    Data that fits is copied to the device once, and shuffled there. Larger data is read in pieces,
+    with the same result. Ctrl-C returns what has been trained so far, with a warning.
 
     Args:
         x: ``[rows, ...]``, as a NumPy or JAX array, a memory map or a pandas frame. For blocks,
@@ -221,6 +210,7 @@ def fit(
             f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here."
         )
 
+    training, checking = run.feed(data), held_out and run.feed(held_out)
     names = [
         "loss",
         *["val_loss"] * bool(held_out),
@@ -237,8 +227,8 @@ def fit(
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
             with placement.context():
-                measured = {"loss": run.train(data, shuffle, bar)}
-                measured |= run.validate(held_out, classifies) if held_out else {}
+                measured = {"loss": run.train(training, shuffle, bar)}
+                measured |= run.validate(checking, classifies) if checking else {}
             bar.set_postfix(measured, refresh=False)
             measured["learning_rate"] = _learning_rate(run.state)
             is_best = keep_best and measured["val_loss"] < np.nanmin(

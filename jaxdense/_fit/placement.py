@@ -26,6 +26,10 @@ class Placement:
         if self._mesh is None and jax.process_count() > 1:
             self._mesh = Mesh(np.array(jax.devices()), ("data",))
 
+    @property
+    def is_one_device(self) -> bool:
+        return self._mesh is None
+
     def context(self) -> Any:
         return contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
 
@@ -53,12 +57,12 @@ class Placement:
 
         return jax.tree.map(place, state)
 
-    def batches(self, arrays: Any, axis: int) -> Any:
-        """Cut the rows on `axis` along the mesh's first axis, if they divide evenly."""
+    def batches(self, arrays: Any) -> Any:
+        """Send stacked batches. Their rows are cut along the mesh's first axis, if it divides them."""
         if self._mesh is None:
-            return arrays
+            return jax.device_put(arrays)
         name, size = next(iter(self._mesh.shape.items()))
         return jax.tree.map(
-            lambda a: self._put(a, *[None] * axis, name if a.shape[axis] % size == 0 else None),
+            lambda a: self._put(a, None, name if a.shape[1] % size == 0 else None),
             arrays,
         )

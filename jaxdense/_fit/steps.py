@@ -1,6 +1,7 @@
-"""The compiled parts of `fit`."""
+"""The compiled parts of `fit`. Each takes many batches, which saves a call from Python for each."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,25 +11,35 @@ from jax import Array
 from .._forward import forward
 from .._state import TrainState
 from .._training import Apply, mean_loss, train_step
+from .feed import Batches
+
+
+def _over(
+    batches: Batches, step: Callable[..., Any], state: Any, numbers: int
+) -> tuple[Any, Array]:
+    """Repeats ``state, values = step(state, *batch)``. Gives ``[batches, numbers]`` of values."""
+
+    def one(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, values = step(carry[0], *batches.at(index))
+        return state, carry[1].at[index].set(jnp.array(values, jnp.float32))
+
+    count = batches.size if batches.used is None else batches.used
+    return jax.lax.fori_loop(
+        0, count, one, (state, jnp.zeros((batches.size, numbers), jnp.float32))
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply"), donate_argnums=0)
 def train_batches(
-    state: TrainState, batches: Any, count: int, *, loss: Any, apply: Apply | None
+    state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None
 ) -> tuple[TrainState, Array]:
-    """Steps on the first `count` of the stacked batches, which saves a call from Python for each.
+    """Also returns each batch's loss and its weight."""
 
-    Also returns the weighted sum of the finite losses, and the sum of their weights.
-    """
+    def step(state: TrainState, x: Any, targets: Any, weights: Any) -> tuple[TrainState, Any]:
+        state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
+        return state, (value, len(jax.tree.leaves(x)[0]) if weights is None else weights.sum())
 
-    def step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
-        x, targets, weights = jax.tree.map(lambda stacked: stacked[index], batches)
-        state, value = train_step(carry[0], x, targets, loss=loss, weights=weights, apply=apply)
-        weight = len(jax.tree.leaves(x)[0]) if weights is None else weights.sum()
-        terms = jnp.stack([value.astype(jnp.float32), 1]) * jnp.float32(weight)
-        return state, carry[1] + jnp.where(jnp.isfinite(value), terms, 0)
-
-    return jax.lax.fori_loop(0, count, step, (state, jnp.zeros(2, jnp.float32)))
+    return _over(batches, step, state, 2)
 
 
 def predict(state: TrainState, x: Any, apply: Apply | None) -> Any:
@@ -39,13 +50,18 @@ def predict(state: TrainState, x: Any, apply: Apply | None) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply", "classifies"))
 def evaluate(
-    state: TrainState, x: Any, targets: Any, *, loss: Any, apply: Apply | None, classifies: bool
-) -> dict[str, Array]:
-    outputs = predict(state, x, apply)
-    measured = {"val_loss": mean_loss(loss, outputs, targets)}
-    if classifies and loss == "binary_cross_entropy":
-        measured["val_accuracy"] = jnp.mean((outputs > 0) == (targets > 0.5))
-    elif classifies:
-        labels = targets.argmax(-1) if targets.ndim == outputs.ndim else targets
-        measured["val_accuracy"] = jnp.mean(outputs.argmax(-1) == labels)
-    return measured
+    state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None, classifies: bool
+) -> Array:
+    """Each batch's rows, its loss and, if it `classifies`, its accuracy."""
+
+    def step(_: None, x: Any, targets: Any, weights: None) -> tuple[None, Any]:
+        outputs = predict(state, x, apply)
+        measured = [len(jax.tree.leaves(x)[0]), mean_loss(loss, outputs, targets)]
+        if classifies and loss == "binary_cross_entropy":
+            measured.append(jnp.mean((outputs > 0) == (targets > 0.5)))
+        elif classifies:
+            labels = targets.argmax(-1) if targets.ndim == outputs.ndim else targets
+            measured.append(jnp.mean(outputs.argmax(-1) == labels))
+        return None, measured
+
+    return _over(batches, step, None, 2 + classifies)[1]
