@@ -43,6 +43,11 @@ endif()
 if(JAXDENSE_CUDA)
   include(cmake/Cuda.cmake)
 endif()
+if(JAXDENSE_CUDA OR JAXDENSE_EMULATE_CUDA)
+  # The kernels of ffi/fused are compiled at run time, so their headers are part of the package.
+  install(DIRECTORY "${ffi_dir}/" DESTINATION jaxdense/include FILES_MATCHING PATTERN "*.h"
+          PATTERN "cpu*" EXCLUDE)
+endif()
 if(JAXDENSE_EMULATE_CUDA)
   add_subdirectory(tests/emulator)
 endif()

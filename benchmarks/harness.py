@@ -24,6 +24,8 @@ class Runner:
     compile_seconds: float | None = None
     temporary_bytes: Callable[[], int] | None = None
     work: float | None = None  # operations or bytes in one run
+    repeats: int = 1  # of the work that is reported, in one run
+    launches: Callable[[], float] | None = None  # of GPU kernels, in one run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +67,11 @@ def _serve(connection: Connection) -> None:
             calls = max(2, round(BURST_SECONDS / seconds))
             memory = runner.temporary_bytes and runner.temporary_bytes()
             connection.send((runner.compile_seconds, memory, runner.work))
+        elif request == "launches":
+            connection.send(runner.launches() / runner.repeats)
         else:
             burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
-            connection.send(burst(runner, calls))
+            connection.send(burst(runner, calls) / runner.repeats)
 
 
 class Arena:
@@ -99,6 +103,10 @@ class Arena:
         reply = connection.recv()
         time.sleep(PAUSE_SECONDS)
         return reply
+
+    def launches(self, system: str) -> float:
+        """Of the system's last runner. Ask after `compare`: a profiler may leave a process slower."""
+        return self._ask(system, "launches")
 
     def compare(self, builders: Mapping[str, Callable[[], Runner]]) -> dict[str, Measurement]:
         """Each system's median time for one call."""

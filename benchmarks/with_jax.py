@@ -1,7 +1,10 @@
 """The workloads in jaxdense, and in plain JAX with Optax."""
 
+import dataclasses
 import functools
 import itertools
+import pathlib
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +16,10 @@ import optax
 import jaxdense as jd
 from jaxdense._ffi import modules
 
-from .harness import Runner
+from .harness import Runner, burst
 from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload
+
+SCANNED_STEPS = 100
 
 
 def runner_of(function: Callable[..., Any], *args: Any, carries: bool = False) -> Runner:
@@ -35,7 +40,37 @@ def runner_of(function: Callable[..., Any], *args: Any, carries: bool = False) -
         return compiled.memory_analysis().temp_size_in_bytes + modules.cpu.workspace_bytes()
 
     run = step if carries else functools.partial(jitted, first, *rest)
-    return Runner(run, jax.block_until_ready, seconds, temporary_bytes)
+    runner = Runner(run, jax.block_until_ready, seconds, temporary_bytes)
+    runner.launches = lambda: len(gpu_events(runner, 1))
+    return runner
+
+
+def gpu_events(runner: Runner, calls: int) -> list[Any]:
+    """The kernels and copies that so many calls put on the GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            burst(runner, calls)
+        (trace,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        return [
+            event
+            for plane in jax.profiler.ProfileData.from_file(str(trace)).planes
+            for stream in plane.lines
+            if "GPU" in plane.name and "Stream" in stream.name
+            for event in stream.events
+        ]
+
+
+def _scanned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A GPU finishes a step before Python has asked for the next, so many go into one call."""
+
+    def many(first: Any, *rest: Any) -> Any:
+        def one(carry: Any, _: None) -> Any:
+            # The barrier keeps XLA from lifting work on the batch, such as a cast, out of the loop.
+            return function(*jax.lax.optimization_barrier((carry, *rest)))
+
+        return jax.lax.scan(one, first, length=SCANNED_STEPS)
+
+    return many
 
 
 def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., Any]) -> Runner:
@@ -43,17 +78,20 @@ def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., 
     if workload.members:
         key = jax.random.split(key, workload.members)
         init, step = jax.vmap(init), jax.vmap(step, (0, None, None))
-    return runner_of(step, init(key), *workload.batch(), carries=True)
+    if jax.default_backend() != "gpu":
+        return runner_of(step, init(key), *workload.batch(), carries=True)
+    runner = runner_of(_scanned(step), init(key), *workload.batch(), carries=True)
+    return dataclasses.replace(runner, repeats=SCANNED_STEPS)
 
 
 def blocks_of(workload: Workload, key: jax.Array) -> tuple[jd.DenseBlock, ...]:
-    options = {"norm": workload.norm, "activation": workload.activation}
+    options = {"norm": workload.norm, "activation": workload.activation, "dtype": workload.dtype}
     return jd.mlp(key, workload.sizes, dropout=workload.dropout, eps=EPS, **options)
 
 
 def _jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
     optimizer = jd.Adam(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
-    return jd.init_state(blocks_of(workload, key), optimizer, key)
+    return jd.init_state(blocks_of(workload, key), optimizer, key, clip_norm=workload.clip_norm)
 
 
 def jaxdense_step(workload: Workload) -> Runner:
@@ -95,11 +133,16 @@ def _plain_model(workload: Workload, key: jax.Array) -> tuple[list[Any], list[An
 
 
 def _plain_apply(workload: Workload, model: Any, x: jax.Array, key: jax.Array | None) -> Any:
-    """Trains if there is a key."""
+    """Trains if there is a key. As in Flax, a norm works in float32 whatever the type."""
     (*hidden, last), statistics = model[0], list(model[1])
     activate = getattr(jax.nn, workload.activation)
+
+    def dense(x: jax.Array, layer: Any) -> jax.Array:
+        y = x.astype(workload.dtype) @ layer["w"].astype(workload.dtype)
+        return y + layer["b"].astype(workload.dtype) if "b" in layer else y
+
     for i, layer in enumerate(hidden):
-        x = x @ layer["w"] + layer.get("b", 0)
+        x = dense(x, layer).astype(jnp.float32 if workload.norm else workload.dtype)
         if workload.norm == "rms":
             x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + EPS)
         elif workload.norm == "layer":
@@ -110,19 +153,24 @@ def _plain_apply(workload: Workload, model: Any, x: jax.Array, key: jax.Array | 
                 old, (mean, var) = statistics[i], (x.mean(0), x.var(0))
                 statistics[i] = (0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var)
             x = (x - mean) * jax.lax.rsqrt(var + EPS)
-        x = activate(x * layer["scale"] + layer["bias"] if workload.norm else x)
+        x = activate(
+            (x * layer["scale"] + layer["bias"]).astype(workload.dtype) if workload.norm else x
+        )
         if key is not None and workload.dropout:
             kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - workload.dropout, x.shape)
             x = jnp.where(kept, x / (1 - workload.dropout), 0)
-    return x @ last["w"] + last["b"], statistics
+    return dense(x, last), statistics
 
 
-def optax_step(workload: Workload) -> Runner:
+def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """``init(key)`` and ``step(state, x, targets)``."""
     optimizer = optax.adamw(
         LEARNING_RATE,
         weight_decay=WEIGHT_DECAY,
         mask=functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 2),
     )
+    if workload.clip_norm:
+        optimizer = optax.chain(optax.clip_by_global_norm(workload.clip_norm), optimizer)
     loss = {
         "cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
         "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
@@ -139,13 +187,17 @@ def optax_step(workload: Workload) -> Runner:
         def objective(params: Any) -> Any:
             step_key = jax.random.fold_in(key, count)
             outputs, new_statistics = _plain_apply(workload, (params, statistics), x, step_key)
-            return loss(outputs, targets).mean(), new_statistics
+            return loss(outputs.astype(jnp.float32), targets).mean(), new_statistics
 
         (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(params)
         updates, moments = optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, updates), statistics, moments, key, count + 1), value
 
-    return _training(workload, init, step)
+    return init, step
+
+
+def optax_step(workload: Workload) -> Runner:
+    return _training(workload, *optax_training(workload))
 
 
 def jax_forward(workload: Workload) -> Runner:

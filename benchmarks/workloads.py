@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 LEARNING_RATE, WEIGHT_DECAY, EPS = 1e-3, 1e-4, 1e-6
+_ACTIVATIONS = ["relu", "leaky_relu", "tanh", "silu", "mish", "gelu"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +20,18 @@ class Workload:
     dropout: float
     loss: str
     members: int | None = None  # of an ensemble under vmap
+    dtype: str = "float32"  # of the activations and the products; parameters are float32
+    clip_norm: float | None = None
+
+    @property
+    def weights(self) -> int:
+        return sum(a * b for a, b in itertools.pairwise(self.sizes)) * (self.members or 1)
 
     @property
     def flops(self) -> int:
         """Of the products: three for each layer, but the input needs no gradient."""
-        weights = [a * b for a, b in itertools.pairwise(self.sizes)]
-        return 2 * self.rows * (3 * sum(weights) - weights[0]) * (self.members or 1)
+        first = self.sizes[0] * self.sizes[1] * (self.members or 1)
+        return 2 * self.rows * (3 * self.weights - first)
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
@@ -43,6 +50,60 @@ WORKLOADS = (
     Workload("field", 16384, (32, 64, 64, 64, 64, 4), None, "relu", 0.0, "mse"),
 )
 ENSEMBLE = dataclasses.replace(WORKLOADS[3], name="policy x 16", members=16)
+
+GPU_WORKLOADS = (
+    *WORKLOADS[:2],
+    dataclasses.replace(WORKLOADS[2], dtype="float16"),
+    WORKLOADS[3],
+    Workload(
+        "tabular",
+        4096,
+        (128, 512, 512, 512, 10),
+        "layer",
+        "silu",
+        0.1,
+        "cross_entropy",
+        dtype="bfloat16",
+    ),
+    Workload("large", 8192, (1024, 4096, 4096, 1024), "rms", "gelu", 0.0, "mse", dtype="bfloat16"),
+    WORKLOADS[4],
+)
+EPOCH = Workload(
+    "60,000 x 784-256-128-10", 120, (784, 256, 128, 10), None, "relu", 0.0, "cross_entropy"
+)
+EPOCH_ROWS = 60000
+
+
+def random_gpu_workloads(count: int, seed: int = 0) -> list[Workload]:
+    """Widths of 16 to 4,096 and 16 to 16,384 rows, log-uniform, in every norm and type."""
+    rng = np.random.default_rng(seed)
+
+    def up_to(limit: int) -> int:
+        return round(math.exp(rng.uniform(math.log(16), math.log(limit))))
+
+    def drawn(index: int) -> Workload:
+        # Most people choose widths that are multiples of 8.
+        granule = 1 if index % 5 < 2 else 8
+        rows = up_to(16384)
+        sizes = tuple(up_to(4096) // granule * granule for _ in range(rng.integers(3, 7)))
+        norm, dtype = (
+            ("layer", None, "rms", "batch")[index % 4],
+            ("float32", "bfloat16", "float16")[index % 3],
+        )
+        clip_norm = 1.0 if index % 7 < 2 else None
+        return Workload(
+            f"{rows} x {'-'.join(map(str, sizes))}, {norm}, {dtype}{', clipped' * bool(clip_norm)}",
+            rows,
+            sizes,
+            norm,
+            str(rng.choice(_ACTIVATIONS)),
+            float(rng.choice([0, 0.1])),
+            str(rng.choice(["mse", "binary_cross_entropy", "cross_entropy"])),
+            dtype=dtype,
+            clip_norm=clip_norm,
+        )
+
+    return [drawn(index) for index in range(count)]
 
 
 def random_workloads(count: int, seed: int = 0) -> list[Workload]:
@@ -65,7 +126,7 @@ def random_workloads(count: int, seed: int = 0) -> list[Workload]:
             rows,
             sizes,
             norm,
-            str(rng.choice(["relu", "leaky_relu", "tanh", "silu", "mish", "gelu"])),
+            str(rng.choice(_ACTIVATIONS)),
             float(rng.choice([0, 0.1])),
             str(rng.choice(losses)),
         )

@@ -13,7 +13,9 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   return()
 endif()
 
-add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" ${cuda_sources})
+add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" "${ffi_dir}/cuda/generated.cc"
+                    ${cuda_sources})
+target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set(cuda_flags --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
 # Float32 quotients and roots within two units in the last place, as XLA's are, have no branches.

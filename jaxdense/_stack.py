@@ -9,6 +9,8 @@ from jax import Array
 
 from ._arguments import arithmetic_type, as_rows
 from ._ffi import Arrays, numbered
+from ._fused.chain import Chain, can_fuse
+from ._fused.layers import Layer
 from .ops import _mask
 from .ops._batch_norm import running
 from .ops._network import Network, apply_layer, apply_measuring_layer, fits_network, fits_one_tile
@@ -95,8 +97,21 @@ def as_network(blocks: Stack, x: Array, training: bool) -> tuple[Network, Arrays
     return Network(layers), numbered([_operands_of(block, training) for block in blocks])
 
 
+def as_layers(blocks: Stack, training: bool) -> list[Layer]:
+    operands = [_operands_of(block, training) for block in blocks]
+    return [
+        Layer(own.pop("w"), _pass_of(block, position, training), own)
+        for position, (block, own) in enumerate(zip(blocks, operands, strict=True))
+    ]
+
+
 def infer(blocks: Stack, x: Any) -> Array:
     x = checked_input(blocks, x)
+    if can_fuse(blocks, x, *jax.tree.leaves(blocks)):
+        layers = as_layers(blocks, training=False)
+        operands = numbered({"w": layer.w} | layer.vectors for layer in layers)
+        chain = Chain(tuple(layer.after for layer in layers))
+        return chain(x=x.astype(blocks[0].dtype), **operands)["y"]
     if network := as_network(blocks, x, training=False):
         op, operands = network
         return op(x=x.astype(blocks[0].dtype), **operands)["y"]

@@ -1,7 +1,6 @@
 """Applies gradients to a state: one flag for the whole step, then updates in place."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,17 +13,33 @@ from ._layer import Role
 from ._moments import packed
 from ._optimizers import Rule
 from ._parameters import Parameter
-from ._state import GOOD_STEPS, TrainState, is_dynamic, moments_by_leaf
+from ._state import GOOD_STEPS, TrainState, is_dynamic, moments_by_leaf, parameters
 from .ops._factors import Factors
 from .ops._finite import all_finite
 from .ops._update import MAX_PARAMETERS, GradientNorm, ProductUpdate, Update, safe_sqrt
 
-_GOOD_STEPS_TO_DOUBLE = 2000
+GOOD_STEPS_TO_DOUBLE = 2000
 # Far above what float16 can use, and far from overflowing float32.
-_LARGEST_DYNAMIC_SCALE = 2.0**64
+LARGEST_DYNAMIC_SCALE = 2.0**64
 
 # By the position of the leaf among the parameters.
 Gradients = dict[int, Array | Factors]
+# For each of `rules_of`, its schedule's rate for this step, or None if it has no schedule.
+Rates = tuple[Array | None, ...]
+
+
+def rules_of(leaves: Sequence[Parameter]) -> list[Rule]:
+    return list(dict.fromkeys(leaf.rule for leaf in leaves if leaf.rule is not None))
+
+
+def scheduled_rates(state: TrainState) -> Rates:
+    rules = rules_of(parameters(state))
+    return tuple(rule.scheduled_rate(state.step, state.skipped) for rule in rules)
+
+
+def step_key(state: TrainState) -> Array | None:
+    key = state.key
+    return None if key is None else jax.random.fold_in(key, state.step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +97,10 @@ def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
     if not is_dynamic(state):
         return counters
     good_steps = state._progress[GOOD_STEPS] + 1
-    doubles = good_steps >= _GOOD_STEPS_TO_DOUBLE
+    doubles = good_steps >= GOOD_STEPS_TO_DOUBLE
     scale = state.loss_scale * jnp.where(finite, jnp.where(doubles, 2, 1), 0.5)
     return counters | {
-        "loss_scale": jnp.clip(scale, 1, _LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
+        "loss_scale": jnp.clip(scale, 1, LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
         "_progress": state._progress.at[GOOD_STEPS].set(
             jnp.where(finite & ~doubles, good_steps, 0)
         ),
@@ -97,6 +112,7 @@ def take_step(
     leaves: Sequence[Parameter],
     gradients: Gradients,
     params: Any,
+    rates: Rates,
     loss_scale: Array | None = None,
 ) -> TrainState:
     """The next state. `params` has the new statistics; `gradients` still carry `loss_scale`."""
@@ -124,13 +140,8 @@ def take_step(
         "finite": finite,
     }
     settings = {
-        rule: shared
-        | {
-            "settings": rule.settings,
-            "learning_rate": rule.scheduled_rate(state.step, state.skipped),
-        }
-        for rule in dict.fromkeys(leaves[p].rule for p in itertools.chain(products, stored))
-        if rule is not None
+        rule: shared | {"settings": rule.settings, "learning_rate": rate}
+        for rule, rate in zip(rules_of(leaves), rates, strict=True)
     }
 
     for p, factors in products.items():

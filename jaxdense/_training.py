@@ -13,9 +13,10 @@ from ._arguments import arithmetic_type, as_floating, one_of
 from ._ffi import Spec, varying_axes
 from ._ffi.varying import in_mesh_order
 from ._forward import as_stack, forward_train
+from ._fused import step as fused
 from ._parameters import Parameter
 from ._state import TrainState, active_loss_scale, as_state, parameters
-from ._stepping import Gradients, take_step
+from ._stepping import Gradients, Rates, scheduled_rates, step_key, take_step
 from .ops._factors import recording_factors
 from .ops._loss import KINDS, Loss, as_mean, checked_targets
 from .ops._network import NetworkGradient
@@ -94,7 +95,8 @@ def update(state: TrainState, grads: Any, *, params: Any = None) -> TrainState:
         for position, leaf in enumerate(leaves)
         if leaf.is_trained
     }
-    return take_step(state, leaves, gradients, state.params if params is None else params)
+    params = state.params if params is None else params
+    return take_step(state, leaves, gradients, params, scheduled_rates(state))
 
 
 def check_loss(params: Any, loss: Any, weights: Any, apply: Apply | None) -> None:
@@ -132,13 +134,8 @@ def mean_loss(
     )
 
 
-def _step_key(state: TrainState) -> Array | None:
-    key = state.key
-    return None if key is None else jax.random.fold_in(key, state.step)
-
-
 def _network_step(
-    state: TrainState, x: Any, targets: Any, loss: str, weights: Any
+    state: TrainState, x: Any, targets: Any, loss: str, weights: Any, rates: Rates
 ) -> tuple[TrainState, Array] | None:
     """The step through one kernel, for blocks that are narrow enough."""
     blocks = as_stack(state.params)
@@ -150,7 +147,7 @@ def _network_step(
     outputs = Spec((*x.shape[:-1], blocks[-1].out_features), x.dtype)
     factor, given = as_mean(checked_targets(loss, outputs, targets, weights), x.shape[:-1])
     drops = any(block.dropout for block in blocks)
-    mask = _stack.mask_operands(blocks, x, _step_key(state) if drops else None)
+    mask = _stack.mask_operands(blocks, x, step_key(state) if drops else None)
     results = NetworkGradient(op.layers, loss=Loss(loss, factor=factor))(
         x=x, **operands, **mask, **given
     )
@@ -167,7 +164,7 @@ def _network_step(
     for i in op.measuring(operands):
         moments = results[f"batch_mean{i}"], results[f"batch_var{i}"]
         updated[i] = _stack.with_statistics(blocks[i], *moments, x)
-    return take_step(state, leaves, gradients, updated), results["value"]
+    return take_step(state, leaves, gradients, updated, rates), results["value"]
 
 
 def train_step(
@@ -200,17 +197,38 @@ def train_step(
     for shape in map(jnp.shape, jax.tree.leaves(x)[:1]):
         if 0 in shape:
             raise ValueError(f"x has shape {shape}, but a step needs at least one row.")
+    rates = scheduled_rates(state)
+    if apply is None and isinstance(loss, str):
+        blocks = as_stack(state.params)
+        x = _stack.checked_input(blocks, x)
+        outputs = Spec((*x.shape[:-1], blocks[-1].out_features), blocks[-1].dtype)
+        given = checked_targets(loss, outputs, targets, weights)
+        if fused.fits(state, x, *given.values()):
+            return fused.train_step(state, x, given, loss, rates, _general_step)
+    return _general_step(state, x, targets, loss, weights, rates, apply)
+
+
+def _general_step(
+    state: TrainState,
+    x: Any,
+    targets: Any,
+    loss: str | LossFunction,
+    weights: Any,
+    rates: Rates,
+    apply: Apply | None = None,
+) -> tuple[TrainState, Array]:
+    """The step for any model, loss and device."""
     if (
         apply is None
         and isinstance(loss, str)
-        and (done := _network_step(state, x, targets, loss, weights))
+        and (done := _network_step(state, x, targets, loss, weights, rates))
     ):
         return done
 
     leaves, structure = parameters(state), jax.tree.structure(state.params)
     scale, axes = active_loss_scale(state), _data_axes(state, x, targets)
     needs_key = apply is not None or any(block.dropout for block in as_stack(state.params))
-    key = _step_key(state) if needs_key else None
+    key = step_key(state) if needs_key else None
 
     def objective(trained: dict[int, Array]) -> tuple[Array, Any]:
         given = [trained.get(position, leaf.value) for position, leaf in enumerate(leaves)]
@@ -234,4 +252,4 @@ def train_step(
         if pair and state.clip_norm is None and gradient.dtype == arithmetic_type(pair.a.dtype):
             gradients[position] = pair
     params = [changed.get(position, leaf.value) for position, leaf in enumerate(leaves)]
-    return take_step(state, leaves, gradients, params, scale), value
+    return take_step(state, leaves, gradients, params, rates, scale), value

@@ -1,6 +1,9 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # test processes share a GPU
+os.environ.setdefault(
+    "JAXDENSE_CACHE_DIR", os.path.join(os.path.dirname(__file__), "../build/kernels")
+)
 # The suite's time goes to compiling references, not to running them.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 

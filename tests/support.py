@@ -106,7 +106,12 @@ def compiled_text(function, *args, **jit_options):
 
 
 def kernels_in(hlo):
-    return re.findall(r'custom_call_target="jaxdense_(?:emulated_)?(\w+)"', hlo)
+    """The handlers that a program calls. A generated kernel goes by "fused_" and its own name."""
+    calls = re.findall(r'custom_call_target="jaxdense_(?:emulated_)?(\w+)"(.*)', hlo)
+    return [
+        "fused_" + re.search(r'entry = "jaxdense_(\w+)"', rest)[1] if name == "generated" else name
+        for name, rest in calls
+    ]
 
 
 def has_xla_product(hlo):

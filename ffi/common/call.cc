@@ -151,6 +151,13 @@ Buffer Call::InPlace(std::string_view name, int64_t size, Types types) {
   return output;
 }
 
+Buffer Call::At(size_t position, int64_t size, Types types) {
+  if (position >= arguments_.size()) Refuse("the call has too few buffers");
+  const Argument& argument = arguments_[position];
+  if (Has("new_" + std::string(argument.name))) return InPlace(argument.name, size, types);
+  return Fetch(&argument, size, types, argument.is_result);
+}
+
 Buffer Call::Scratch(int64_t size, DType type, int64_t* parts) {
   *parts = Max<int64_t>(1, SizeOf("scratch") / size);
   return Output("scratch", *parts * size, type);
@@ -160,6 +167,14 @@ int64_t Call::Integer(std::string_view name, int64_t lowest, int64_t highest) co
   const auto value = ScalarAttribute<int64_t>(attributes_, name, XLA_FFI_DataType_S64);
   if (value < lowest || value > highest) RefuseNamed(name, "is out of range");
   return value;
+}
+
+std::vector<int64_t> Call::Integers(std::string_view name) const {
+  auto* array =
+      static_cast<const XLA_FFI_Array*>(FindAttribute(attributes_, name, XLA_FFI_AttrType_ARRAY));
+  if (array->dtype != XLA_FFI_DataType_S64) RefuseNamed(name, "is an attribute of the wrong type");
+  const auto* values = static_cast<const int64_t*>(array->data);
+  return {values, values + array->size};
 }
 
 double Call::Number(std::string_view name) const {

@@ -74,12 +74,16 @@ class Call {
   Buffer OptionalOutput(std::string_view name, int64_t size, Types types);
   // An operand that XLA has aliased to the result "new_<name>".
   Buffer InPlace(std::string_view name, int64_t size, Types types);
+  // The buffer at a position, be it an operand, a result, or an operand that is overwritten.
+  Buffer At(size_t position, int64_t size, Types types);
   // The result "scratch", which holds partial sums of `size` elements each. The caller's choice of
   // its length sets `parts`, so the order of every sum depends on shapes alone.
   Buffer Scratch(int64_t size, DType type, int64_t* parts);
 
   int64_t Integer(std::string_view name, int64_t lowest, int64_t highest) const;
   bool Flag(std::string_view name) const { return Integer(name, 0, 1); }
+  std::vector<int64_t> Integers(std::string_view name) const;
+  std::string_view Text(std::string_view name) const;
   double Number(std::string_view name) const;
   // The position of a string attribute among `choices`, as an enumerator.
   template <class Enum>
@@ -104,7 +108,6 @@ class Call {
   const Argument* Find(std::string_view name) const;
   const Argument& Get(std::string_view name) const;
   Buffer Fetch(const Argument* found, int64_t size, Types types, bool is_result);
-  std::string_view Text(std::string_view name) const;
   int IndexOf(std::string_view name, std::initializer_list<std::string_view> choices) const;
 
   std::vector<Argument> arguments_;

@@ -1,4 +1,7 @@
 // jaxdense._cuda: hands the CUDA handlers to Python. It imports without a GPU or a driver.
+#include <nanobind/stl/string_view.h>
+
+#include "cuda/generated.h"
 #include "cuda/kernels.h"
 
 namespace jaxdense {
@@ -24,12 +27,36 @@ nanobind::tuple DescribeDevice(int ordinal) {
   return nanobind::make_tuple(driver, nanobind::make_tuple(major, minor));
 }
 
+// The multiprocessors, a block's shared memory and the second-level cache.
+nanobind::tuple DeviceSizes(int ordinal) {
+  const auto size = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, attribute, ordinal);
+    return value;
+  };
+  return nanobind::make_tuple(size(cudaDevAttrMultiProcessorCount),
+                              size(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                              size(cudaDevAttrL2CacheSize));
+}
+
+// Calls function(code, rest...) for Python, which gives the code's four fields first.
+template <class Result, class... Rest>
+auto WithCode(Result (*function)(const GeneratedCode&, Rest...)) {
+  return [function](std::string_view digest, std::string_view entry, nanobind::bytes bytes,
+                    int shared_bytes, Rest... rest) {
+    return function({digest, entry, {bytes.c_str(), bytes.size()}, shared_bytes}, rest...);
+  };
+}
+
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   cuda::AddHandlers<Cuda>(module);
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("describe_device", DescribeDevice);
+  module.def("device_sizes", DeviceSizes);
+  module.def("preload", WithCode(cuda::Preload));
+  module.def("clusters_at_once", WithCode(cuda::ClustersAtOnce));
 }
 
 }  // namespace jaxdense

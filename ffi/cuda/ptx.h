@@ -6,7 +6,7 @@
 namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA char* SharedMemory() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(1024) char memory[];  // where wgmma's swizzle repeats
   return memory;
 }
 
@@ -27,6 +27,25 @@ JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
                  "l"(from), "n"(kBytes), "r"(bytes)
                  : "memory");
   }
+}
+
+#define JAXDENSE_ASSUME(condition) __builtin_assume(condition)
+
+// A pointer that the compiler knows to be in global memory.
+JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) { return __cvta_global_to_generic(address); }
+
+// Keeps the compiler from moving the work on a register across this point.
+JAXDENSE_FORMULA void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+JAXDENSE_FORMULA void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// For data that will not be used again soon, and so should be the first to leave the caches.
+JAXDENSE_FORMULA void LoadStreaming(float (&to)[4], const float* from) {
+  const float4 v = __ldcs(reinterpret_cast<const float4*>(from));
+  to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
+}
+
+JAXDENSE_FORMULA void StoreStreaming(float* to, const float (&from)[4]) {
+  __stcs(reinterpret_cast<float4*>(to), make_float4(from[0], from[1], from[2], from[3]));
 }
 
 // Asks for 128 bytes to be brought to the second-level cache.
@@ -57,6 +76,12 @@ JAXDENSE_FORMULA void LoadMatrices(uint32_t (&to)[4], const void* row) {
                  : "r"(SharedAddress(row))
                  : "memory");
   }
+}
+
+// The larger number, or NaN if either is.
+JAXDENSE_FORMULA float MaxOrNan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 JAXDENSE_FORMULA uint32_t RoundToTf32(uint32_t bits) {

@@ -30,7 +30,12 @@ JAXDENSE_FORMULA V FromBits24(uint32_t bits) {
   JAXDENSE_FORMULA double Name(double x) { return name(x); }
 JAXDENSE_FROM_LIBM(Abs, fabs)
 JAXDENSE_FROM_LIBM(Sqrt, sqrt)
+#ifdef __CUDACC_RTC__
+// Generated kernels round their factors to 11 bits, so the hardware's 21 are plenty.
+JAXDENSE_FORMULA float Exp(float x) { return __expf(x); }
+#else
 JAXDENSE_FROM_LIBM(Exp, exp)
+#endif
 JAXDENSE_FROM_LIBM(Expm1, expm1)
 JAXDENSE_FROM_LIBM(Log, log)
 JAXDENSE_FROM_LIBM(Log1p, log1p)

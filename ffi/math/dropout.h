@@ -18,6 +18,10 @@ JAXDENSE_FORMULA Words Scramble(Words x, uint32_t salt) {
   return x ^ x >> 16;
 }
 
+struct Seed {
+  uint32_t first, second;
+};
+
 template <class Real>
 class Dropout {
  public:
@@ -27,12 +31,17 @@ class Dropout {
   };
 
   JAXDENSE_FORMULA Dropout(const DropoutOptions& options, int64_t group)
+      : Dropout(options, group, [](Seed given) { return given; }) {}
+
+  // With the seed derive(given).
+  template <class Derive>
+  JAXDENSE_FORMULA Dropout(const DropoutOptions& options, int64_t group, const Derive& derive)
       : active_(static_cast<bool>(options.seed)) {
     if (!active_) return;
-    const uint32_t* seed = options.seed[group].as<uint32_t>();
+    const Seed seed = derive(*options.seed[group].as<Seed>());
     const uint32_t stream = (options.stream + 1) * kGoldenRatio;
-    key0_ = Scramble(seed[0] + stream, seed[1]);
-    key1_ = Scramble(seed[1] + key0_, stream);
+    key0_ = Scramble(seed.first + stream, seed.second);
+    key1_ = Scramble(seed.second + key0_, stream);
     if (options.first_row) first_row_ = *options.first_row[group].as<uint32_t>();
     threshold_ = Real(static_cast<int32_t>(options.rate * (1 << 24)));
     scale_ = Real(1 / (1 - options.rate));
@@ -45,14 +54,24 @@ class Dropout {
     return {Scramble(counter + key0_, key1_), Scramble(counter + key1_, ~key0_)};
   }
 
+  JAXDENSE_FORMULA Real scale() const { return scale_; }
+
+  JAXDENSE_FORMULA bool Keeps(RowKey row, uint32_t column) const {
+    return Bits(row, column) >> 8 >= static_cast<uint32_t>(threshold_);
+  }
+
   // Scales the kept values and zeroes the rest. The same for a value and for its gradient.
   template <class V, class Words>
   JAXDENSE_FORMULA V Apply(V x, RowKey row, Words column) const {
-    const Words bits = Scramble(column * kGoldenRatio + row.offset, row.salt);
-    return FromBits24<V>(bits >> 8) >= threshold_ ? x * scale_ : V{};
+    return FromBits24<V>(Bits(row, column) >> 8) >= threshold_ ? x * scale_ : V{};
   }
 
  private:
+  template <class Words>
+  static JAXDENSE_FORMULA Words Bits(RowKey row, Words column) {
+    return Scramble(column * kGoldenRatio + row.offset, row.salt);
+  }
+
   bool active_;
   uint32_t key0_ = 0, key1_ = 0, first_row_ = 0;
   Real threshold_ = 0, scale_ = 1;

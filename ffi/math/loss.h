@@ -39,6 +39,14 @@ JAXDENSE_FORMULA V Weighted(V weight, V value) {
   return weight == 0 ? V{} : weight * value;
 }
 
+// One class's term of a cross-entropy, and its derivative. `shifted` is the output less the row's
+// largest, and `ratio` the sum of the targets over that of exp(shifted). The row's loss is the sum
+// of the terms, plus the sum of the targets times the logarithm of that of exp(shifted).
+template <class V>
+JAXDENSE_FORMULA Curve<V> CategoricalLoss(V shifted, V target, ScalarOf<V> ratio) {
+  return {-Weighted(target, shifted), Exp(shifted) * ratio - target};
+}
+
 // One element's term of a loss that is a mean over features, and its derivative.
 template <class V>
 JAXDENSE_FORMULA Curve<V> ElementLoss(LossKind kind, V output, V target) {

@@ -58,6 +58,12 @@ class OptimizerStep {
     debias2_ = -1 / Expm1(count * Log(b2_));
   }
 
+  // For a copy from memory, whose kind the compiler cannot see.
+  JAXDENSE_FORMULA void SetKind(int moments, bool nesterov) {
+    moments_ = moments, nesterov_ = nesterov;
+  }
+  JAXDENSE_FORMULA void ClipBy(Real scale) { clip_scale_ = scale; }
+  JAXDENSE_FORMULA const GradientTerms<Real>& terms() const { return terms_; }
   JAXDENSE_FORMULA int moments() const { return moments_; }
   JAXDENSE_FORMULA bool IsPlainAdam() const { return moments_ == 2 && terms_.only_unscales(); }
 

@@ -4,6 +4,7 @@
 #include "ops/combine/op.h"
 #include "ops/conv/op.h"
 #include "ops/finite/op.h"
+#include "ops/generated/op.h"
 #include "ops/loss/op.h"
 #include "ops/lrn/op.h"
 #include "ops/moments/op.h"
@@ -38,6 +39,10 @@
   X(softmax, SoftmaxArgs)                        \
   X(softmax_backward, SoftmaxBackwardArgs)       \
   X(update, UpdateArgs)
+
+#define JAXDENSE_CUDA_TARGETS(X) \
+  JAXDENSE_TARGETS(X)            \
+  X(generated, GeneratedArgs)
 
 #define JAXDENSE_CPU_TARGETS(X) \
   JAXDENSE_TARGETS(X)           \

@@ -28,7 +28,10 @@ def launch(op: Op, operands: Arrays, groups: int, module: str, site: Site) -> Ar
     def placed(name: str, array: Array) -> Array:
         # XLA can only partition operands that have every group axis in full.
         shareable = site.devices == 1 and name not in in_place.values()
-        if shareable and _is_one_run(array.shape, lead):
+        is_shared_by_all = set(array.shape[:groups]) <= {1}
+        if shareable and (
+            is_shared_by_all or (op.shares_in_part and _is_one_run(array.shape, lead))
+        ):
             return array
         return jnp.broadcast_to(array, (*lead, *array.shape[groups:]))
 
@@ -68,7 +71,7 @@ def _sharding_rule(avals_in: list[Any], avals_out: list[Any], axes: int) -> str:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return value
     if isinstance(value, tuple):
         return np.array(value, np.int64)

@@ -49,7 +49,13 @@ def _automatic_devices(context: Any) -> int:
 
 
 def _execute(
-    op: Op, operands: Arrays, groups: int, backend: str, platform: str, devices: int
+    op: Op,
+    operands: Arrays,
+    groups: int,
+    backend: str,
+    platform: str,
+    devices: int,
+    is_exported: bool,
 ) -> Arrays:
     shapes: list[Shaped] = [*operands.values(), *result_specs(op, operands, groups).values()]
     has_work = op.target is not None and not any(0 in array.shape for array in shapes)
@@ -57,7 +63,13 @@ def _execute(
     if module is None:
         return over_groups(op.reference, operands, groups)
     count = math.prod(map(nominal, group_shape(operands, groups)))
-    site = Site("cpu" if module == "_cpu" else "cuda", devices, count)
+    site = Site(
+        "cpu" if module == "_cpu" else "cuda",
+        devices,
+        count,
+        module == "_cuda_emulated",
+        is_exported,
+    )
     if expansion := op.expansion(site, **one_group(operands, groups)):
         with use_backend(backend):
             return over_groups(expansion, operands, groups)
@@ -76,10 +88,11 @@ def _lower(
     others = (name for name in ctx.module_context.platforms if name not in ("cpu", "cuda"))
     platform = platform or next(others)
     devices = _automatic_devices(ctx.module_context.axis_context)
+    is_exported = ctx.module_context.lowering_parameters.for_export
 
     def execute(*arrays: Array) -> list[Array]:
         operands = dict(zip(names, arrays, strict=True))
-        results = _execute(op, operands, groups, backend, platform, devices)
+        results = _execute(op, operands, groups, backend, platform, devices, is_exported)
         return [results[name] for name in op.results(**one_group(operands, groups))]
 
     # Shardings have been checked by now, so the work below is traced without them.

@@ -50,6 +50,8 @@ class Site(NamedTuple):
     kernels: str  # "cpu" or "cuda"
     devices: int  # that XLA may spread the call over
     groups: int
+    is_emulated: bool = False
+    is_exported: bool = False  # so that another machine may run it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,11 @@ class Op:
     def numbers_rows(self) -> bool:
         """Whether a row's result depends on the row's position, or on the number of rows."""
         return False
+
+    @property
+    def shares_in_part(self) -> bool:
+        """Whether the kernel can read an operand that some groups share, but not all."""
+        return True
 
     @property
     def keeps(self) -> tuple[str, ...]:

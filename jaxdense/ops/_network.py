@@ -108,12 +108,16 @@ class Network(Op):
         columns = (i for i, layer in enumerate(self.layers) if layer.norm == "columns")
         return [i for i in columns if f"mean{i}" not in operands]
 
+    @staticmethod
+    def operands_of(i: int, operands: Arrays) -> Arrays:
+        names = (*_TRAINED, "mean", "var")
+        return {name: operands[f"{name}{i}"] for name in names if f"{name}{i}" in operands}
+
     def by_layers(self, x: Array, **operands: Array) -> Arrays:
         mask: Arrays = {name: operands[name] for name in ("seed", "first_row") if name in operands}
         moments: Arrays = {}
         for i, after in enumerate(self.layers):
-            names = (*_TRAINED, "mean", "var")
-            own = {name: operands[f"{name}{i}"] for name in names if f"{name}{i}" in operands}
+            own = self.operands_of(i, operands)
             if i in self.measuring(operands):
                 x, mean, var = apply_measuring_layer(after, x, own, mask, exact=self.exact)
                 moments |= {f"batch_mean{i}": mean, f"batch_var{i}": var}

@@ -9,6 +9,11 @@ foreach(source ${cuda_sources})
   list(APPEND emulated_sources "${CMAKE_CURRENT_BINARY_DIR}/${op}_${stem}.cc")
 endforeach()
 
-add_jaxdense_module(_cuda_emulated module.cc scheduler.cc ${emulated_sources})
+add_jaxdense_module(_cuda_emulated module.cc generated.cc scheduler.cc ${emulated_sources})
 target_include_directories(_cuda_emulated BEFORE PRIVATE include)
+target_link_libraries(_cuda_emulated PRIVATE ${CMAKE_DL_LIBS})
+# For compiling generated kernels.
+target_compile_definitions(
+  _cuda_emulated PRIVATE JAXDENSE_COMPILER="${CMAKE_CXX_COMPILER}"
+                         JAXDENSE_EMULATOR_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/include")
 target_compile_options(_cuda_emulated PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)

@@ -49,6 +49,8 @@ std::vector<float> RunReverse(const std::string& mistake) {
 
 NB_MODULE(_cuda_emulated, module) {
   AddHandlers<Emulated>(module);
+  module.attr("compiler") = JAXDENSE_COMPILER;
+  module.attr("headers") = JAXDENSE_EMULATOR_HEADERS;
   module.def("reverse", RunReverse);
 }
 

@@ -1,8 +1,8 @@
-// Runs a launch on the calling thread: block after block, with a fibre for each CUDA thread.
+// Runs a launch on the calling thread: cluster after cluster, with a fibre for each CUDA thread.
 //
 // Each warp runs as far ahead of the others as the block's barriers allow, and shared memory starts
-// as NaN, so a missing barrier or a read of unwritten memory spoils the result. Races between
-// blocks stay unseen.
+// as NaN, so a missing barrier or a read of unwritten memory spoils the result. So does each block
+// of a cluster. Races between clusters stay unseen.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 
 #include <cuda_runtime.h>
@@ -13,17 +13,18 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 namespace emulator {
 namespace {
 
+constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kMaxCluster = 8;
 // The limits of the smallest supported GPU, compute capability 8.6.
-constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff;
 constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
 constexpr size_t kGuardBytes = 4096, kStackBytes = 64 << 10;
 
-enum class Waits { kNothing, kWarp, kBlock, kFinished };
+enum class Waits { kNothing, kWarp, kBlock, kCluster, kFinished };
 
 struct Copy {
   void* to;
@@ -39,18 +40,26 @@ struct Fibre {
   std::vector<Copy> copies;
 };
 
+struct Block {
+  std::vector<Fibre> fibres;
+  bool is_flagged, was_flagged;  // at the coming barrier, and at the last
+  alignas(16) char shared[kMaxSharedBytes + kGuardBytes];
+};
+
 struct Machine {
   jmp_buf scheduler;
-  std::vector<Fibre> fibres = std::vector<Fibre>(kMaxThreads);
-  const std::function<void()>* thread;
+  Block blocks[kMaxCluster];
+  unsigned cluster;  // how many of them run together
+  void (*call)(const void*);
+  const void* thread;
   Position position;
   const char* error;
   std::map<const void*, size_t> allowed_shared_bytes;
   // Two sets take turns, so that a lane may offer again before the last has read.
   char offers[2][kWarp * kOfferBytes];
-  alignas(16) char shared[kMaxSharedBytes + kGuardBytes];
 
-  Fibre& current() { return fibres[position.thread.x]; }
+  Block& block() { return blocks[position.block.x % cluster]; }
+  Fibre& current() { return block().fibres[position.thread.x]; }
 };
 
 Machine& TheMachine() {
@@ -67,7 +76,7 @@ void Yield(Waits waits) {
 // A fibre outlives its launch, since making one takes a system call.
 void FibreMain() {
   for (;;) {
-    (*TheMachine().thread)();
+    TheMachine().call(TheMachine().thread);
     Yield(Waits::kFinished);
   }
 }
@@ -89,50 +98,76 @@ __attribute__((noinline)) Waits Resume(Machine& machine, unsigned thread) {
   StartFibre(machine.current());
 }
 
-// Runs a warp to its next block barrier or its end. Returns whether any lane has not finished.
-bool RunWarp(Machine& machine, unsigned first, unsigned end) {
+// Runs a warp to its next block or cluster barrier, or to its end.
+void RunWarp(Machine& machine, unsigned first, unsigned end) {
   for (;;) {
-    unsigned at_warp = 0, at_block = 0;
+    unsigned at_warp = 0;
     for (unsigned thread = first; thread < end && !machine.error; ++thread) {
-      if (machine.fibres[thread].waits == Waits::kFinished) continue;
-      const Waits waits = Resume(machine, thread);
-      at_warp += waits == Waits::kWarp;
-      at_block += waits == Waits::kBlock;
+      if (machine.block().fibres[thread].waits == Waits::kFinished) continue;
+      at_warp += Resume(machine, thread) == Waits::kWarp;
     }
-    if (machine.error || at_warp == 0) return at_block > 0;
+    if (machine.error || at_warp == 0) return;
     if (at_warp != kWarp) machine.error = "only part of a warp reached a warp-wide instruction";
   }
 }
 
-void RunBlock(Machine& machine, unsigned threads, size_t shared_bytes) {
-  std::memset(machine.shared, 0xff, shared_bytes + kGuardBytes);
-  for (unsigned thread = 0; thread < threads; ++thread) {
-    Fibre& fibre = machine.fibres[thread];
-    fibre.waits = Waits::kNothing;
-    fibre.exchanges = fibre.committed = 0;
-    fibre.copies.clear();
-  }
-  for (bool running = true; running && !machine.error;) {
-    running = false;
-    for (unsigned first = 0; first < threads; first += kWarp) {
-      running |= RunWarp(machine, first, std::min(threads, first + kWarp));
-    }
-    const auto finished = [](const Fibre& fibre) { return fibre.waits == Waits::kFinished; };
-    if (running && !machine.error &&
-        std::any_of(&machine.fibres[0], &machine.fibres[0] + threads, finished)) {
+// Runs the current block to its next cluster barrier or its end, and says which.
+Waits RunBlock(Machine& machine, unsigned threads) {
+  const Fibre* const fibres = machine.block().fibres.data();
+  do {
+    for (unsigned first = 0; first < threads; first += kWarp)
+      RunWarp(machine, first, std::min(threads, first + kWarp));
+    const auto differs = [&](const Fibre& fibre) { return fibre.waits != fibres->waits; };
+    if (!machine.error && std::any_of(fibres, fibres + threads, differs))
       machine.error = "only part of a block reached a barrier";
+    machine.block().was_flagged = std::exchange(machine.block().is_flagged, false);
+  } while (!machine.error && fibres->waits == Waits::kBlock);
+  return fibres->waits;
+}
+
+void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t shared_bytes) {
+  for (unsigned rank = 0; rank < machine.cluster; ++rank) {
+    Block& block = machine.blocks[rank];
+    std::memset(block.shared, 0xff, shared_bytes + kGuardBytes);
+    if (block.fibres.size() < threads) block.fibres.resize(threads);
+    for (unsigned thread = 0; thread < threads; ++thread) {
+      Fibre& fibre = block.fibres[thread];
+      fibre.waits = Waits::kNothing;
+      fibre.exchanges = fibre.committed = 0;
+      fibre.copies.clear();
     }
   }
-  const char* guard = machine.shared + shared_bytes;
-  if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes)
-    machine.error = "a write past the end of shared memory";
+  for (unsigned finished = 0; finished == 0 && !machine.error;) {
+    for (unsigned rank = 0; rank < machine.cluster && !machine.error; ++rank) {
+      machine.position.block.x = first_block + rank;
+      finished += RunBlock(machine, threads) == Waits::kFinished;
+    }
+    if (finished % machine.cluster && !machine.error)
+      machine.error = "only part of a cluster reached a barrier";
+  }
+  for (unsigned rank = 0; rank < machine.cluster; ++rank) {
+    const char* guard = machine.blocks[rank].shared + shared_bytes;
+    if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes)
+      machine.error = "a write past the end of shared memory";
+  }
 }
 
 }  // namespace
 
 const Position& CurrentPosition() { return TheMachine().position; }
-char* SharedMemory() { return TheMachine().shared; }
-void BlockBarrier() { Yield(Waits::kBlock); }
+char* SharedMemory() { return TheMachine().block().shared; }
+void ClusterBarrier() { Yield(Waits::kCluster); }
+
+bool BlockBarrier(bool flag) {
+  TheMachine().block().is_flagged |= flag;
+  Yield(Waits::kBlock);
+  return TheMachine().block().was_flagged;
+}
+
+char* SharedMemoryOf(int rank) {
+  if (static_cast<unsigned>(rank) >= TheMachine().cluster) Fail("the cluster has no such block");
+  return TheMachine().blocks[rank].shared;
+}
 
 void Fail(const char* message) {
   TheMachine().error = message;
@@ -173,8 +208,8 @@ cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
-cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
-                   const std::function<void()>& thread) {
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, int cluster,
+                   void (*call)(const void*), const void* thread) {
   Machine& machine = TheMachine();
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || blocks > kMaxBlocks) return "invalid number of blocks";
@@ -183,14 +218,16 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
       std::max(kDefaultSharedBytes, machine.allowed_shared_bytes[kernel])) {
     return "too much shared memory";
   }
-  machine.thread = &thread;
+  machine.cluster = cluster;
+  if (machine.cluster > kMaxCluster || blocks % machine.cluster) return "invalid cluster size";
+  machine.call = call;
+  machine.thread = thread;
   machine.error = nullptr;
-  for (unsigned block = 0; block < blocks && !machine.error; ++block) {
-    machine.position.block.x = block;
-    RunBlock(machine, threads, config.dynamicSmemBytes);
-  }
+  for (unsigned block = 0; block < blocks && !machine.error; block += machine.cluster)
+    RunCluster(machine, block, threads, config.dynamicSmemBytes);
   // After an error the fibres stand in the middle of the kernel.
-  for (unsigned i = 0; machine.error && i < threads; ++i) machine.fibres[i].stack.reset();
+  for (unsigned rank = 0; machine.error && rank < machine.cluster; ++rank)
+    machine.blocks[rank].fibres.clear();
   return machine.error;
 }
 

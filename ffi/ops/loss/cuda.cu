@@ -30,10 +30,8 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
     const Quad<Real> z = outputs.At(slot, place), t = targets.At(slot, place);
     Quad<Real> slopes;
     JAXDENSE_FOR_QUAD(i) {
-      const Real shifted = z[i] - largest;
       const Curve<Real> term = categorical
-                                   ? Curve<Real>{-Weighted(t[i], shifted),
-                                                 Exp(shifted) * (total_target / total_exp) - t[i]}
+                                   ? CategoricalLoss(z[i] - largest, t[i], total_target / total_exp)
                                    : ElementLoss(args.options.kind, z[i], t[i]);
       sum += i < place.count ? term.value : 0;
       slopes[i] = row.ignored ? 0 : term.slope * row.factor;

@@ -4,8 +4,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include <functional>
-
 #define __global__
 #define __device__
 #define __grid_constant__
@@ -18,6 +16,8 @@ struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
 };
 
+// Generated kernels are libraries of their own, and call these.
+#pragma GCC visibility push(default)
 namespace emulator {
 
 struct Index {
@@ -30,8 +30,11 @@ const Position& CurrentPosition();
 
 // Ends the launch with an error.
 [[noreturn]] void Fail(const char* message);
-void BlockBarrier();
+// Returns whether any thread of the block gave a true `flag`.
+bool BlockBarrier(bool flag = false);
+void ClusterBarrier();
 char* SharedMemory();
+char* SharedMemoryOf(int rank);  // in the cluster
 // Every lane of the warp offers `bytes` bytes, and then sees all lanes' offers, kOfferBytes apart.
 inline constexpr int kOfferBytes = 32;
 const char* Exchange(const void* offer, int bytes);
@@ -71,6 +74,7 @@ void CommitCopies();
 void WaitForCopies(int pending);
 
 }  // namespace emulator
+#pragma GCC visibility pop
 
 #define threadIdx (emulator::CurrentPosition().thread)
 #define blockIdx (emulator::CurrentPosition().block)
@@ -89,6 +93,7 @@ inline double2 make_double2(double x, double y) { return {{}, x, y}; }
 inline uint2 make_uint2(unsigned x, unsigned y) { return {{}, x, y}; }
 
 inline void __syncthreads() { emulator::BlockBarrier(); }
+inline bool __syncthreads_or(bool flag) { return emulator::BlockBarrier(flag); }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
@@ -109,8 +114,16 @@ struct cudaLaunchConfig_t {
 
 namespace emulator {
 cudaError_t AllowSharedBytes(const void* kernel, int bytes);
-cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
-                   const std::function<void()>& thread);
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, int cluster,
+                   void (*call)(const void*), const void* thread);
+
+// Each CUDA thread calls thread().
+template <class Thread>
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const Thread& thread,
+                   int cluster = 1) {
+  const auto call = [](const void* erased) { (*static_cast<const Thread*>(erased))(); };
+  return Launch(config, kernel, cluster, call, &thread);
+}
 }  // namespace emulator
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };

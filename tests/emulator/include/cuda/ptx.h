@@ -15,6 +15,24 @@ void CopyAsync(void* to, const void* from, bool reads) {
   emulator::StartCopy(to, from, kBytes, reads);
 }
 
+#define JAXDENSE_ASSUME(condition) \
+  if (!(condition)) emulator::Fail("an assumption is false")
+
+inline void* GlobalPointer(uint64_t address) { return reinterpret_cast<void*>(address); }
+
+template <class T>
+void Pin(T&) {}
+
+inline void LoadStreaming(float (&to)[4], const float* from) {
+  emulator::CheckAligned(from, 16);
+  __builtin_memcpy(to, from, 16);
+}
+
+inline void StoreStreaming(float* to, const float (&from)[4]) {
+  emulator::CheckAligned(to, 16);
+  __builtin_memcpy(to, from, 16);
+}
+
 inline void PrefetchLine(const void*) {}
 
 template <int kPending>
@@ -39,8 +57,10 @@ void LoadMatrices(uint32_t (&to)[4], const void* row) {
   }
 }
 
+inline float MaxOrNan(float a, float b) { return a != a || a > b ? a : b; }
+
 inline uint32_t RoundToTf32(uint32_t bits) {
-  return std::isfinite(BitCast<float>(bits)) ? (bits + 0x1000) & ~0x1fffu : bits;
+  return __builtin_isfinite(BitCast<float>(bits)) ? (bits + 0x1000) & ~0x1fffu : bits;
 }
 
 template <DType kType>

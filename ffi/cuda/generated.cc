@@ -1,0 +1,118 @@
+// Runs generated kernels through the driver, which the runtime cannot do before CUDA 12.8.
+#include "cuda/generated.h"
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+namespace jaxdense::cuda {
+namespace {
+
+// The module must import without a driver, so it cannot link to one.
+void* DriverSymbol(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void* const symbol = driver ? dlsym(driver, name) : nullptr;
+  if (!symbol) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
+  return symbol;
+}
+
+#define JAXDENSE_DRIVER(name)                                                            \
+  [] {                                                                                   \
+    static const auto function = reinterpret_cast<decltype(&name)>(DriverSymbol(#name)); \
+    return function;                                                                     \
+  }()
+
+void Check(CUresult status) {
+  if (status == CUDA_SUCCESS) return;
+  const char* message = "unknown error";
+  JAXDENSE_DRIVER(cuGetErrorString)(status, &message);
+  throw std::runtime_error(std::string("CUDA: ") + message);
+}
+
+// The kernel in the current context. It is never unloaded: a CUDA graph may hold it.
+CUfunction Loaded(const GeneratedCode& code) {
+  static std::mutex mutex;
+  static std::map<CUcontext, std::map<std::string, CUfunction, std::less<>>> loaded;
+  CUcontext context;
+  Check(JAXDENSE_DRIVER(cuCtxGetCurrent)(&context));
+  const std::lock_guard lock(mutex);
+  auto& functions = loaded[context];
+  if (const auto found = functions.find(code.digest); found != functions.end())
+    return found->second;
+
+  CUmodule module;
+  CUfunction function;
+  Check(JAXDENSE_DRIVER(cuModuleLoadData)(&module, std::string(code.bytes).c_str()));
+  Check(JAXDENSE_DRIVER(cuModuleGetFunction)(&function, module, std::string(code.entry).c_str()));
+  Check(JAXDENSE_DRIVER(cuFuncSetAttribute)(
+      function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, code.shared_bytes));
+  return functions[std::string(code.digest)] = function;
+}
+
+// Makes a device's context current for a while. It is the one that XLA uses, and keeps alive.
+class OnDevice {
+ public:
+  explicit OnDevice(int ordinal) {
+    CUdevice device;
+    CUcontext context;
+    Check(JAXDENSE_DRIVER(cuCtxGetCurrent)(&before_));
+    Check(JAXDENSE_DRIVER(cuDeviceGet)(&device, ordinal));
+    Check(JAXDENSE_DRIVER(cuDevicePrimaryCtxRetain)(&context, device));
+    Check(JAXDENSE_DRIVER(cuCtxSetCurrent)(context));
+  }
+  ~OnDevice() { JAXDENSE_DRIVER(cuCtxSetCurrent)(before_); }
+
+ private:
+  CUcontext before_;
+};
+
+struct Launch {
+  CUlaunchAttribute attribute{};
+  CUlaunchConfig config{};
+
+  Launch(int64_t blocks, int threads, int cluster, int shared_bytes, CUstream stream) {
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+    config = {static_cast<unsigned>(blocks),
+              1,
+              1,
+              static_cast<unsigned>(threads),
+              1,
+              1,
+              static_cast<unsigned>(shared_bytes),
+              stream,
+              &attribute,
+              cluster > 1};
+  }
+};
+
+}  // namespace
+
+void Preload(const GeneratedCode& code, int ordinal) {
+  const OnDevice device(ordinal);
+  Loaded(code);
+}
+
+int ClustersAtOnce(const GeneratedCode& code, int ordinal, int cluster) {
+  const OnDevice device(ordinal);
+  const Launch launch(cluster, 32, cluster, code.shared_bytes, nullptr);
+  int count = 0;
+  Check(JAXDENSE_DRIVER(cuOccupancyMaxActiveClusters)(&count, Loaded(code), &launch.config));
+  return count;
+}
+
+void Run(const GeneratedArgs& args, cudaStream_t stream) {
+  const Launch launch(args.blocks, args.threads, args.cluster, args.code.shared_bytes, stream);
+  // Given with its size, the argument is checked against the kernel's.
+  size_t bytes = args.words.size() * sizeof(uint64_t);
+  void* argument[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<uint64_t*>(args.words.data()),
+                      CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
+  Check(JAXDENSE_DRIVER(cuLaunchKernelEx)(&launch.config, Loaded(args.code), nullptr, argument));
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,98 @@
+// A layer's backward pass. The sums are the gradient of y. The first sweep takes it back through
+// dropout and the activation, and adds up what the norm needs. The second takes it through the
+// norm.
+#pragma once
+
+#include "fused/norm.h"
+
+namespace jaxdense::cuda {
+
+// A peer's sums of g * normalized, and of g.
+using RowTerms = RowOffers<2>;
+using ColumnTotals = ColumnOffers<2, 1>;
+
+JAXDENSE_FORMULA RowCorrection<float> Merged(const float* offers) {
+  constexpr float kShare = 1.0 / kLayer.columns;
+  float weighted_sum = offers[0], sum = offers[1];
+  JAXDENSE_FOR(peer, kPeers - 1) weighted_sum += offers[2 * peer + 2], sum += offers[2 * peer + 3];
+  return {kLayer.norm == Norm::kLayer ? sum * kShare : 0, weighted_sum * kShare};
+}
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Tile tile(buffers);
+  RowTerms::Prepare(), ColumnTotals::Prepare();
+  const ColumnTerms columns(tile, kLayer.norm == Norm::kColumns);
+  Mask mask(buffers);
+  Strip sums[2] = {};
+  Strip &dscale = sums[kScaleSum], &dbias = sums[kBiasSum];
+  SumsGradient gradient;
+  float alarm = 0;
+
+  tile.ForTiles([&](int repeat) {
+    Strip gradients[kRowsEach], z[kRowsEach];
+    RowStatistics statistics[kRowsEach];
+    tile.ForRows([&](const TileRow& row) {
+      z[row.own] = tile.LoadRow(buffers[kLayer.z], row.index);
+      if (kCouplesRows)
+        statistics[row.own] = buffers.As<RowStatistics>(kLayer.statistics)[row.index];
+    });
+    tile.PrefetchNext(kLayer.z, repeat);
+    if (kLayer.a) mask.Draw(tile);
+    tile.GetSums(gradients, repeat);
+    if (!kLayer.a) mask.Draw(tile);
+    RowTerms::Open(), ColumnTotals::Open();
+
+    tile.ForRows([&](const TileRow& row) {
+      Strip &g = gradients[row.own], &normalized = z[row.own];
+      normalized =
+          tile.Masked({row.own, row.local, row.index, true},
+                      columns.Normalized(columns.Shifted(normalized), statistics[row.own]));
+      const Strip h = columns.Scaled(normalized);
+      g = mask.Apply(row, g);
+      JAXDENSE_FOR_STRIP(i)
+        g[i] = ActivateBackward(kActivation, h[i], g[i], float(kLayer.negative_slope));
+      g = tile.Masked(row, g);
+      float sum = 0, weighted_sum = 0;
+      JAXDENSE_FOR_STRIP(i) {
+        dscale[i] += g[i] * normalized[i];
+        dbias[i] += g[i];
+        g[i] *= columns.scale[i];
+        sum += g[i];
+        weighted_sum += g[i] * normalized[i];
+      }
+      if (!kCouplesRows) return;
+      RowTerms::Offer(tile, row, repeat,
+                      {AlongRow(weighted_sum), kLayer.norm == Norm::kLayer ? AlongRow(sum) : 0});
+    });
+    if (kCouplesRows) RowTerms::Wait(repeat % 2);
+    if (kCouplesColumns) ColumnTotals::Total(tile, 0, sums);
+
+    tile.ForRows([&](const TileRow& row) {
+      Strip g = gradients[row.own];
+      const Strip& normalized = z[row.own];
+      const auto of_row = kCouplesRows ? Merged(RowTerms::Of(row, repeat)) : RowCorrection<float>{};
+      JAXDENSE_FOR_STRIP(i) {
+        if (kCouplesRows) {
+          g[i] = of_row.Apply(g[i], normalized[i], statistics[row.own].inverse_deviation);
+        } else if (kCouplesColumns) {
+          const float share = columns.scale[i] * float(1.0 / kLayer.rows);
+          const RowCorrection<float> of_column{dbias[i] * share, dscale[i] * share};
+          g[i] = of_column.Apply(g[i], normalized[i], columns.inverse_deviation[i]);
+        } else if (kLayer.norm == Norm::kColumns) {
+          g[i] *= columns.inverse_deviation[i];
+        }
+      }
+      gradient.Store(tile, row, g);
+    });
+  });
+
+  if (kLayer.dscale) alarm += AlarmFor(dscale);
+  if (kLayer.dbias) alarm += AlarmFor(dbias);
+  if (kLayer.dscale && !kCouplesColumns) Contribute(kScaleSum, dscale);
+  if (kLayer.dbias && !kCouplesColumns) Contribute(kBiasSum, dbias);
+  gradient.Finish(tile, alarm);
+  CollectInto(tile, kScaleSum, kLayer.dscale);
+  CollectInto(tile, kBiasSum, kLayer.dbias);
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,51 @@
+// A layer's product, and where in it a block lies.
+#pragma once
+
+#include "fused/tile_product.h"
+
+namespace jaxdense::cuda {
+
+inline constexpr LayerSpec kLayer = kSpec.layer;
+inline constexpr Cover kCover = kLayer.cover;
+inline constexpr int kPitch = PitchOf(kLayer.columns);
+inline constexpr int kBlocksDown = CeilDiv(kLayer.rows, kCover.rows* kCover.repeats);
+inline constexpr int kBlocksAcross = CeilDiv(kLayer.columns, kCover.columns);
+
+// The blocks of a cluster have consecutive numbers.
+struct BlockPlace {
+  static constexpr bool kDownFirst = kCover.coupling == Coupling::kColumns;
+
+  int down = Block() / (kDownFirst ? 1 : kBlocksAcross) % kBlocksDown;
+  int across = Block() / (kDownFirst ? kBlocksDown : 1) % kBlocksAcross;
+  int split = kTiling.splits > 1 ? Block() / (kBlocksDown * kBlocksAcross) : 0;
+};
+
+// A template, so that a kernel without a product need not compile one.
+template <bool kPresent = static_cast<bool>(kLayer.a)>
+struct LayerProduct {
+  JAXDENSE_FORMULA LayerProduct(const Buffers& buffers, const BlockPlace& at)
+      : product(buffers[kLayer.a], buffers[kLayer.w], at.down * kTiling.rows,
+                at.across * kTiling.columns, at.split) {
+    product.Begin();
+  }
+
+  JAXDENSE_FORMULA void Finish(const Buffers& buffers) const {
+    const float largest = product.template Finish<static_cast<bool>(kLayer.largest_a)>();
+    if (!kLayer.largest_a) return;
+    BeginReduction<2>(largest, Largest{});
+    __syncthreads();
+    Report<2>(buffers[kLayer.largest_a], Largest{});
+  }
+
+  TileProduct<kLayer.transposes_w ? Direction::kBackward : Direction::kForward, kLayer.rows,
+              kLayer.columns, kLayer.depth, kPresent && kLayer.a_is_raw>
+      product;
+};
+
+template <>
+struct LayerProduct<false> {
+  JAXDENSE_FORMULA LayerProduct(const Buffers&, const BlockPlace&) {}
+  JAXDENSE_FORMULA void Finish(const Buffers&) const {}
+};
+
+}  // namespace jaxdense::cuda

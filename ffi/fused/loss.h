@@ -1,0 +1,107 @@
+// The last layer: the loss of sums + shift, and its gradient times the loss scale.
+#pragma once
+
+#include "fused/column_sums.h"
+#include "math/loss.h"
+
+namespace jaxdense::cuda {
+
+// Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
+inline constexpr float kLowest = -3.4028235e38f;
+
+// A peer's largest output, the sum of their exponentials below that, and the sum of its targets.
+using SoftmaxTerms = RowOffers<4>;
+
+JAXDENSE_FORMULA void OfferSoftmax(const Tile& tile, const TileRow& row, int repeat,
+                                   const Strip& outputs, const Strip& targets) {
+  float top = kLowest, total_exp = 0, total_target = 0;
+  JAXDENSE_FOR_STRIP(i) top = tile.IsLive(i) ? MaxOrNan(top, outputs[i]) : top;
+  top = AlongRow(top, Largest{});
+  JAXDENSE_FOR_STRIP(i) {
+    total_exp += tile.IsLive(i) ? Exp(outputs[i] - top) : 0;
+    total_target += tile.IsLive(i) ? targets[i] : 0;
+  }
+  SoftmaxTerms::Offer(tile, row, repeat,
+                      {top, AlongRow(total_exp), kLayer.labels ? 0 : AlongRow(total_target), 0});
+}
+
+struct Softmax {
+  float top = kLowest, total_exp = 0, total_target = kLayer.labels ? 1 : 0;
+
+  JAXDENSE_FORMULA explicit Softmax(const float* offers) {
+    JAXDENSE_FOR(peer, kPeers) top = MaxOrNan(top, offers[4 * peer]);
+    JAXDENSE_FOR(peer, kPeers) {
+      total_exp += offers[4 * peer + 1] * Exp(offers[4 * peer] - top);
+      total_target += offers[4 * peer + 2];
+    }
+  }
+};
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Tile tile(buffers);
+  SoftmaxTerms::Prepare();
+  const LossOptions options{kLayer.loss,
+                            0,
+                            kLayer.loss_factor,
+                            buffers.AsBuffer(kLayer.labels),
+                            buffers.AsBuffer(kLayer.targets),
+                            buffers.AsBuffer(kLayer.weights)};
+  const Strip shift = tile.LoadVector(kLayer.shift, 0);
+  const float loss_scale = ScalarOr<float>(buffers.AsBuffer(kLayer.loss_scale), 0, 1);
+  if (Block() == 0 && Thread() == kThreads - 1) {
+    int32_t* const counters = buffers.As<int32_t>(kLayer.counters);
+    const int32_t step = *buffers.As<int32_t>(kLayer.step),
+                  skipped = *buffers.As<int32_t>(kLayer.skipped);
+    counters[0] = step, counters[1] = skipped, counters[2] = BitCast<int32_t>(loss_scale);
+  }
+  SumsGradient gradient;
+  float loss = 0;
+
+  tile.ForTiles([&](int repeat) {
+    Strip outputs[kRowsEach], targets[kRowsEach];
+    float factors[kRowsEach];
+    bool ignored[kRowsEach];
+    tile.ForRows([&](const TileRow& row) {
+      const RowLoss<float> of_row(options, 0, row.index, kLayer.columns);
+      factors[row.own] = of_row.factor, ignored[row.own] = kLayer.weights && of_row.ignored;
+      JAXDENSE_FOR_STRIP(i) targets[row.own][i] = tile.Column(i) == of_row.label;
+      if (kLayer.targets)
+        targets[row.own] = tile.LoadRow<kLayer.columns>(buffers[kLayer.targets], row.index);
+    });
+    tile.GetSums(outputs, repeat);
+    SoftmaxTerms::Open();
+    tile.ForRows([&](const TileRow& row) {
+      Strip& own = outputs[row.own];
+      JAXDENSE_FOR_STRIP(i) own[i] = RoundedTo(kType, own[i] + shift[i]);
+      if (kCouplesRows) OfferSoftmax(tile, row, repeat, own, targets[row.own]);
+    });
+    if (kCouplesRows) SoftmaxTerms::Wait(repeat % 2);
+
+    tile.ForRows([&](const TileRow& row) {
+      const Strip &z = outputs[row.own], &t = targets[row.own];
+      Curve<float> terms[kStrip];
+      float sum = 0;
+      if (kCouplesRows) {
+        const Softmax all(SoftmaxTerms::Of(row, repeat));
+        JAXDENSE_FOR_STRIP(i)
+          terms[i] = CategoricalLoss(z[i] - all.top, t[i], all.total_target / all.total_exp);
+        if (tile.Column(0) == 0) sum = all.total_target * Log(all.total_exp);
+      } else {
+        JAXDENSE_FOR_STRIP(i) terms[i] = ElementLoss(kLayer.loss, z[i], t[i]);
+      }
+      Strip slopes;
+      JAXDENSE_FOR_STRIP(i) {
+        sum += tile.IsLive(i) ? terms[i].value : 0;
+        slopes[i] = ignored[row.own] ? 0 : terms[i].slope * factors[row.own] * loss_scale;
+      }
+      if (row.is_live && !ignored[row.own]) loss += sum * factors[row.own];
+      gradient.Store(tile, row, slopes);
+    });
+  });
+
+  BeginReduction<1>(loss, Add{});
+  gradient.Finish(tile, 0);
+  Report<1>(buffers[kLayer.losses], Add{});
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,61 @@
+// How the threads that share a row or a column trade sums, in one block or across a cluster.
+//
+// Each posts its numbers to the same place in every block of the cluster, and then waits until its
+// own block has received them all. Unlike a cluster's barrier, that does not wait for the thread's
+// earlier writes to global memory.
+#pragma once
+
+#include "fused/kernel.h"
+
+namespace jaxdense::cuda {
+
+// Each of kRounds brings a block kFloats numbers.
+template <int kCluster, int kFloats, int kRounds>
+class Mail {
+ public:
+  static_assert(kSpec.mail_at + 16 + 4 * kFloats * kRounds <= kSpec.of_warps_at);
+
+  // At the start of the kernel.
+  static JAXDENSE_FORMULA void Prepare() {
+    if constexpr (kCluster > 1) {
+      JAXDENSE_FOR(round, kRounds) {
+        if (Thread() == 0) ExpectBytes(Barrier(round), 4 * kFloats);
+      }
+      AnnounceToCluster();
+    }
+  }
+
+  // Before the first Post.
+  static JAXDENSE_FORMULA void Open() {
+    if constexpr (kCluster > 1) WaitForCluster();
+  }
+
+  template <int kCount>
+  static JAXDENSE_FORMULA void Post(int round, int rank, int index, const float (&values)[kCount]) {
+    float* const place = Box(round) + index;
+    if constexpr (kCluster > 1) {
+      SendToBlock(rank, place, values, Barrier(round));
+    } else {
+      JAXDENSE_FOR(i, kCount) place[i] = values[i];
+    }
+  }
+
+  static JAXDENSE_FORMULA void Wait(int round) {
+    if constexpr (kCluster > 1) {
+      WaitForBytes(Barrier(round));
+    } else {
+      __syncthreads();
+    }
+  }
+
+  static JAXDENSE_FORMULA float* Box(int round) {
+    return Shared(kSpec.mail_at + 16) + round * kFloats;
+  }
+
+ private:
+  static JAXDENSE_FORMULA uint64_t* Barrier(int round) {
+    return Shared<uint64_t>(kSpec.mail_at) + round;
+  }
+};
+
+}  // namespace jaxdense::cuda

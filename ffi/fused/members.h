@@ -1,0 +1,47 @@
+// How the blocks of one launch are dealt out to a list of arrays.
+#pragma once
+
+#include "fused/tile_product.h"
+
+namespace jaxdense::cuda {
+
+inline constexpr UpdateSpec kUpdate = kSpec.update;
+
+template <int kIndex>
+struct Number {
+  static constexpr int kValue = kIndex;
+};
+
+// Calls visit(Number<i>) for the member i that this block belongs to.
+template <int kFirst = 0, int kEnd = kUpdate.member_count, class Visit>
+JAXDENSE_FORMULA void WithOwnMember(const Visit& visit) {
+  if constexpr (kEnd - kFirst == 1) {
+    visit(Number<kFirst>{});
+  } else {
+    constexpr int kMiddle = (kFirst + kEnd) / 2, kBorder = kUpdate.members[kMiddle].first_block;
+    Block() < kBorder ? WithOwnMember<kFirst, kMiddle>(visit) : WithOwnMember<kMiddle, kEnd>(visit);
+  }
+}
+
+// This block's tile of a member's gradient a^T dz. A member's blocks go across its tiles, then
+// down, then through the splits of the batch.
+template <int kIndex>
+struct GradientTile {
+  static constexpr Member kMember = kUpdate.members[kIndex];
+  static constexpr uint32_t kAcross = CeilDiv(kMember.columns, kTiling.columns);
+  static constexpr uint32_t kDown = CeilDiv(kMember.rows, kTiling.rows);
+
+  JAXDENSE_FORMULA explicit GradientTile(const Buffers& buffers)
+      : product(buffers[kMember.a], buffers[kMember.dz], quads.first_row, quads.first_column,
+                split) {}
+
+  const uint32_t number = Block() - kMember.first_block;
+  const int split = kTiling.splits > 1 ? number / (kAcross * kDown) : 0;
+  const TileQuads<kMember.rows, kMember.columns> quads{int(number / kAcross % kDown) * kTiling.rows,
+                                                       int(number % kAcross) * kTiling.columns};
+  const TileProduct<Direction::kWeights, kMember.rows, kMember.columns, kUpdate.batch,
+                    kMember.a_is_raw>
+      product;
+};
+
+}  // namespace jaxdense::cuda

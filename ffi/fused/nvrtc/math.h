@@ -1,0 +1,1 @@
+// NVRTC declares what the kernels need of this header by itself.

@@ -1,0 +1,146 @@
+// Everything that is known of a kernel before it runs: shapes, options and the plan.
+//
+// The kernels of this folder are compiled when a program is lowered, each for one `kSpec`, which
+// jaxdense/_fused fills in. A small layer takes a few microseconds, and tests of shapes and options
+// at run time would double that.
+//
+// Arrays [rows, pitch] have the layer's type, and rows that zeros fill up to 16 bytes. Those that
+// are factors of a later product hold float32 already rounded to TF32. Results [blocks] have one
+// entry for each block of threads, and the update combines them.
+#pragma once
+
+#include "ops/loss/op.h"
+#include "ops/normalize/op.h"
+
+namespace jaxdense {
+
+JAXDENSE_INLINE constexpr int PitchOf(int columns) { return RoundUp(columns, 8); }
+
+// An operand or a result, by its position among the call's buffers. It may be absent.
+struct Slot {
+  int index;
+  DType dtype;
+
+  JAXDENSE_INLINE constexpr explicit operator bool() const { return dtype != DType::kAbsent; }
+};
+
+// How a product is cut up; see tile_product.h.
+struct Tiling {
+  int rows, columns;  // of a block's tile
+  int parts;          // of the depth, among the block's warps
+  int stages;         // of the pipeline in shared memory
+  int splits;         // of the depth, among blocks
+  bool warpgroups;    // Hopper's wgmma, in place of mma.sync
+};
+
+// Which sums meet in a norm or a loss. Blocks that hold such sums form a cluster.
+enum class Coupling { kNone, kRows, kColumns };
+
+// How blocks and threads cover a layer's result; see tile.h.
+struct Cover {
+  int rows, columns;  // of a tile
+  int quads;          // of columns that a thread owns
+  int repeats;        // tiles that a block takes, one below the other
+  Coupling coupling;
+};
+
+struct LayerSpec {
+  int rows, columns, depth;
+  Cover cover;
+
+  // The sums are the product of `a` [rows, pitch of depth] and the float32 `w`, or else the total
+  // of `sums` [sum_parts, rows, pitch].
+  Slot a, w, sums;
+  int sum_parts;
+  bool transposes_w;
+  bool a_is_raw;   // it is the network's input, which no kernel of ours has rounded
+  Slot largest_a;  // [blocks], of a raw `a`
+
+  // y = dropout(activation(norm(sums + shift) * scale + bias))
+  Norm norm;
+  Activation activation;
+  double eps, negative_slope, dropout;
+  uint32_t stream;
+  Slot shift, scale, bias;
+  Slot mean, var;   // BatchNorm's. The forward pass writes them if the columns are coupled
+  Slot seed, step;  // a step is folded into the seed
+  Slot y;
+  int y_pitch;
+  bool y_is_factor;
+  Slot z;           // [rows, pitch]: the sums, for the backward pass
+  Slot statistics;  // [rows, 2]: a row norm's mean and inverse deviation
+
+  Slot dz;                     // [rows, pitch]
+  Slot dshift, dscale, dbias;  // [blocks down, columns]
+  // [blocks], of |y| or of |dz|. It is not finite if a vector's gradient or moment may not be.
+  Slot largest;
+
+  LossKind loss;
+  double loss_factor;
+  Slot labels, targets, weights;
+  Slot losses;  // [blocks]
+  // `counters` is a copy of `step` and the other two, which the update reads as it overwrites them.
+  Slot skipped, loss_scale, counters;
+};
+
+enum class Action {
+  kStep,         // the optimiser's step
+  kDecayedStep,  // the same with L1, L2 and weight decay
+  kAverage,      // w = momentum * w + (1 - momentum) * gradient, for a running statistic
+  kStore,        // w = gradient, even in a skipped step
+};
+
+// An array `w` [rows, columns], and its gradient: a^T dz, or the total of `parts`.
+struct Member {
+  int rows, columns;
+  Action action;
+  float momentum;
+  Slot w, moments;
+  int64_t first_moment, moment_gap;  // where its moments start, and how far apart they are
+  int first_block, blocks;
+  Slot a, dz;
+  bool a_is_raw;
+  Slot parts;
+  int part_count;
+  int teams, repeats;  // see Run in update.h
+};
+
+// Each block's largest magnitude in two factors. No element of their product exceeds the product of
+// the maxima and the batch, so a step is known to be finite before any gradient is formed.
+struct Bound {
+  Slot of_a, of_dz;
+  int count_a, count_dz;
+};
+
+inline constexpr int kMaxMembers = 40, kMaxBounds = 17;
+
+struct UpdateSpec {
+  int batch;
+  int member_count, bound_count;
+  Member members[kMaxMembers];
+  Bound bounds[kMaxBounds];
+  int moment_count;
+  bool nesterov;
+  bool streams_moments;  // they are too large to stay in the cache, and must not evict what can
+  Slot settings, learning_rate, lr_scale, counters;
+  Slot clip_norm, squares;
+  int square_count;
+  bool only_measures;  // then `squares` [blocks] is the result
+  // Only the launch that counts the step has these, and the last two only with a dynamic scale.
+  Slot step, skipped, loss_scale, progress;
+  float good_steps_to_double, largest_loss_scale;
+};
+
+struct Spec {
+  bool has_groups;
+  int buffers;
+  int blocks;  // of one group
+  int threads, shared_bytes;
+  DType type;
+  Tiling tiling;
+  int column_sums_at, mail_at, of_warps_at;  // bytes into shared memory
+  LayerSpec layer;
+  UpdateSpec update;
+};
+
+}  // namespace jaxdense

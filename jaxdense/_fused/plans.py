@@ -1,0 +1,195 @@
+"""Chooses tiles, splits and clusters, and between our products and XLA's, from shapes and device.
+
+Each way to run a layer gets an estimate of its time, and the quickest wins. Nothing is timed at run
+time, so a plan, and with it the order of every sum, is the same in every run.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from . import estimates
+from .gpu import Gpu
+from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, round_up
+
+# Larger sizes would overflow the kernels' 32-bit counts of rows and of a row's bytes.
+MAX_EXTENT = 1 << 28
+_MAX_STAGES = 8
+# What the driver takes of a multiprocessor's shared memory for each block.
+_RESERVED_BYTES = 1024
+
+
+class LayerPlan(NamedTuple):
+    product: LayerKernel | None  # None leaves the product to XLA
+    finish: LayerKernel | None  # None if the product's kernel finishes the layer itself
+
+    @property
+    def last(self) -> LayerKernel:
+        last = self.finish or self.product
+        assert last is not None
+        return last
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _row_pass(gpu: Gpu, p: Problem) -> LayerKernel | None:
+    """Whole rows, where a norm or a loss needs them, and as many threads as the work can feed."""
+    is_large = p.groups * p.rows * p.columns > 4096 * gpu.multiprocessors
+    width = p.columns if p.coupling == "rows" else min(p.columns, 256 if is_large else 128)
+    quads = 2 if is_large and width >= 64 else 1
+    quads = max(quads, ceil_div(width, 4 * 512))
+    across = ceil_div(width, 4 * quads)
+    across = _power_of_two(across) if across < WARP else round_up(across, WARP)
+    if quads > 4:
+        return None
+    down = max(1, (256 if is_large else 128) // across)
+    threads = down * across
+    # All blocks run at once. Each takes a few rows a thread between two barriers, then the next few.
+    at_once = max(1, 512 // threads)
+    beside = p.groups * ceil_div(p.columns, 4 * quads * across)
+    steps = ceil_div(ceil_div(p.rows, down), max(1, gpu.multiprocessors * at_once // beside))
+    each = min(steps, max(1, 4 // quads))
+    cover = Cover(each * down, 4 * quads * across, quads, ceil_div(steps, each))
+    return LayerKernel(p, None, cover, threads, at_once)
+
+
+def _column_pass(gpu: Gpu, p: Problem) -> LayerKernel | None:
+    """A strip of columns, all of whose rows stay in one cluster's registers."""
+    for columns in (32, 16, 8, 4):
+        across = columns // 4
+        cluster = min(len(gpu.clusters), ceil_div(p.rows * across, 2048))
+        rows = round_up(ceil_div(p.rows, cluster), WARP // across)
+        blocks = p.groups * cluster * ceil_div(p.columns, columns)
+        if rows * across <= 512 * 8 and (columns <= 8 or 2 * blocks > gpu.multiprocessors):
+            return LayerKernel(p, None, Cover(rows, columns, 1), min(rows * across, 512), 1)
+    return None
+
+
+def plan_pass(gpu: Gpu, problem: Problem) -> LayerKernel | None:
+    kernel = (_column_pass if problem.coupling == "columns" else _row_pass)(gpu, problem)
+    return kernel if kernel and kernel.launch.shared_bytes <= gpu.shared_bytes else None
+
+
+def _room(gpu: Gpu, blocks_at_once: int) -> int:
+    return (gpu.shared_bytes + _RESERVED_BYTES) // blocks_at_once - _RESERVED_BYTES
+
+
+def product_kernel(
+    gpu: Gpu, p: Problem, rows: int, columns: int, splits: int, threads: int = 0
+) -> LayerKernel | None:
+    """With the deepest pipeline that fits. `splits` is 0 if the kernel is to finish the layer."""
+    threads = threads or (512 if not splits and rows * columns > 4096 else 256)
+    parts = min(128 // columns, ceil_div(p.depth * p.itemsize, 128 * max(1, splits)))
+    tiling = Tiling(
+        rows, columns, parts, 1, max(1, splits), gpu.warpgroups and min(rows, columns) >= 64
+    )
+    cover = Cover(rows, columns, 2 if rows * columns >= 8 * threads and columns >= 64 else 1)
+    kernel = LayerKernel(p, tiling, cover, threads, 1, finishes=not splits)
+    has_registers = rows <= (208 if threads == 256 else 144)
+    if not has_registers or kernel.cluster > len(gpu.clusters):
+        return None
+    # Blocks that share a multiprocessor hide each other's waits, but have fewer registers.
+    is_crowded = p.groups * kernel.blocks > kernel.cluster * gpu.clusters[kernel.cluster - 1]
+    rounds = tiling.rounds(p.depth, p.itemsize)
+    for at_once in (2, 1) if is_crowded and threads == 256 and rows <= 128 else (1,):
+        for stages in range(min(rounds, _MAX_STAGES), min(rounds, 1 + at_once) - 1, -1):
+            kernel = dataclasses.replace(
+                kernel, tiling=tiling._replace(stages=stages), blocks_at_once=at_once
+            )
+            if kernel.launch.shared_bytes <= _room(gpu, at_once):
+                return kernel
+    return None
+
+
+def _tile_heights(rows: int, most: int) -> list[int]:
+    """For each number of tiles that some height gives, the least such height."""
+    return sorted(
+        {round_up(ceil_div(rows, ceil_div(rows, h)), 16) for h in range(16, most + 1, 16)}
+    )
+
+
+def layer_candidates(gpu: Gpu, p: Problem) -> Iterator[LayerPlan]:
+    finish = plan_pass(gpu, p)
+    if finish:
+        yield LayerPlan(None, finish)
+    for columns in (32, 64, 128) if p.depth else ():
+        if columns >= 2 * max(p.columns, 32):
+            break
+        for rows in _tile_heights(p.rows, 208 if columns > 32 else 64):
+            if kernel := product_kernel(gpu, p, rows, columns, 0):
+                yield LayerPlan(kernel, None)
+            # As many splits as fill the GPU, or half as many, while each has some depth.
+            tiles = p.groups * ceil_div(p.rows, rows) * ceil_div(p.columns, columns)
+            most = max(1, min(16, gpu.multiprocessors // tiles, p.depth * p.itemsize // 256))
+            for splits in sorted({most, max(1, most // 2)}) if finish else ():
+                if kernel := product_kernel(gpu, p, rows, columns, splits):
+                    yield LayerPlan(kernel, finish)
+
+
+@functools.cache
+def plan_layer(gpu: Gpu, problem: Problem) -> LayerPlan | None:
+    """None if the norm's rows or columns are too long for any kernel here."""
+    if max(problem[:3]) > MAX_EXTENT:
+        return None
+    return min(
+        layer_candidates(gpu, problem),
+        key=lambda plan: estimates.microseconds(gpu, *plan),
+        default=None,
+    )
+
+
+class GradientPlan(NamedTuple):
+    """How the weights' gradients are formed."""
+
+    by_xla: tuple[bool, ...]  # for each matrix. The others are ours:
+    is_stored: bool  # by a launch before the update's, in `tiling.splits` parts
+    tiling: Tiling
+    threads: int
+    blocks_at_once: int
+
+
+def gradient_plan(
+    gpu: Gpu,
+    by_xla: tuple[bool, ...],
+    batch: int,
+    itemsize: int,
+    tile: tuple[int, int],
+    splits: int,
+    at_once: int,
+    threads: int = 256,
+) -> GradientPlan:
+    """`splits` is 0 if the update's launch is to form the gradients."""
+    parts = min(threads // 2 // tile[1], ceil_div(batch * itemsize, 128 * max(1, splits)))
+    # wgmma cannot read TF32 factors whose depth runs down their rows.
+    tiling = Tiling(*tile, parts, 1, max(1, splits), gpu.warpgroups and itemsize == 2)
+    stages = (_room(gpu, at_once) - 384) // tiling.stage_bytes(itemsize, itemsize)
+    return GradientPlan(
+        by_xla,
+        splits > 0,
+        tiling._replace(stages=max(2, min(stages, _MAX_STAGES))),
+        threads,
+        at_once,
+    )
+
+
+def plan_gradients(
+    gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int
+) -> GradientPlan:
+    # Past this, a product's time is the tensor cores' alone, and there cuBLAS is ahead.
+    by_xla = tuple(
+        min(batch, *shape) > 512 and batch * math.prod(shape) >= 1 << 31 for shape in shapes
+    )
+
+    def tiles(rows: int, columns: int) -> int:
+        ours = (shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs)
+        return groups * sum(ceil_div(m, rows) * ceil_div(n, columns) for m, n in ours)
+
+    if batch <= 512 or tiles(64, 64) >= 2 * gpu.multiprocessors or all(by_xla):
+        return gradient_plan(gpu, by_xla, batch, itemsize, (64, 64), 0, 2)
+    tile = (128, 128) if 3 * tiles(128, 128) <= tiles(64, 64) else (64, 64)
+    splits = max(1, min(batch // 256, gpu.multiprocessors // tiles(*tile)))
+    return gradient_plan(gpu, by_xla, batch, itemsize, tile, splits, 1)

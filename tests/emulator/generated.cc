@@ -1,0 +1,26 @@
+// Takes the place of ffi/cuda/generated.cc. A generated kernel's code is the path of a library.
+#include <cuda_runtime.h>
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "ops/generated/op.h"
+
+namespace jaxdense::cuda {
+
+void Run(const GeneratedArgs& args, cudaStream_t) {
+  void* const library = dlopen(std::string(args.code.bytes).c_str(), RTLD_NOW);
+  void* const kernel = library ? dlsym(library, std::string(args.code.entry).c_str()) : nullptr;
+  if (!kernel) throw std::runtime_error(dlerror());
+  cudaLaunchConfig_t config{};
+  config.gridDim = args.blocks;
+  config.blockDim = args.threads;
+  config.dynamicSmemBytes = args.code.shared_bytes;
+  cudaError_t error = emulator::AllowSharedBytes(kernel, args.code.shared_bytes);
+  const auto thread = [&] { reinterpret_cast<void (*)(const void*)>(kernel)(args.words.data()); };
+  if (!error) error = emulator::Launch(config, kernel, thread, args.cluster);
+  if (error) throw std::runtime_error(std::string("CUDA: ") + error);
+}
+
+}  // namespace jaxdense::cuda

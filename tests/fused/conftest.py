@@ -1,0 +1,17 @@
+import jax
+import pytest
+
+import jaxdense as jd
+from jaxdense._ffi import modules
+
+from ..support import require
+
+
+@pytest.fixture(autouse=True)
+def _on_cuda_kernels():
+    """On a GPU if there is one, and at the precision that users get."""
+    on_gpu = jax.default_backend() == "gpu"
+    require(on_gpu or modules.load("_cuda_emulated"), "a GPU or the emulator")
+    backend = jd.use_backend("native" if on_gpu else "cuda-emulated")
+    with backend, jax.default_matmul_precision("default"):
+        yield

@@ -1,0 +1,145 @@
+"""Every way to run a layer gives the reference's results."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+
+from jaxdense._fused import gpu, plans, tiles
+
+from .support import LOSSES, NORMS, SMOOTH, TYPES, Case, check_forward, check_step
+
+H100 = gpu.Gpu(132, 227 << 10, 50 << 20, (132, 66, 39, 30, 22, 17, 15, 15), True)
+COUPLINGS = {None: "none", "rms": "rows", "layer": "rows", "batch": "columns"}
+# A tile's rows and columns, and the splits of the depth. With none, one kernel does everything.
+ROUTES = [
+    (16, 32, 0),
+    (48, 64, 0),
+    (80, 128, 0),
+    (64, 64, 0),
+    (32, 32, 3),
+    (80, 64, 2),
+    (32, 128, 1),
+    None,
+]
+
+
+def force(monkeypatch, route):
+    """Returns the plans that took the route. A layer that it does not suit keeps its own."""
+    taken, own_choice = [], plans.plan_layer
+
+    def choose(device, problem):
+        product = route and problem.depth and plans.product_kernel(device, problem, *route)
+        if route and not product:
+            return own_choice(device, problem)
+        finish = None if route and not route[2] else plans.plan_pass(device, problem)
+        taken.append(plans.LayerPlan(product, finish))
+        return taken[-1]
+
+    monkeypatch.setattr(plans, "plan_layer", choose)
+    return taken
+
+
+def forced_cases():
+    """Without a GPU, each route runs with one type and norm."""
+    for (i, route), dtype, norm in itertools.product(enumerate(ROUTES), TYPES, NORMS):
+        is_chosen = (dtype, norm) == (TYPES[i % 3], NORMS[(i + 3) % 4])
+        mark = pytest.mark.extended if is_chosen else pytest.mark.hardware
+        yield pytest.param(route, dtype, norm, marks=mark, id=f"{route}-{dtype}-{norm}")
+
+
+@pytest.mark.parametrize(("route", "dtype", "norm"), list(forced_cases()))
+def test_each_route(monkeypatch, route, dtype, norm):
+    number = ROUTES.index(route) + TYPES.index(dtype) + NORMS.index(norm)
+    # Ragged in every direction, and with rows of weights that start on 16, 4 and 8 bytes.
+    sizes, activations = (164, 140, 131, 10), ("relu", SMOOTH[number % 5])
+    taken = force(monkeypatch, route)
+    check_step(Case((route or [16])[0] + 5, sizes, dtype, norm, LOSSES[number % 3], activations))
+    assert taken
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "splits"),
+    [
+        pytest.param(
+            dtype, tile, splits, marks=pytest.mark.extended if i == j else pytest.mark.hardware
+        )
+        for i, dtype in enumerate(TYPES)
+        for j, (tile, splits) in enumerate(
+            [((128, 128), 2), ((64, 64), 40), ((64, 128), 0), ((64, 64), 0)]
+        )
+    ],
+)
+def test_each_way_to_the_weights_gradients(monkeypatch, dtype, tile, splits):
+    def choose(device, batch, shapes, itemsize, groups):
+        return plans.gradient_plan(device, (False, True, False), batch, itemsize, tile, splits, 1)
+
+    monkeypatch.setattr(plans, "plan_gradients", choose)
+    kernels = check_step(Case(150, (133, 140, 21, 10), dtype))
+    assert kernels.count("weight_gradients") == (splits > 0)
+
+
+def drawn_cases(count, largest):
+    rng = np.random.default_rng(0)
+
+    def size(low, high):
+        drawn = round(np.exp(rng.uniform(np.log(low), np.log(high))))
+        return drawn if rng.random() < 0.5 else -(-drawn // 8) * 8
+
+    for i in range(count):
+        sizes = tuple(size(12, largest) for _ in range(rng.integers(2, 5)))
+        activations = str(rng.choice(["relu", "leaky_relu", *SMOOTH])), str(rng.choice(SMOOTH))
+        yield Case(
+            size(8, 4 * largest),
+            sizes,
+            TYPES[i % 3],
+            NORMS[i % 4],
+            str(rng.choice(LOSSES)),
+            activations,
+            0.25 * (i % 5 < 2),
+        )
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("case", list(drawn_cases(4, 100)))
+def test_small_shapes_on_their_own_plans(case):
+    check_step(case)
+    check_forward(case)
+
+
+LARGE = [
+    *drawn_cases(36, 2000),
+    Case(4096, (128, 512, 512, 10), "bfloat16"),
+    Case(2048, (1024, 4096, 2048, 1000), "bfloat16", "rms", "mse"),
+    Case(200, (784, 2048, 2048, 10)),
+    Case(70000, (32, 64, 64, 4), "float16", None, "mse"),
+    Case(9000, (40, 300, 100, 3), norm="batch"),
+]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("case", LARGE)
+def test_large_shapes_on_their_own_plans(case):
+    check_step(case)
+    check_forward(case)
+
+
+def test_the_large_shapes_reach_every_plan_of_an_h100():
+    reached = collections.defaultdict(set)
+    for case in LARGE:
+        itemsize, shapes = 4 if case.dtype == "float32" else 2, list(itertools.pairwise(case.sizes))
+        for depth, columns in shapes[:-1]:
+            problem = tiles.Problem(case.rows, columns, depth, itemsize, COUPLINGS[case.norm], 1)
+            product, finish = plans.plan_layer(H100, problem)
+            route = "xla" if not product else "split" if finish else "fused"
+            reached["routes"].add((route, problem.coupling))
+            if product:
+                reached["tiles"].add((product.tiling.columns, product.tiling.warpgroups))
+        gradients = plans.plan_gradients(H100, case.rows, shapes, itemsize, 1)
+        reached["gradients"] |= {"xla" if by else gradients.is_stored for by in gradients.by_xla}
+    assert reached["routes"] == set(
+        itertools.product(["fused", "split", "xla"], COUPLINGS.values())
+    )
+    assert reached["tiles"] == {(32, False), *itertools.product([64, 128], [False, True])}
+    assert reached["gradients"] == {"xla", True, False}
