@@ -10,11 +10,11 @@ XLA_HEADERS := $(abspath $(VENV))/xla-headers
 HEADERS_RELEASE := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 INSTALL = $(BIN)/pip install -q --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \
 	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include
-CUDA_TOOLS := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler $(VENV)/cutlass)
+CUDA_TOOLS := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler $(VENV)/cutlass $(VENV)/nvrtc)
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: build build-for-tests demo test test-extended sanitize test-all bench lint format clean
+.PHONY: build build-for-tests demo test test-extended test-gpu sanitize test-all bench lint format clean
 .PRECIOUS: $(VENV)/group-%
 
 build: $(VENV)/group-build $(XLA_HEADERS)
@@ -32,6 +32,10 @@ test: build-for-tests
 
 test-extended: build-for-tests $(VENV)/group-extended $(VENV)/group-peers $(CUDA_TOOLS)
 	JAXDENSE_TOOLS=$(abspath $(VENV)) $(PYTEST) -m extended $(ARGS)
+
+test-gpu: build-for-tests
+	$(BIN)/python -c 'import jax; jax.devices("gpu")'
+	$(PYTEST) -m 'not slow' tests/fused $(ARGS)
 
 sanitize: build-for-tests
 	$(BIN)/pytest -q -m slow tests/native -k sanitizer
@@ -73,9 +77,12 @@ $(VENV)/group-%: pyproject.toml | $(BIN)/pip
 $(XLA_HEADERS): | $(BIN)/pip
 	$(BIN)/pip install -q --no-deps --target $@ $(HEADERS_RELEASE)
 
-# XLA's GPU compiler and CuTe's headers, for tests. JAX must not find the plugin at other times.
+# XLA's GPU compiler, CuTe's headers and NVRTC, for tests. JAX must not find the plugin at other times.
 $(VENV)/gpu-compiler: | build-for-tests
 	$(BIN)/pip install -q --target $@ jax-cuda13-plugin==$$($(BIN)/python -c 'import jax; print(jax.__version__)')
 
 $(VENV)/cutlass: | $(BIN)/pip
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-cutlass
+
+$(VENV)/nvrtc: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ nvidia-cuda-nvrtc-cu12

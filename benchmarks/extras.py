@@ -1,5 +1,6 @@
 """Conveniences beside what they wrap: the choice of convolution, fit, and checkpoints."""
 
+import dataclasses
 import functools
 import os
 import tempfile
@@ -14,8 +15,8 @@ import jaxdense as jd
 
 from .harness import Runner
 from .single_ops import Row, in_jaxdense
-from .with_jax import blocks_of
-from .workloads import Workload
+from .with_jax import blocks_of, jaxdense_state, optax_training, runner_of
+from .workloads import EPOCH_ROWS, Workload
 
 _EPOCH_STEPS = 200
 
@@ -50,6 +51,36 @@ def by_hand(workload: Workload) -> Runner:
         return state
 
     return Runner(epoch, jax.block_until_ready)
+
+
+def _whole_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    return dataclasses.replace(workload, rows=EPOCH_ROWS).batch()
+
+
+def epochs_by_fit(workload: Workload) -> Runner:
+    state, data = jaxdense_state(workload, jax.random.key(0)), _whole_data(workload)
+    options: dict[str, Any] = {
+        "loss": workload.loss,
+        "batch_size": workload.rows,
+        "epochs": workload.epochs,
+    }
+    return Runner(
+        lambda: jd.fit(state, *data, progress=False, **options)[0],
+        jax.block_until_ready,
+        repeats=workload.epochs,
+    )
+
+
+def epochs_by_optax(workload: Workload) -> Runner:
+    """One scan for an epoch, shuffled on the device, where the data already is."""
+    init, step = optax_training(workload)
+
+    def epoch(state: Any, x: jax.Array, targets: jax.Array) -> Any:
+        order = jax.random.permutation(jax.random.fold_in(*state[-2:]), len(x))
+        batches = order.reshape(-1, workload.rows)
+        return jax.lax.scan(lambda state, rows: step(state, x[rows], targets[rows]), state, batches)
+
+    return runner_of(epoch, init(jax.random.key(0)), *_whole_data(workload), carries=True)
 
 
 def round_trip(ours: bool, workload: Workload) -> Runner:

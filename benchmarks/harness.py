@@ -105,7 +105,7 @@ class Arena:
         return reply
 
     def launches(self, system: str) -> float:
-        """Of the system's last runner. Ask after `compare`: a profiler may leave a process slower."""
+        """Of the system's last runner. Ask after `compare`: a profiler may slow a process."""
         return self._ask(system, "launches")
 
     def compare(self, builders: Mapping[str, Callable[[], Runner]]) -> dict[str, Measurement]:

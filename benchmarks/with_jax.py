@@ -73,14 +73,20 @@ def _scanned(function: Callable[..., Any]) -> Callable[..., Any]:
     return many
 
 
+def _initial(init: Callable[..., Any], key: jax.Array) -> Any:
+    """Made on the CPU in one call: a GPU would compile each small op for each shape."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(init)(key))
+
+
 def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., Any]) -> Runner:
     key = jax.random.key(0)
     if workload.members:
         key = jax.random.split(key, workload.members)
         init, step = jax.vmap(init), jax.vmap(step, (0, None, None))
     if jax.default_backend() != "gpu":
-        return runner_of(step, init(key), *workload.batch(), carries=True)
-    runner = runner_of(_scanned(step), init(key), *workload.batch(), carries=True)
+        return runner_of(step, _initial(init, key), *workload.batch(), carries=True)
+    runner = runner_of(_scanned(step), _initial(init, key), *workload.batch(), carries=True)
     return dataclasses.replace(runner, repeats=SCANNED_STEPS)
 
 
@@ -89,14 +95,14 @@ def blocks_of(workload: Workload, key: jax.Array) -> tuple[jd.DenseBlock, ...]:
     return jd.mlp(key, workload.sizes, dropout=workload.dropout, eps=EPS, **options)
 
 
-def _jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
+def jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
     optimizer = jd.Adam(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
     return jd.init_state(blocks_of(workload, key), optimizer, key, clip_norm=workload.clip_norm)
 
 
 def jaxdense_step(workload: Workload) -> Runner:
     step = functools.partial(jd.train_step, loss=workload.loss)
-    return _training(workload, functools.partial(_jaxdense_state, workload), step)
+    return _training(workload, functools.partial(jaxdense_state, workload), step)
 
 
 def jaxdense_composed_step(workload: Workload) -> Runner:
@@ -110,11 +116,22 @@ def jaxdense_composed_step(workload: Workload) -> Runner:
         (value, blocks), grads = gradient(state.params, x, targets, key)
         return jd.update(state, grads, params=blocks), value
 
-    return _training(workload, functools.partial(_jaxdense_state, workload), step)
+    return _training(workload, functools.partial(jaxdense_state, workload), step)
 
 
-def jaxdense_forward(workload: Workload) -> Runner:
-    return runner_of(jd.forward, blocks_of(workload, jax.random.key(0)), workload.batch()[0])
+def _inference(
+    forward: Callable[..., Any], make: Callable[..., Any], workload: Workload, scans: bool
+) -> Runner:
+    model, x = _initial(functools.partial(make, workload), jax.random.key(0)), workload.batch()[0]
+    if not scans or jax.default_backend() != "gpu":
+        return runner_of(forward, model, x)
+    last = jnp.zeros((workload.rows, workload.sizes[-1]), workload.dtype)
+    many = _scanned(lambda _, *args: (forward(*args), None))
+    return dataclasses.replace(runner_of(many, last, model, x, carries=True), repeats=SCANNED_STEPS)
+
+
+def jaxdense_forward(workload: Workload, scans: bool = True) -> Runner:
+    return _inference(jd.forward, blocks_of, workload, scans)
 
 
 def _plain_model(workload: Workload, key: jax.Array) -> tuple[list[Any], list[Any]]:
@@ -200,14 +217,14 @@ def optax_step(workload: Workload) -> Runner:
     return _training(workload, *optax_training(workload))
 
 
-def jax_forward(workload: Workload) -> Runner:
+def jax_forward(workload: Workload, scans: bool = True) -> Runner:
     def forward(model: Any, x: jax.Array) -> jax.Array:
         return _plain_apply(workload, model, x, None)[0]
 
-    return runner_of(forward, _plain_model(workload, jax.random.key(0)), workload.batch()[0])
+    return _inference(forward, _plain_model, workload, scans)
 
 
 def awaited_forward(system: str, workload: Workload) -> Runner:
     """One call at a time, as a server or an agent makes them."""
-    runner = {"jaxdense": jaxdense_forward, "JAX": jax_forward}[system](workload)
+    runner = {"jaxdense": jaxdense_forward, "JAX": jax_forward}[system](workload, scans=False)
     return Runner(lambda: runner.run().block_until_ready(), runner.wait)

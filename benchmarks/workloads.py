@@ -22,6 +22,7 @@ class Workload:
     members: int | None = None  # of an ensemble under vmap
     dtype: str = "float32"  # of the activations and the products; parameters are float32
     clip_norm: float | None = None
+    epochs: int = 1
 
     @property
     def weights(self) -> int:

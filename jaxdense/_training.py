@@ -180,8 +180,8 @@ def train_step(
 
     Dropout and ``apply`` get the key ``fold_in(state.key, state.step)``.
 
-    Jit it with the state donated. On one device and without ``clip_norm``, each weight matrix is
-    then updated in place from its gradient's tiles, and that gradient never reaches memory.
+    Jit it with the state donated, so that the parameters are updated in place. It is fastest with
+    blocks and a kind of `loss`: on one GPU that is about one launch for each layer and direction.
 
     Args:
         x: ``[..., in]``, or whatever ``apply`` takes.

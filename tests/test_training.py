@@ -393,3 +393,21 @@ def fresh(**options):
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_the_precision_changes_nothing_on_the_cpu():
+    """At the default precision a step and a forward pass are each traced as one op."""
+    state = jd.init_state(model(norm="layer", dropout=0.1), jd.Adam(SCHEDULE), KEY)
+
+    def results(precision):
+        def both(state):
+            return STEP(state, X, LABELS), jd.forward(state.params, X)
+
+        with jax.default_matmul_precision(precision):
+            compiled = jax.jit(both).lower(state).compile()
+        return sorted(kernels_in(compiled.as_text())), compiled(state)
+
+    (kernels, actual), (expected_kernels, expected) = results("default"), results("highest")
+    assert kernels == expected_kernels
+    assert_same(actual, expected)

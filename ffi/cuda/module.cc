@@ -27,7 +27,7 @@ nanobind::tuple DescribeDevice(int ordinal) {
   return nanobind::make_tuple(driver, nanobind::make_tuple(major, minor));
 }
 
-// The multiprocessors, a block's shared memory and the second-level cache.
+// The multiprocessors, and a block's shared memory.
 nanobind::tuple DeviceSizes(int ordinal) {
   const auto size = [&](cudaDeviceAttr attribute) {
     int value = 0;
@@ -35,8 +35,7 @@ nanobind::tuple DeviceSizes(int ordinal) {
     return value;
   };
   return nanobind::make_tuple(size(cudaDevAttrMultiProcessorCount),
-                              size(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                              size(cudaDevAttrL2CacheSize));
+                              size(cudaDevAttrMaxSharedMemoryPerBlockOptin));
 }
 
 // Calls function(code, rest...) for Python, which gives the code's four fields first.

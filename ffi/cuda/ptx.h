@@ -38,16 +38,6 @@ JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) { return __cvta_global_to
 JAXDENSE_FORMULA void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAXDENSE_FORMULA void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// For data that will not be used again soon, and so should be the first to leave the caches.
-JAXDENSE_FORMULA void LoadStreaming(float (&to)[4], const float* from) {
-  const float4 v = __ldcs(reinterpret_cast<const float4*>(from));
-  to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
-}
-
-JAXDENSE_FORMULA void StoreStreaming(float* to, const float (&from)[4]) {
-  __stcs(reinterpret_cast<float4*>(to), make_float4(from[0], from[1], from[2], from[3]));
-}
-
 // Asks for 128 bytes to be brought to the second-level cache.
 JAXDENSE_FORMULA void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -1,6 +1,5 @@
 // A layer's backward pass. The sums are the gradient of y. The first sweep takes it back through
-// dropout and the activation, and adds up what the norm needs. The second takes it through the
-// norm.
+// dropout and the activation, and adds up what the norm needs. The second goes through the norm.
 #pragma once
 
 #include "fused/norm.h"
@@ -40,7 +39,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(gradients, repeat);
     if (!kLayer.a) mask.Draw(tile);
-    RowTerms::Open(), ColumnTotals::Open();
+    if (repeat == 0) RowTerms::Open(), ColumnTotals::Open();
 
     tile.ForRows([&](const TileRow& row) {
       Strip &g = gradients[row.own], &normalized = z[row.own];
@@ -64,7 +63,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       RowTerms::Offer(tile, row, repeat,
                       {AlongRow(weighted_sum), kLayer.norm == Norm::kLayer ? AlongRow(sum) : 0});
     });
-    if (kCouplesRows) RowTerms::Wait(repeat % 2);
+    if (kCouplesRows) RowTerms::Wait(repeat % kRowRounds);
     if (kCouplesColumns) ColumnTotals::Total(tile, 0, sums);
 
     tile.ForRows([&](const TileRow& row) {

@@ -29,7 +29,7 @@ JAXDENSE_FORMULA RowStatistics Merged(const float* offers) {
   constexpr float kShare = 1.0 / kLayer.columns;
   float mean = 0, squares = 0;
   if (kLayer.norm == Norm::kLayer) {
-    // Taken from the first peer's, the means of a constant row leave no rounding error.
+    // Differences from the first peer's mean keep their digits where the mean is large.
     JAXDENSE_FOR(peer, kPeers - 1)
       mean += (offers[2 * peer + 3] - offers[1]) * (ColumnsOfPeer(peer + 1) * kShare);
     mean += offers[1];
@@ -84,7 +84,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(z, repeat);
     if (!kLayer.a) mask.Draw(tile);
-    RowMoments::Open(), ColumnMoments::Open();
+    if (repeat == 0) RowMoments::Open(), ColumnMoments::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& sums = z[row.own];
       if (kLayer.sums.dtype != kType && (kLayer.norm != Norm::kNone || kLayer.seed)) {
@@ -93,7 +93,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       if (kCouplesRows) OfferMoments(tile, row, repeat, columns.Shifted(sums));
       if (kLayer.z && row.is_live) tile.StoreRow(kLayer.z, row.index, tile.Masked(row, sums));
     });
-    if (kCouplesRows) RowMoments::Wait(repeat % 2);
+    if (kCouplesRows) RowMoments::Wait(repeat % kRowRounds);
     if (kCouplesColumns) largest = MeasureColumns(tile, z, columns);
 
     tile.ForRows([&](const TileRow& row) {

@@ -69,13 +69,13 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         targets[row.own] = tile.LoadRow<kLayer.columns>(buffers[kLayer.targets], row.index);
     });
     tile.GetSums(outputs, repeat);
-    SoftmaxTerms::Open();
+    if (repeat == 0) SoftmaxTerms::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& own = outputs[row.own];
       JAXDENSE_FOR_STRIP(i) own[i] = RoundedTo(kType, own[i] + shift[i]);
       if (kCouplesRows) OfferSoftmax(tile, row, repeat, own, targets[row.own]);
     });
-    if (kCouplesRows) SoftmaxTerms::Wait(repeat % 2);
+    if (kCouplesRows) SoftmaxTerms::Wait(repeat % kRowRounds);
 
     tile.ForRows([&](const TileRow& row) {
       const Strip &z = outputs[row.own], &t = targets[row.own];

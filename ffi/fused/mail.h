@@ -9,11 +9,15 @@
 
 namespace jaxdense::cuda {
 
+inline constexpr int kBarrierBytes = 80;
+
 // Each of kRounds brings a block kFloats numbers.
 template <int kCluster, int kFloats, int kRounds>
 class Mail {
  public:
-  static_assert(kSpec.mail_at + 16 + 4 * kFloats * kRounds <= kSpec.of_warps_at);
+  static_assert(kSpec.mail_at + kBarrierBytes + 4 * kFloats * kRounds <= kSpec.of_warps_at);
+
+  static_assert(8 * kRounds <= kBarrierBytes);
 
   // At the start of the kernel.
   static JAXDENSE_FORMULA void Prepare() {
@@ -49,7 +53,7 @@ class Mail {
   }
 
   static JAXDENSE_FORMULA float* Box(int round) {
-    return Shared(kSpec.mail_at + 16) + round * kFloats;
+    return Shared(kSpec.mail_at + kBarrierBytes) + round * kFloats;
   }
 
  private:

@@ -40,7 +40,7 @@ enum class Coupling { kNone, kRows, kColumns };
 struct Cover {
   int rows, columns;  // of a tile
   int quads;          // of columns that a thread owns
-  int repeats;        // tiles that a block takes, one below the other
+  int repeats;        // tiles that a block takes, one below the other: bands, of a product's tile
   Coupling coupling;
 };
 
@@ -102,7 +102,7 @@ struct Member {
   bool a_is_raw;
   Slot parts;
   int part_count;
-  int teams, repeats;  // see Run in update.h
+  int teams, repeats;  // see Parts in update.h
 };
 
 // Each block's largest magnitude in two factors. No element of their product exceeds the product of
@@ -121,7 +121,6 @@ struct UpdateSpec {
   Bound bounds[kMaxBounds];
   int moment_count;
   bool nesterov;
-  bool streams_moments;  // they are too large to stay in the cache, and must not evict what can
   Slot settings, learning_rate, lr_scale, counters;
   Slot clip_norm, squares;
   int square_count;

@@ -19,6 +19,9 @@ inline constexpr int kRowLanes = Min(kThreadsAcross, kWarp);
 inline constexpr bool kCouplesRows = kCover.coupling == Coupling::kRows;
 inline constexpr bool kCouplesColumns = kCover.coupling == Coupling::kColumns;
 inline constexpr int kCluster = kCouplesRows ? kBlocksAcross : kCouplesColumns ? kBlocksDown : 1;
+// A pass takes two rounds of mail in turn, so that a fast warp cannot overwrite what a slow one
+// still reads. Across a cluster a round can be used only once.
+inline constexpr int kRowRounds = kLayer.a ? kCover.repeats : Min(kCover.repeats, 2);
 // The warps that share a row, in one block or in a cluster.
 inline constexpr int kPeers = kBlocksAcross * kThreadsAcross / kRowLanes;
 
@@ -61,10 +64,11 @@ class Tile {
   // Calls body(repeat) for each of the block's tiles.
   template <class Body>
   JAXDENSE_FORMULA void ForTiles(const Body& body) {
+    if (kCover.repeats > 1) product_.Finish(buffers_);
 #pragma unroll 1
     for (int repeat = 0; repeat < kCover.repeats; ++repeat) {
       first_row_ = (at_.down * kCover.repeats + repeat) * kCover.rows;
-      if (kCover.repeats > 1 && first_row_ >= kLayer.rows) break;
+      if (!kLayer.a && kCover.repeats > 1 && first_row_ >= kLayer.rows) break;
       body(repeat);
     }
   }
@@ -74,14 +78,14 @@ class Tile {
   JAXDENSE_FORMULA void ForRows(const Body& body) const {
     JAXDENSE_FOR(own, kRowsEach) {
       const int local = Y() + own * kThreadsDown, index = first_row_ + local;
-      const bool is_live = kLayer.rows % kCover.rows == 0 || index < kLayer.rows;
+      const bool is_live =
+          kLayer.rows % (kLayer.a ? kTiling.rows : kCover.rows) == 0 || index < kLayer.rows;
       if (local < kCover.rows)
         body(TileRow{own, local, is_live ? index : kLayer.rows - 1, is_live});
     }
   }
 
-  // Asks for the block's next tile of a matrix [rows, pitch] to be brought to the second-level
-  // cache.
+  // Sets the block's next tile of a matrix [rows, pitch] on its way to the second-level cache.
   JAXDENSE_FORMULA void PrefetchNext(Slot matrix, int repeat) const {
     if (repeat + 1 == kCover.repeats) return;
     constexpr int kPerLine = 128 / ByteWidth(kType), kLines = CeilDiv(kCover.columns, kPerLine);
@@ -96,11 +100,12 @@ class Tile {
 
   // Waits for the product, or reads what another kernel has stored.
   JAXDENSE_FORMULA void GetSums(Strip (&sums)[kRowsEach], int repeat) const {
-    product_.Finish(buffers_);
+    if (kCover.repeats == 1) product_.Finish(buffers_);
     ForRows([&](const TileRow& row) {
       Strip& own = sums[row.own];
       if (kLayer.a) {
-        JAXDENSE_FOR(q, kCover.quads) own.quads[q] = TileSums(row.local, InTile(4 * q));
+        JAXDENSE_FOR(q, kCover.quads)
+          own.quads[q] = TileSums(repeat * kCover.rows + row.local, InTile(4 * q));
         return;
       }
       own = LoadRow(buffers_[kLayer.sums], row.index);
@@ -153,24 +158,22 @@ JAXDENSE_FORMULA float AlongRow(float value, const Combine& combine = {}) {
   return AcrossLanes<1, kRowLanes>(value, combine);
 }
 
-// Each of a row's peers offers kCount numbers about its own columns, and every thread reads them
-// all. Tiles take two rounds in turn, so that a fast warp cannot overwrite what a slow one still
-// reads.
+// Each of a row's peers offers kCount numbers about its own columns, for every thread to read.
 template <int kCount>
 struct RowOffers : Mail<kCouplesRows ? kCluster : 1,
-                        kCouplesRows ? kCover.rows * kPeers * kCount : 0, Min(kCover.repeats, 2)> {
+                        kCouplesRows ? kCover.rows * kPeers * kCount : 0, kRowRounds> {
   static JAXDENSE_FORMULA void Offer(const Tile& tile, const TileRow& row, int repeat,
                                      const float (&values)[kCount]) {
     const int peer = (tile.at().across * kThreadsAcross + tile.X()) / kRowLanes,
               lane = tile.X() % kRowLanes;
     static_assert(!kCouplesRows || kCluster <= kRowLanes);
     if (lane < kCluster)
-      RowOffers::Post(repeat % 2, lane, (row.local * kPeers + peer) * kCount, values);
+      RowOffers::Post(repeat % kRowRounds, lane, (row.local * kPeers + peer) * kCount, values);
   }
 
   // [kPeers, kCount]
   static JAXDENSE_FORMULA const float* Of(const TileRow& row, int repeat) {
-    return RowOffers::Box(repeat % 2) + row.local * kPeers * kCount;
+    return RowOffers::Box(repeat % kRowRounds) + row.local * kPeers * kCount;
   }
 };
 

@@ -6,7 +6,8 @@
 // from shared memory by all warps. mma.sync and wgmma agree on this layout.
 //
 // A slab is the depth that fills 128 bytes. Where a tile has too few columns for all warps, they
-// take alternate slabs and leave several parts to be added. Any warps beyond those only copy.
+// take alternate slabs and leave several parts to be added. A very shallow product leaves some
+// idle.
 #pragma once
 
 #include "fused/panels.h"
@@ -23,8 +24,7 @@ inline constexpr Tiling kTiling = kSpec.tiling;
 // Floats from one row of sums to the next. The gap spreads a warp's writes over the banks.
 inline constexpr int kSumsPitch = kTiling.columns + 4;
 
-// The product is [kAllRows, kAllColumns]. kRaw: no kernel of ours has rounded the factor of its
-// rows.
+// The product is [kAllRows, kAllColumns]. kRaw: the factor of its rows is not yet rounded.
 template <Direction kDirection, int kAllRows, int kAllColumns, int kDepth, bool kRaw>
 class TileProduct {
  public:
@@ -141,8 +141,7 @@ class TileProduct {
     return NarrowPair(kType, BitCast<float>(first), BitCast<float>(second));
   }
 
-  // The instruction's first factor: this warp's 16 columns, for one step of 32 bytes through a
-  // slab.
+  // The instruction's first factor: this warp's 16 columns, for 32 bytes of a slab's depth.
   static JAXDENSE_FORMULA void LoadColumns(const char* slab, int step, uint32_t (&to)[4]) {
     const uint32_t lane = Lane(), column = Column(), inner = Inner();
     if constexpr (!kReadsPairs && kTf32) {

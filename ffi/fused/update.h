@@ -13,77 +13,94 @@ class Stepper {
  public:
   JAXDENSE_FORMULA Stepper() { step_.SetKind(kMoments, kUpdate.nesterov); }
 
-  JAXDENSE_FORMULA void Apply(float gradient, float& w, float& first, float& second) {
-    if (!kUpdate.only_measures) return step_.Apply(gradient, w, first, second);
-    const float shaped = step_.terms().Apply(gradient, w);
-    squares_ += shaped * shaped;
-  }
-
-  JAXDENSE_FORMULA void ReportSquares(const Buffers& buffers) const {
-    if (!kUpdate.only_measures) return;
-    BeginReduction<2>(squares_, Add{});
-    __syncthreads();
-    Report<2>(buffers[kUpdate.squares], Add{});
+  // Returns the sum of the squares, over the elements for which counts(i).
+  template <class Counts>
+  JAXDENSE_FORMULA float Apply(Quad<float> gradient, Quad<float>& w, Quad<float>& first,
+                               Quad<float>& second, const Counts& counts) const {
+    float squares = 0;
+    const GradientTerms<float>& terms = step_.terms();
+    if (terms.only_unscales()) {
+      JAXDENSE_FOR(i, 4) gradient[i] = terms.Apply<true>(gradient[i], w[i]);
+    } else {
+      JAXDENSE_FOR(i, 4) gradient[i] = terms.Apply(gradient[i], w[i]);
+    }
+    JAXDENSE_FOR(i, 4) {
+      if (kUpdate.only_measures) {
+        squares += counts(i) ? gradient[i] * gradient[i] : 0;
+      } else {
+        step_.ApplyShaped(gradient[i], w[i], first[i], second[i]);
+      }
+    }
+    return squares;
   }
 
  private:
   OptimizerStep<float> step_ = SharedStep();
-  float squares_ = 0;
 };
 
+JAXDENSE_FORMULA void ReportSquares(const Buffers& buffers, float squares) {
+  if (!kUpdate.only_measures) return;
+  BeginReduction<2>(squares, Add{});
+  __syncthreads();
+  Report<2>(buffers[kUpdate.squares], Add{});
+}
+
 // A thread's quads of a weight matrix, or of one of its moments.
-template <class Quads, bool kPresent, bool kStreams>
+template <class Quads, bool kPresent>
 struct Held {
   Quad<float> values[Quads::kEach] = {};
 
-  JAXDENSE_FORMULA Held(const Quads& quads, float* matrix) {
+  JAXDENSE_FORMULA Held(const Quads& quads, const float* matrix) {
     if constexpr (kPresent) {
       quads.ForEach([&](int j, int64_t start, int column) {
-        if constexpr (kStreams) {
-          if (Quads::IsLive(column)) LoadStreaming(values[j].values, matrix + start + column);
-        } else {
-          values[j] = Quads::Load(ViewOf(matrix + start), column);
-        }
+        values[j] = Quads::Load(ViewOf(matrix + start), column);
       });
     }
   }
 
   JAXDENSE_FORMULA void Store(float* row, int j, int column) const {
-    if constexpr (kPresent && kStreams) {
-      if (Quads::IsLive(column)) StoreStreaming(row + column, values[j].values);
-    } else if constexpr (kPresent) {
-      Quads::Store(ViewOf(row), column, values[j]);
-    }
+    if constexpr (kPresent) Quads::Store(ViewOf(row), column, values[j]);
   }
 };
+
+// Sets a tile's parameters on their way to the second-level cache before the verdict is in.
+template <int kIndex>
+JAXDENSE_FORMULA void PrefetchParameters(const Buffers& buffers, const GradientTile<kIndex>& tile) {
+  constexpr Member kMember = kUpdate.members[kIndex];
+  constexpr int kLines = kTiling.columns / 32;
+  const int row = tile.quads.first_row + Thread() / kLines,
+            column = tile.quads.first_column + Thread() % kLines * 32;
+  if (Thread() >= kTiling.rows * kLines || row >= kMember.rows || column >= kMember.columns) return;
+  const int64_t element = int64_t{row} * kMember.columns + column;
+  PrefetchLine(buffers.As<float>(kMember.w) + element);
+  JAXDENSE_FOR(k, kMoments)
+    PrefetchLine(buffers.As<float>(kMember.moments) + k * kMember.moment_gap + element);
+}
 
 // The parameters are on their way to the registers while the tensor cores form their gradient.
 template <int kIndex>
 JAXDENSE_FORMULA void StepTile(const Buffers& buffers) {
   using Tile = GradientTile<kIndex>;
   using Quads = TileQuads<Tile::kMember.rows, Tile::kMember.columns>;
-  constexpr bool kStreams = kUpdate.streams_moments && Tile::kMember.columns % 4 == 0;
   const Tile tile(buffers);
   float* const weights = buffers.As<float>(Tile::kMember.w);
   float* const firsts = buffers.As<float>(Tile::kMember.moments);
   float* const seconds = firsts + Tile::kMember.moment_gap;
-  Held<Quads, true, false> w(tile.quads, weights);
-  Held<Quads, (kMoments > 0), kStreams> first(tile.quads, firsts);
-  Held<Quads, (kMoments > 1), kStreams> second(tile.quads, seconds);
+  Held<Quads, true> w(tile.quads, weights);
+  Held<Quads, (kMoments > 0)> first(tile.quads, firsts);
+  Held<Quads, (kMoments > 1)> second(tile.quads, seconds);
   tile.product.Finish();
-  Stepper stepper;
+  const Stepper stepper;
+  float squares = 0;
   tile.quads.ForEach([&](int j, int64_t start, int column) {
-    const Quad<float> gradient = Quads::Sums(j);
-    JAXDENSE_FOR(i, 4) {
-      if (!kUpdate.only_measures || Quads::IsLive(column + i))
-        stepper.Apply(gradient[i], w.values[j][i], first.values[j][i], second.values[j][i]);
-    }
+    squares += stepper.Apply(Quads::Sums(j), w.values[j], first.values[j], second.values[j],
+                             [&](int i) { return Quads::IsLive(column + i); });
     if (kUpdate.only_measures) return;
     w.Store(weights + start, j, column);
     first.Store(firsts + start, j, column);
     second.Store(seconds + start, j, column);
   });
-  stepper.ReportSquares(buffers);
+  ReportSquares(buffers, squares);
 }
 
 // A member whose gradient comes in parts. There are many, so they share one copy of the code.
@@ -102,8 +119,7 @@ struct Parts {
 JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
   const int team = Thread() / member.width, teams = kThreads / member.width;
   const bool has_moments = member.action == Action::kStep || member.action == Action::kDecayedStep;
-  __syncthreads();
-  Stepper stepper;
+  float squares = 0;
 #pragma unroll 1
   for (int repeat = 0; repeat < member.repeats; ++repeat) {
     const int64_t run = int64_t{Block() - member.first_block} * member.repeats + repeat;
@@ -111,12 +127,12 @@ JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
     const int left = Min<int64_t>(member.size - first, 4 * member.width);
     float* const arrays[3] = {member.w + first, member.moments + first,
                               member.moments + member.moment_gap + first};
-    float values[4][3] = {}, gradients[4] = {};
+    Quad<float> values[3] = {}, gradients{};
     const auto for_values = [&](const auto& visit) {
       JAXDENSE_FOR(j, 4) {
         JAXDENSE_FOR(k, 1 + kMoments) {
           if (team == 0 && j * member.width < left && (k == 0 || has_moments))
-            visit(values[j][k], arrays[k][j * member.width]);
+            visit(values[k][j], arrays[k][j * member.width]);
         }
       }
     };
@@ -129,8 +145,7 @@ JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
     }
     if (teams > 1) {
       if (repeat > 0) __syncthreads();
-      StoreWhole(ViewOf(Shared(0) + 4 * Thread()),
-                 Quad<float>{gradients[0], gradients[1], gradients[2], gradients[3]});
+      StoreWhole(ViewOf(Shared(0) + 4 * Thread()), gradients);
       __syncthreads();
       for (int other = 1; team == 0 && other < teams; ++other) {
         const Quad<float> more =
@@ -138,17 +153,24 @@ JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
         JAXDENSE_FOR(j, 4) gradients[j] += more[j];
       }
     }
-    JAXDENSE_FOR(j, 4) {
-      float& w = values[j][0];
-      if (has_moments && team == 0 && j * member.width < left)
-        stepper.Apply(gradients[j], w, values[j][1], values[j][2]);
-      if (member.action == Action::kAverage)
-        w = member.momentum * w + (1 - member.momentum) * gradients[j];
-      if (member.action == Action::kStore) w = gradients[j];
+    if (repeat == 0) {
+      const bool is_finite = ReachVerdict(buffers, member.action == Action::kDecayedStep);
+      if (!is_finite && member.action != Action::kStore) return;
+      __syncthreads();
+    }
+    if (has_moments) {
+      squares += Stepper().Apply(gradients, values[0], values[1], values[2],
+                                 [&](int j) { return team == 0 && j * member.width < left; });
+    } else {
+      JAXDENSE_FOR(j, 4) {
+        const float averaged =
+            member.momentum * values[0][j] + (1 - member.momentum) * gradients[j];
+        values[0][j] = member.action == Action::kAverage ? averaged : gradients[j];
+      }
     }
     if (!kUpdate.only_measures) for_values([](float value, float& stored) { stored = value; });
   }
-  stepper.ReportSquares(buffers);
+  ReportSquares(buffers, squares);
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
@@ -156,8 +178,9 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   WithOwnMember([&](auto index) {
     constexpr Member kMember = kUpdate.members[index.kValue];
     if constexpr (static_cast<bool>(kMember.dz)) {
-      GradientTile<index.kValue>(buffers).product.Begin();
-      parts.action = kMember.action;
+      const GradientTile<index.kValue> tile(buffers);
+      tile.product.Begin();
+      PrefetchParameters(buffers, tile);
     } else {
       parts = {buffers.As<float>(kMember.parts),
                buffers.As<float>(kMember.w),
@@ -172,10 +195,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
                kMember.momentum};
     }
   });
-  if (!ReachVerdict(buffers, parts.action == Action::kDecayedStep) &&
-      parts.action != Action::kStore)
-    return WaitForCopies<0>();
   if (parts.repeats) return StepRun(buffers, parts);
+  if (!ReachVerdict(buffers, /*is_decayed=*/true)) return WaitForCopies<0>();
   WithOwnMember([&](auto index) {
     if constexpr (static_cast<bool>(kUpdate.members[index.kValue].dz))
       StepTile<index.kValue>(buffers);

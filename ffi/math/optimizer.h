@@ -71,7 +71,13 @@ class OptimizerStep {
   // A caller that knows IsPlainAdam() says so, and gets code without branches.
   template <bool kPlainAdam = false, class V>
   JAXDENSE_FORMULA void Apply(V gradient, V& w, V& first, V& second) const {
-    gradient = terms_.template Apply<kPlainAdam>(gradient, w) * clip_scale_;
+    ApplyShaped<kPlainAdam>(terms_.template Apply<kPlainAdam>(gradient, w), w, first, second);
+  }
+
+  // The same for a gradient that has been through terms().
+  template <bool kPlainAdam = false, class V>
+  JAXDENSE_FORMULA void ApplyShaped(V gradient, V& w, V& first, V& second) const {
+    gradient *= clip_scale_;
     V direction = gradient;
     if (kPlainAdam || moments_ == 2) {
       first = b1_ * first + (1 - b1_) * gradient;

@@ -58,7 +58,7 @@ class Placement:
         return jax.tree.map(place, state)
 
     def batches(self, arrays: Any) -> Any:
-        """Send stacked batches. Their rows are cut along the mesh's first axis, if it divides them."""
+        """Send stacked batches, with their rows cut along the mesh's first axis if that is even."""
         if self._mesh is None:
             return jax.device_put(arrays)
         name, size = next(iter(self._mesh.shape.items()))

@@ -80,7 +80,8 @@ def _source(
         "constexpr Spec kSpec = MakeSpec();",
         "}",
         f'#include "fused/{kernel}.h"',
-        f"JAXDENSE_ENTRY(jaxdense_{kernel}, {launch.blocks_at_once}) {{ jaxdense::cuda::Run(buffers); }}",
+        f"JAXDENSE_ENTRY(jaxdense_{kernel}, {launch.blocks_at_once}) "
+        "{ jaxdense::cuda::Run(buffers); }",
     ]
     return "\n".join(lines) + "\n"
 

@@ -16,6 +16,8 @@ from .nvrtc import Nvrtc
 
 # The build installs the headers of ffi/ beside the native modules.
 HEADERS = Path(modules.cpu.__file__ or "").with_name("include")
+# Division and roots as in cmake/Cuda.cmake. Subnormal numbers become 0, as on the CPU.
+_ARITHMETIC = ["--prec-div=false", "--prec-sqrt=false", "--ftz=true"]
 
 
 def cache_folder() -> Path:
@@ -48,19 +50,20 @@ class ForGpu:
 
     def options(self) -> list[str]:
         folders = [f"-I{HEADERS}", f"-I{HEADERS / 'fused' / 'nvrtc'}"]
-        # Division and roots as in cmake/Cuda.cmake.
-        arithmetic = ["--prec-div=false", "--prec-sqrt=false"]
         return [
             f"-arch={self.architecture}",
             "-std=c++17",
             "-default-device",
             "-w",
-            *arithmetic,
+            *_ARITHMETIC,
             *folders,
         ]
 
     def build(self, source: str) -> bytes:
-        path = cache_folder() / f"{_digest(source, self.nvrtc.version, self.architecture)}.cubin"
+        path = (
+            cache_folder()
+            / f"{_digest(source, self.nvrtc.version, self.architecture, _ARITHMETIC)}.cubin"
+        )
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
             if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:  # the driver trusts its input
@@ -106,7 +109,7 @@ Compiler = ForGpu | ForEmulator
 
 @functools.cache
 def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "jaxdense-compiler")
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxdense-compiler")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,31 +1,136 @@
-"""How long each way to run a layer takes, in microseconds."""
+"""How long each way to run a layer takes, in microseconds.
+
+An estimate is a sum of counts, each times a cost. The costs are a least-squares fit to the relative
+errors over about 900 kernels for over 100 shapes, each timed in a CUDA graph on an H100.
+"""
+
+import math
+from collections.abc import Sequence
 
 from .gpu import Gpu
-from .tiles import LayerKernel, ceil_div
+from .tiles import LayerKernel, Tiling, ceil_div, pitch_of
+
+_PRODUCT = {
+    "launch": 1.3,
+    "waves": 0.26,
+    "rounds": 0.15,
+    "rounds with two stages": 0.67,
+    "bytes of a multiprocessor": 8.6e-06,
+    "bytes of all": 4.6e-07,
+    "unaligned bytes": 2.1e-05,
+    "mma.sync": 1.8e-07,
+    "wgmma": 1e-07,
+    "sums": 4.2e-05,
+    "stored": 0.0001,
+    "finished": 0.00034,
+    "normalised": 2.3e-05,
+    "exchanges": 0.7,
+}
+_PASS = {
+    "launch": 1.3,
+    "exchanges": 0.22,
+    "elements": 0.00024,
+    "elements backward": 7.3e-05,
+    "elements in strips": 0.0002,
+    "bytes": 1.5e-05,
+}
+# For one multiprocessor: cuBLAS's multiply-adds in 16 bits, and a copy's bytes, in a microsecond.
+_MULTIPLY_ADDS, _BYTES = 2.6e6, 2.1e4
 
 
-def _ours(gpu: Gpu, kernel: LayerKernel) -> float:
+def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
     p, tiling = kernel.problem, kernel.tiling
     assert tiling is not None
-    blocks, depth = p.groups * kernel.blocks, tiling.stage_depth(p.itemsize)
+    blocks = p.groups * kernel.blocks
+    # The blocks that the busiest multiprocessor takes, and each one's work.
     waves = ceil_div(blocks, kernel.cluster * gpu.clusters[kernel.cluster - 1])
-    rounds = tiling.rounds(p.depth, p.itemsize)
-    stage = depth * (4 * min(tiling.columns, p.columns) + p.itemsize * min(tiling.rows, p.rows))
-    work = tiling.rows * tiling.columns * depth * p.itemsize / (5e6 if tiling.warpgroups else 2.5e6)
-    loop = max(waves * rounds * max(stage / 70e3, work, 0.12), blocks * rounds * stage / 5e6)
-    finish = waves * tiling.rows * tiling.columns / (3.5e3 if kernel.finishes else 1e4)
-    return 2.2 + loop + finish + 0.5 * (kernel.cluster > 1)
+    rounds, elements = tiling.rounds(p.depth, p.itemsize), tiling.rows * tiling.columns
+    depth = ceil_div(p.depth, tiling.splits)
+    weights = 4 * depth * min(tiling.columns, p.columns)
+    loaded = weights + p.itemsize * depth * min(tiling.rows, p.rows)
+    work = elements * rounds * tiling.stage_depth(p.itemsize) * p.itemsize
+    is_aligned = (p.depth if p.is_backward else p.columns) % 4 == 0
+    serial = ceil_div(waves, kernel.blocks_at_once)
+    return {
+        "launch": 1,
+        "waves": serial,
+        "rounds": serial * rounds,
+        "rounds with two stages": serial * rounds * (tiling.stages == 2 < rounds),
+        "bytes of a multiprocessor": waves * loaded,
+        "bytes of all": blocks * loaded / gpu.multiprocessors,
+        "unaligned bytes": waves * weights * (not is_aligned),
+        "mma.sync": waves * work * (not tiling.warpgroups),
+        "wgmma": waves * work * tiling.warpgroups,
+        "sums": waves * elements * tiling.parts,
+        "stored": blocks * elements * (not kernel.finishes) / gpu.multiprocessors,
+        "finished": waves * elements * kernel.finishes,
+        "normalised": waves * elements * (kernel.coupling != "none"),
+        "exchanges": serial * {"none": 0, "rows": 1, "columns": 2}[kernel.coupling],
+    }
+
+
+def pass_terms(gpu: Gpu, kernel: LayerKernel, product: LayerKernel | None) -> dict[str, float]:
+    p, cover = kernel.problem, kernel.cover
+    waves = ceil_div(p.groups * kernel.blocks, gpu.multiprocessors)
+    elements = waves * cover.rows * cover.repeats * cover.columns
+    read = 4 * product.tiling.splits if product and product.tiling else p.itemsize
+    return {
+        "launch": 1,
+        "exchanges": {"none": 0, "rows": 1, "columns": 2}[p.coupling],
+        "elements": elements,
+        "elements backward": elements * p.is_backward,
+        "elements in strips": elements * (p.coupling == "columns"),
+        "bytes": elements * (read + p.itemsize),
+    }
+
+
+def _xla_product(gpu: Gpu, kernel: LayerKernel) -> float:
+    """From a few of cuBLAS's timings. A cast or padding of the weights is a launch of its own."""
+    p = kernel.problem
+    weights = p.groups * p.depth * p.columns / gpu.multiprocessors
+    is_copied = p.itemsize == 2 or (p.depth, p.columns) != (pitch_of(p.depth), pitch_of(p.columns))
+    copy = 1.8 + weights * (4 + p.itemsize) / _BYTES if is_copied else 0
+    return 5 + copy + weights * p.itemsize * (p.rows / 2 / _MULTIPLY_ADDS + 2 / _BYTES)
+
+
+def _total(costs: dict[str, float], terms: dict[str, float]) -> float:
+    return sum(costs[name] * count for name, count in terms.items())
 
 
 def microseconds(gpu: Gpu, product: LayerKernel | None, finish: LayerKernel | None) -> float:
-    if finish is None:
-        assert product is not None
-        return _ours(gpu, product)
-    p = finish.problem
-    if product and product.tiling:
-        time, read = _ours(gpu, product), 4 * product.tiling.splits
-    else:
-        weights = p.groups * p.depth * p.columns
-        cast = 2 + weights / 4e5 if p.itemsize == 2 else 0
-        time, read = 7 + cast + weights * max(p.rows, 256) * p.itemsize / 6e8, p.itemsize
-    return time + 2.5 + p.groups * p.rows * p.columns * (read + 2 * p.itemsize) / 3e6
+    time = _total(_PRODUCT, product_terms(gpu, product)) if product else 0
+    if finish:
+        time += _total(_PASS, pass_terms(gpu, finish, product))
+        time += 0 if product else _xla_product(gpu, finish)
+    return time
+
+
+def xla_forms_gradient_sooner(batch: int, shape: tuple[int, ...], itemsize: int) -> bool:
+    """Whether cuBLAS's higher rate repays a launch of its own. Ours is lowest in TF32.
+
+    A small batch's product costs nothing: it hides behind the optimiser's pass over memory.
+    """
+    least_work = 6e8 if itemsize == 4 else 3.6e9
+    return batch * itemsize >= 3072 and min(shape) >= 128 and batch * math.prod(shape) >= least_work
+
+
+def of_gradients(
+    gpu: Gpu,
+    batch: int,
+    shapes: Sequence[tuple[int, ...]],
+    itemsize: int,
+    groups: int,
+    tiling: Tiling,
+    is_stored: bool,
+) -> float:
+    """The weights' gradients and their update. These costs were read off a few dozen timings."""
+    tiles = groups * sum(tiling.tiles(*shape) for shape in shapes)
+    weights = groups * sum(map(math.prod, shapes)) / gpu.multiprocessors
+    # For each byte of depth that a block goes through: alone, and for each block that shares its
+    # multiprocessor.
+    latency, busy = (2.8e-3, 1.9e-3) if tiling.rows <= 64 else (0, 2.1e-3 * itemsize)
+    waves = ceil_div(tiles * tiling.splits, gpu.multiprocessors)
+    product = batch / tiling.splits * itemsize * max(latency, waves * busy)
+    if not is_stored:
+        return 3 + max(product + waves, 24 * weights / (0.8 * _BYTES))
+    return 5.5 + product + 0.7 * waves + (24 + 8 * tiling.splits) * weights / _BYTES

@@ -20,7 +20,6 @@ _PATH = one_of(
 class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for one block
-    cache_bytes: int  # of the second level
     # Entry i: how many clusters of i + 1 blocks can each have multiprocessors to themselves.
     clusters: tuple[int, ...]
     warpgroups: bool  # Hopper's wgmma
@@ -36,8 +35,8 @@ class Target(NamedTuple):
     ordinals: tuple[int, ...]  # of the devices that may run the program
 
 
-# Few multiprocessors and a small cache, so that small tests reach the plans for large shapes.
-_EMULATED = Gpu(8, 99 << 10, 1 << 16, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False)
+# Few multiprocessors, so that small tests reach the plans for large shapes.
+_EMULATED = Gpu(8, 99 << 10, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False)
 
 
 def _clusters(build: compiler.ForGpu, ordinal: int, shared_bytes: int) -> tuple[int, ...]:
@@ -60,9 +59,10 @@ def _local() -> Target | None:
     driver, (major, minor) = min(kinds)
     library = nvrtc.find(driver // 1000, 10 * major + minor)
     if library is None or len(kinds) > 1:
+        extra = f"jax[cuda{min(driver // 1000, 13)}]"
         # Lowering does not say which device it is for.
         mixed = "the GPUs have different architectures. Choose one kind with CUDA_VISIBLE_DEVICES"
-        missing = f"no NVRTC for this GPU was found. Install or upgrade 'jax[cuda{min(driver // 1000, 13)}]'"
+        missing = f"no NVRTC for this GPU was found. Install or upgrade '{extra}'"
         warnings.warn(
             f"jaxdense runs its slower general kernels: {mixed if library else missing}.",
             stacklevel=2,
@@ -70,18 +70,16 @@ def _local() -> Target | None:
         return None
     is_hopper = major == 9
     build = compiler.ForGpu(library, f"sm_{major}{minor}{'a' * is_hopper}")
-    multiprocessors, shared_bytes, cache_bytes = min(map(modules.cuda.device_sizes, ordinals))
+    multiprocessors, shared_bytes = min(map(modules.cuda.device_sizes, ordinals))
     clusters = (
         multiprocessors,
         *(_clusters(build, ordinals[0], shared_bytes) if major >= 9 else ()),
     )
-    return Target(
-        Gpu(multiprocessors, shared_bytes, cache_bytes, clusters, is_hopper), build, ordinals
-    )
+    return Target(Gpu(multiprocessors, shared_bytes, clusters, is_hopper), build, ordinals)
 
 
 def target_at(site: Site) -> Target | None:
-    """None unless the program is for one device of this process, and so can have code of its own."""
+    """None unless the program is for one device of this process, whose kind is then known."""
     if site.kernels != "cuda" or site.devices > 1 or site.is_exported:
         return None
     emulator = modules.load("_cuda_emulated") if site.is_emulated else None

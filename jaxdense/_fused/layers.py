@@ -1,16 +1,16 @@
-"""The forward and the backward pass of a chain. `LayerSpec` in ``ffi/fused/spec.h`` has the terms."""
+"""The two passes through a chain. `LayerSpec` in ``ffi/fused/spec.h`` has the terms."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .._ffi import Arrays, Spec
 from ..ops._loss import Loss
 from ..ops._normalize import Normalize
-from ..ops._product import dot
 from . import plans
 from .call import Caller, enumerator, type_code
 from .plans import LayerPlan
@@ -86,7 +86,9 @@ class _Sums:
         is_raw: bool = False,
     ) -> "_Sums":
         depth = 0 if w is None else w.shape[transposes]
-        problem = Problem(len(a), columns, depth, a.dtype.itemsize, coupling, call.groups)
+        problem = Problem(
+            len(a), columns, depth, a.dtype.itemsize, coupling, call.groups, transposes
+        )
         plan = plans.plan_layer(call.device.gpu, problem)
         if plan is None:
             raise NoPlanError
@@ -122,7 +124,9 @@ class _Sums:
         if self.w is None:
             return {"sums": self.a}
         factor = _padded(self.w.astype(self.a.dtype), *map(pitch_of, self.w.shape))
-        sums = dot(self.a, factor, ((1,), (int(self.transposes),)), False).astype(self.a.dtype)
+        # Given float32 sums and a cast, XLA would fuse the two in a kernel slower than cuBLAS.
+        axes = ((1,), (int(self.transposes),)), ((), ())
+        sums = jax.lax.dot_general(self.a, factor, axes, precision="default")
         return {"sums": sums} | (
             {"largest_a": jnp.abs(self.a).max().astype(jnp.float32)} if measures_a else {}
         )

@@ -6,7 +6,6 @@ time, so a plan, and with it the order of every sum, is the same in every run.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,8 @@ from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, round_up
 
 # Larger sizes would overflow the kernels' 32-bit counts of rows and of a row's bytes.
 MAX_EXTENT = 1 << 28
-_MAX_STAGES = 8
+THREADS, _MAX_STAGES = 256, 8
+_MAX_BANDS = 10  # each needs a barrier of its own; see mail.h
 # What the driver takes of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
 
@@ -41,18 +41,19 @@ def _row_pass(gpu: Gpu, p: Problem) -> LayerKernel | None:
     is_large = p.groups * p.rows * p.columns > 4096 * gpu.multiprocessors
     width = p.columns if p.coupling == "rows" else min(p.columns, 256 if is_large else 128)
     quads = 2 if is_large and width >= 64 else 1
-    quads = max(quads, ceil_div(width, 4 * 512))
+    quads = max(quads, min(4, ceil_div(width, 4 * 256)), ceil_div(width, 4 * 512))
     across = ceil_div(width, 4 * quads)
     across = _power_of_two(across) if across < WARP else round_up(across, WARP)
     if quads > 4:
         return None
     down = max(1, (256 if is_large else 128) // across)
     threads = down * across
-    # All blocks run at once. Each takes a few rows a thread between two barriers, then the next few.
-    at_once = max(1, 512 // threads)
+    # All blocks run at once. Each takes a few rows a thread between barriers, then the next few.
+    is_heavy = p.is_backward and quads > 2  # it then needs all the registers that a thread can have
+    at_once = max(1, (256 if is_heavy else 512) // threads)
     beside = p.groups * ceil_div(p.columns, 4 * quads * across)
     steps = ceil_div(ceil_div(p.rows, down), max(1, gpu.multiprocessors * at_once // beside))
-    each = min(steps, max(1, 4 // quads))
+    each = min(steps, max(1, (4 if p.is_backward and threads * at_once > 256 else 8) // quads))
     cover = Cover(each * down, 4 * quads * across, quads, ceil_div(steps, each))
     return LayerKernel(p, None, cover, threads, at_once)
 
@@ -78,24 +79,31 @@ def _room(gpu: Gpu, blocks_at_once: int) -> int:
     return (gpu.shared_bytes + _RESERVED_BYTES) // blocks_at_once - _RESERVED_BYTES
 
 
+def _cover(rows: int, columns: int, is_whole: bool) -> Cover:
+    """A large tile is finished in bands: unrolled for all its rows, the code is slow to fetch."""
+    even = (bands for bands in range(1, _MAX_BANDS + 1) if rows // 16 % bands == 0)
+    bands = 1 if is_whole else next((n for n in even if rows * columns <= n * 80 * 128), 1)
+    quads = 2 if rows * columns >= 8 * THREADS and columns >= 64 else 1
+    return Cover(rows // bands, columns, quads, bands)
+
+
 def product_kernel(
-    gpu: Gpu, p: Problem, rows: int, columns: int, splits: int, threads: int = 0
+    gpu: Gpu, p: Problem, rows: int, columns: int, splits: int
 ) -> LayerKernel | None:
     """With the deepest pipeline that fits. `splits` is 0 if the kernel is to finish the layer."""
-    threads = threads or (512 if not splits and rows * columns > 4096 else 256)
     parts = min(128 // columns, ceil_div(p.depth * p.itemsize, 128 * max(1, splits)))
     tiling = Tiling(
         rows, columns, parts, 1, max(1, splits), gpu.warpgroups and min(rows, columns) >= 64
     )
-    cover = Cover(rows, columns, 2 if rows * columns >= 8 * threads and columns >= 64 else 1)
-    kernel = LayerKernel(p, tiling, cover, threads, 1, finishes=not splits)
-    has_registers = rows <= (208 if threads == 256 else 144)
-    if not has_registers or kernel.cluster > len(gpu.clusters):
+    cover = _cover(rows, columns, is_whole=splits > 0 or p.coupling == "columns")
+    kernel = LayerKernel(p, tiling, cover, THREADS, 1, finishes=not splits)
+    held = 0 if splits else cover.rows * columns // THREADS  # sums, in a thread's registers
+    if held > 56 or kernel.cluster > len(gpu.clusters):
         return None
-    # Blocks that share a multiprocessor hide each other's waits, but have fewer registers.
+    # Blocks that share a multiprocessor hide each other's waits, but have half the registers.
     is_crowded = p.groups * kernel.blocks > kernel.cluster * gpu.clusters[kernel.cluster - 1]
     rounds = tiling.rounds(p.depth, p.itemsize)
-    for at_once in (2, 1) if is_crowded and threads == 256 and rows <= 128 else (1,):
+    for at_once in (2, 1) if is_crowded and rows <= 128 and held <= 32 else (1,):
         for stages in range(min(rounds, _MAX_STAGES), min(rounds, 1 + at_once) - 1, -1):
             kernel = dataclasses.replace(
                 kernel, tiling=tiling._replace(stages=stages), blocks_at_once=at_once
@@ -148,7 +156,6 @@ class GradientPlan(NamedTuple):
     by_xla: tuple[bool, ...]  # for each matrix. The others are ours:
     is_stored: bool  # by a launch before the update's, in `tiling.splits` parts
     tiling: Tiling
-    threads: int
     blocks_at_once: int
 
 
@@ -160,10 +167,9 @@ def gradient_plan(
     tile: tuple[int, int],
     splits: int,
     at_once: int,
-    threads: int = 256,
 ) -> GradientPlan:
     """`splits` is 0 if the update's launch is to form the gradients."""
-    parts = min(threads // 2 // tile[1], ceil_div(batch * itemsize, 128 * max(1, splits)))
+    parts = min(128 // tile[1], ceil_div(batch * itemsize, 128 * max(1, splits)))
     # wgmma cannot read TF32 factors whose depth runs down their rows.
     tiling = Tiling(*tile, parts, 1, max(1, splits), gpu.warpgroups and itemsize == 2)
     stages = (_room(gpu, at_once) - 384) // tiling.stage_bytes(itemsize, itemsize)
@@ -171,7 +177,6 @@ def gradient_plan(
         by_xla,
         splits > 0,
         tiling._replace(stages=max(2, min(stages, _MAX_STAGES))),
-        threads,
         at_once,
     )
 
@@ -179,17 +184,17 @@ def gradient_plan(
 def plan_gradients(
     gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int
 ) -> GradientPlan:
-    # Past this, a product's time is the tensor cores' alone, and there cuBLAS is ahead.
-    by_xla = tuple(
-        min(batch, *shape) > 512 and batch * math.prod(shape) >= 1 << 31 for shape in shapes
-    )
+    by_xla = tuple(estimates.xla_forms_gradient_sooner(batch, shape, itemsize) for shape in shapes)
+    ours = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
+    plan = functools.partial(gradient_plan, gpu, by_xla, batch, itemsize)
 
-    def tiles(rows: int, columns: int) -> int:
-        ours = (shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs)
-        return groups * sum(ceil_div(m, rows) * ceil_div(n, columns) for m, n in ours)
+    def tiles(side: int) -> int:
+        return groups * sum(ceil_div(m, side) * ceil_div(n, side) for m, n in ours)
 
-    if batch <= 512 or tiles(64, 64) >= 2 * gpu.multiprocessors or all(by_xla):
-        return gradient_plan(gpu, by_xla, batch, itemsize, (64, 64), 0, 2)
-    tile = (128, 128) if 3 * tiles(128, 128) <= tiles(64, 64) else (64, 64)
-    splits = max(1, min(batch // 256, gpu.multiprocessors // tiles(*tile)))
-    return gradient_plan(gpu, by_xla, batch, itemsize, tile, splits, 1)
+    is_tiny = itemsize == 4 and tiles(64) <= gpu.multiprocessors
+    candidates = [plan((32 if is_tiny else 64, 64), 0, 2)]
+    for side, at_once in ((64, 2), (128, 1)) if ours else ():
+        splits = min(batch // (2 * side), at_once * gpu.multiprocessors // tiles(side))
+        candidates.append(plan((side, side), max(1, splits), at_once))
+    estimate = functools.partial(estimates.of_gradients, gpu, batch, ours, itemsize, groups)
+    return min(candidates, key=lambda candidate: estimate(candidate.tiling, candidate.is_stored))

@@ -155,7 +155,7 @@ def _update(
 
 @dataclasses.dataclass(frozen=True)
 class TrainStep(Op):
-    """`train_step` with a named loss. Its operands are the batch and the leaves of ``(state, rates)``.
+    """`train_step` with a named loss. It takes the batch and the leaves of ``(state, rates)``.
 
     On one GPU it expands to the kernels of this package. Anywhere else it is `general`.
     """

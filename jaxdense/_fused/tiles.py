@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     itemsize: int
     coupling: Coupling
     groups: int
+    is_backward: bool = False
 
 
 class Tiling(NamedTuple):
@@ -82,8 +83,8 @@ class Cover(NamedTuple):
 def shared_layout(
     column_sums_at: int, mail_at: int, mail_bytes: int, threads: int
 ) -> tuple[dict[str, int], int]:
-    """The offsets in a spec, and the total. Two barriers precede the mail; three reductions follow."""
-    of_warps_at = mail_at + 16 + round_up(mail_bytes, 16)
+    """A spec's offsets, and the total. Ten barriers precede the mail; three reductions follow."""
+    of_warps_at = mail_at + 80 + round_up(mail_bytes, 16)
     offsets = {"column_sums_at": column_sums_at, "mail_at": mail_at, "of_warps_at": of_warps_at}
     return offsets, of_warps_at + 3 * 4 * threads // WARP
 
@@ -128,7 +129,7 @@ class LayerKernel:
         pipeline = tiling.pipeline_bytes(p.depth, p.itemsize, 4) if tiling else 0
         # A peer offers at most four numbers about a row, and a block two about a column.
         peers = self.across * ceil_div(cover.threads_across, WARP)
-        of_rows = min(cover.repeats, 2) * cover.rows * peers * 4
+        of_rows = (cover.repeats if tiling else min(cover.repeats, 2)) * cover.rows * peers * 4
         mail = {"none": 0, "rows": of_rows, "columns": 2 * self.cluster * cover.columns}
         return shared_layout(
             sums, max(pipeline, sums + column_sums), 4 * mail[self.coupling], self.threads

@@ -1,4 +1,4 @@
-"""Forms the gradients and steps the parameters. `UpdateSpec` in ``ffi/fused/spec.h`` has the terms."""
+"""Forms gradients and steps parameters. `UpdateSpec` in ``ffi/fused/spec.h`` has the terms."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from ..ops._product import dot
 from . import plans
 from .call import Caller, Launch, enumerator, type_code
 from .layers import Gradients
+from .plans import THREADS
 from .tiles import WARP, ceil_div, shared_layout
 
 # As in spec.h. So many members' addresses fit the arguments of a kernel.
@@ -82,13 +83,9 @@ class Updater:
                 sources[i] = {"parts": stored[f"parts{n}"]}
         return sources
 
-    def _threads(self, has_products: bool) -> int:
-        return self.plan.threads if has_products else 256
-
     def _dealt(self, members: Sequence[Member]) -> list[dict[str, Any]]:
         """Each member's spec, with its run of blocks."""
         tiling, specs, first_block = self.plan.tiling, [], 0
-        threads = self._threads(any("dz" in member.source for member in members))
         for number, member in enumerate(members):
             rows, columns = member.matrix
             if "dz" in member.source:
@@ -97,8 +94,8 @@ class Updater:
             else:
                 count = member.source["parts"].size // (rows * columns)
                 # A thread adds about four parts, unless there are more than that for every warp.
-                teams = min(threads // WARP, 1 << max(0, (count - 1).bit_length() - 2))
-                runs = ceil_div(rows * columns, 4 * threads // teams)
+                teams = min(THREADS // WARP, 1 << max(0, (count - 1).bit_length() - 2))
+                runs = ceil_div(rows * columns, 4 * THREADS // teams)
                 repeats = ceil_div(
                     runs * self.call.groups, 8 * self.call.device.gpu.multiprocessors
                 )
@@ -121,13 +118,10 @@ class Updater:
     ) -> Arrays:
         plan, x = self.plan, self._x
         has_products = any("dz" in member for member in members)
-        threads, pipeline = (
-            self._threads(has_products),
-            plan.tiling.pipeline_bytes(len(x), x.dtype.itemsize, x.dtype.itemsize),
-        )
+        pipeline = plan.tiling.pipeline_bytes(len(x), x.dtype.itemsize, x.dtype.itemsize)
         # The teams add their parts through a quad for each thread.
-        used = max(16 * threads, max(pipeline, plan.tiling.sums_bytes) * has_products)
-        offsets, shared_bytes = shared_layout(0, used, _OPTIMISER_BYTES, threads)
+        used = max(16 * THREADS, max(pipeline, plan.tiling.sums_bytes) * has_products)
+        offsets, shared_bytes = shared_layout(0, used, _OPTIMISER_BYTES, THREADS)
         update = {"batch": len(x), "member_count": len(members), "members": members, **options}
         spec = {
             "type": type_code(x.dtype),
@@ -136,7 +130,7 @@ class Updater:
             "update": update,
         }
         blocks = sum(member["blocks"] for member in members)
-        launch = Launch(blocks, threads, shared_bytes, plan.blocks_at_once if has_products else 4)
+        launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
         present = {name: array for name, array in operands.items() if array is not None}
         return self.call(kernel, spec, launch, present, results, overwritten)
 
@@ -159,8 +153,8 @@ class Updater:
     ) -> Arrays:
         """The results "new_w0", "new_moments0" and so on.
 
-        The `pack` has the moments of the first members, and becomes "new_moments". The launch that is
-        given the counters in `counted` also advances them, and gives the loss as "value".
+        The `pack` has the moments of the first members, and becomes "new_moments". The launch
+        that is given the counters in `counted` also advances them, and gives the loss as "value".
         """
         in_place = (
             numbered({"w": m.w, "moments": m.moments} for m in members)
@@ -182,13 +176,9 @@ class Updater:
 
         scalars = {**scalars, "settings": rule.settings, "counters": self.gradients.counters}
         bounds = self.gradients.bounds
-        state_bytes = (
-            4 * self.call.groups * (1 + rule.moment_count) * sum(m.w.size for m in members)
-        )
         options = _slots(scalars | counted) | {
             "moment_count": rule.moment_count,
             "nesterov": rule.nesterov,
-            "streams_moments": 2 * state_bytes > self.call.device.gpu.cache_bytes,
             "square_count": 0 if scalars.get("squares") is None else scalars["squares"].size,
             "bound_count": len(bounds),
             "bounds": [

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdense as jd
+from jaxdense._fused.gpu import Gpu
 from jaxdense._samples import TOLERANCES
 from jaxdense._state import moments_by_leaf
 
 from ..support import KEY, assert_close, kernels_in, reference
 
+H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True)
 TYPES = ("float32", "float16", "bfloat16")
 NORMS = (None, "rms", "layer", "batch")
 LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")

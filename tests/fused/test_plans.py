@@ -6,17 +6,16 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxdense._fused import gpu, plans, tiles
+from jaxdense._fused import plans, tiles
 
-from .support import LOSSES, NORMS, SMOOTH, TYPES, Case, check_forward, check_step
+from .support import H100, LOSSES, NORMS, SMOOTH, TYPES, Case, check_forward, check_step
 
-H100 = gpu.Gpu(132, 227 << 10, 50 << 20, (132, 66, 39, 30, 22, 17, 15, 15), True)
 COUPLINGS = {None: "none", "rms": "rows", "layer": "rows", "batch": "columns"}
 # A tile's rows and columns, and the splits of the depth. With none, one kernel does everything.
 ROUTES = [
     (16, 32, 0),
     (48, 64, 0),
-    (80, 128, 0),
+    (96, 128, 0),
     (64, 64, 0),
     (32, 32, 3),
     (80, 64, 2),
@@ -109,11 +108,14 @@ def test_small_shapes_on_their_own_plans(case):
 
 
 LARGE = [
-    *drawn_cases(36, 2000),
+    *drawn_cases(24, 2000),
     Case(4096, (128, 512, 512, 10), "bfloat16"),
     Case(2048, (1024, 4096, 2048, 1000), "bfloat16", "rms", "mse"),
     Case(200, (784, 2048, 2048, 10)),
     Case(70000, (32, 64, 64, 4), "float16", None, "mse"),
+    Case(100, (3000, 500, 100, 3), norm=None),
+    Case(2048, (2048, 1024, 2048, 8), "float16", None, "mse"),
+    Case(2048, (2048, 1024, 8), "bfloat16", "batch"),
     Case(9000, (40, 300, 100, 3), norm="batch"),
 ]
 

@@ -23,16 +23,6 @@ inline void* GlobalPointer(uint64_t address) { return reinterpret_cast<void*>(ad
 template <class T>
 void Pin(T&) {}
 
-inline void LoadStreaming(float (&to)[4], const float* from) {
-  emulator::CheckAligned(from, 16);
-  __builtin_memcpy(to, from, 16);
-}
-
-inline void StoreStreaming(float* to, const float (&from)[4]) {
-  emulator::CheckAligned(to, 16);
-  __builtin_memcpy(to, from, 16);
-}
-
 inline void PrefetchLine(const void*) {}
 
 template <int kPending>

@@ -1,0 +1,76 @@
+"""The tables that differ on a GPU. There each time is that of one step among many in a scan."""
+
+import dataclasses
+import os
+
+from .harness import Arena, Runner, builder
+from .markdown import header, line, mean, times, us
+from .tables import Tables
+from .workloads import GPU_WORKLOADS, Workload, random_gpu_workloads
+
+# An H100's data sheet, less what no kernel reaches: operations in 16 bits, and bytes, in a second.
+_PEAK_FLOPS, _PEAK_BYTES = 790e12, 3.0e12
+
+
+def floor(workload: Workload) -> float:
+    """The products at the peak rate, or Adam's 24 bytes for each weight, whichever takes longer."""
+    rate = _PEAK_FLOPS / (2 if workload.dtype == "float32" else 1)
+    return max(workload.flops / rate, 24 * workload.weights / _PEAK_BYTES)
+
+
+def step_as_on_ampere(workload: Workload) -> Runner:
+    os.environ["JAXDENSE_CUDA_PATH"] = "ampere"  # before this system's process imports jaxdense
+    return builder("with_jax.jaxdense_step", workload)()
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuTables(Tables):
+    workloads = GPU_WORKLOADS
+
+    def _limit(self, name: str) -> dict[str, object]:
+        return {}
+
+    def training(self) -> None:
+        systems = ("jaxdense (launches)", "JAX+Optax (launches)", "PyTorch", "an H100's floor")
+        header("A training step (microseconds)", "workload", *systems, "over the faster peer")
+        results, speedups = {}, []
+        for workload in self._chosen(self.workloads):
+            with Arena(self.rounds) as arena:
+                measured = results[workload.name] = arena.compare(
+                    {
+                        "jaxdense": builder("with_jax.jaxdense_step", workload),
+                        "JAX+Optax": builder("with_jax.optax_step", workload),
+                        "PyTorch": builder("with_torch.torch_step", workload, True),
+                    }
+                )
+                launches = [arena.launches(name) for name in ("jaxdense", "JAX+Optax")]
+            ours, optax, torch = (measurement.seconds for measurement in measured.values())
+            speedups.append(min(optax, torch) / ours)
+            in_jax = (f"{us(t)} ({n:.0f})" for t, n in zip((ours, optax), launches, strict=True))
+            line(workload.name, *in_jax, us(torch), us(floor(workload)), times(speedups[-1]))
+        line("geometric mean", *[""] * len(systems), mean(speedups))
+        self._costs(results)
+
+    def sweep(self) -> None:
+        systems = {
+            "jaxdense": "with_jax.jaxdense_step",
+            "as on Ampere": "on_gpu.step_as_on_ampere",
+            "JAX+Optax": "with_jax.optax_step",
+        }
+        header(
+            "A training step on other shapes (microseconds)",
+            "",
+            *systems,
+            "speed-up",
+            "as on Ampere",
+        )
+        speedups = []
+        with Arena(self.rounds) as arena:
+            for workload in self._chosen(random_gpu_workloads(30)):
+                measured = arena.compare(
+                    {name: builder(where, workload) for name, where in systems.items()}
+                )
+                *ours, theirs = (measurement.seconds for measurement in measured.values())
+                speedups.append([theirs / seconds for seconds in ours])
+                line(workload.name, *map(us, [*ours, theirs]), *map(times, speedups[-1]))
+        line("geometric mean", *[""] * len(systems), *map(mean, zip(*speedups, strict=True)))

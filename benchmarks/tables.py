@@ -1,0 +1,173 @@
+"""The tables of docs/performance.md."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import single_ops
+from .harness import Arena, Measurement, builder
+from .markdown import header, line, mean, ms, times
+from .workloads import ENSEMBLE, EPOCH, WORKLOADS, random_workloads
+
+
+def share_of(limit: Measurement, rate: float, unit: str) -> str:
+    most = (limit.work or 0) / limit.seconds
+    return f"{rate / most:.0%} of {most / 1e9:.0f} {unit}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    rounds: int
+    only: str
+
+    workloads = WORKLOADS
+
+    def _chosen(self, rows: Iterable[Any]) -> list[Any]:
+        return [row for row in rows if self.only in row.name]
+
+    def _limit(self, name: str) -> dict[str, Any]:
+        """The machine's limit takes turns with the systems, since on a shared one it drifts."""
+        return {"limit": builder("machine.limit", name)}
+
+    def training(self) -> None:
+        peers = ("JAX+Optax", "PyTorch", "torch.compile")
+        header(
+            "A training step (ms)",
+            "workload",
+            "jaxdense",
+            *peers,
+            "over JAX+Optax",
+            "over the fastest",
+            "share of the peak",
+        )
+        results, speedups = {}, []
+        for workload in self._chosen(WORKLOADS):
+            with Arena(self.rounds) as arena:  # new processes, to measure the handlers' memory
+                measured = results[workload.name] = arena.compare(
+                    {
+                        "jaxdense": builder("with_jax.jaxdense_step", workload),
+                        "JAX+Optax": builder("with_jax.optax_step", workload),
+                        "PyTorch": builder("with_torch.torch_step", workload),
+                        "torch.compile": builder("with_torch.torch_step", workload, True),
+                    }
+                    | self._limit("multiply_add")
+                )
+            peak = measured.pop("limit")
+            ours, *theirs = (measurement.seconds for measurement in measured.values())
+            speedups.append((theirs[0] / ours, min(theirs) / ours))
+            share = share_of(peak, workload.flops / ours, "GFLOP/s")
+            line(workload.name, *map(ms, [ours, *theirs]), *map(times, speedups[-1]), share)
+        line("geometric mean", "", "", "", "", *map(mean, zip(*speedups, strict=True)), "")
+        self._costs(results)
+
+    def _costs(self, results: Mapping[str, Mapping[str, Measurement]]) -> None:
+        header(
+            "Its cost, beside JAX+Optax",
+            "workload",
+            "temporary MB",
+            "ratio",
+            "trace and compile (ms)",
+            "ratio",
+        )
+        ratios = []
+        for name, measured in results.items():
+            pair = measured["jaxdense"], measured["JAX+Optax"]
+            memory, start = [m.temporary_bytes for m in pair], [m.compile_seconds for m in pair]
+            ratios.append((memory[0] / memory[1], start[0] / start[1]))
+            megabytes = " / ".join(f"{size / 1e6:.3g}" for size in memory)
+            milliseconds = " / ".join(f"{seconds * 1e3:.0f}" for seconds in start)
+            line(name, megabytes, times(ratios[-1][0]), milliseconds, times(ratios[-1][1]))
+        memory_mean, start_mean = map(mean, zip(*ratios, strict=True))
+        line("geometric mean", "", memory_mean, "", start_mean)
+
+    def _pairs(self, title: str, rows: Iterable[Any], **systems: Any) -> None:
+        """The first system beside the fastest of the others."""
+        header(title, "", *systems, "speed-up")
+        speedups = []
+        with Arena(self.rounds) as arena:
+            for row in self._chosen(rows):
+                passes = getattr(row, "passes", None)
+                builders = {name: builder(where, row) for name, where in systems.items()}
+                measured = arena.compare(builders | (self._limit("copy") if passes else {}))
+                copy = measured.pop("limit", None)
+                ours, *theirs = (measurement.seconds for measurement in measured.values())
+                speedups.append(min(theirs) / ours)
+                cell = times(speedups[-1])
+                if copy and passes:
+                    moved = 4 * passes * math.prod(row.shapes[0])
+                    cell += f" ({share_of(copy, moved / ours, 'GB/s')})"
+                line(row.name, *map(ms, [ours, *theirs]), cell)
+        if len(speedups) > 1:
+            line("geometric mean", *[""] * len(systems), mean(speedups))
+
+    def _steps(self, title: str, workloads: Iterable[Any]) -> None:
+        self._pairs(
+            title, workloads, jaxdense="with_jax.jaxdense_step", Optax="with_jax.optax_step"
+        )
+
+    def composed(self) -> None:
+        systems = {
+            "train_step": "with_jax.jaxdense_step",
+            "composed": "with_jax.jaxdense_composed_step",
+        }
+        self._pairs("train_step beside grad and update (ms)", WORKLOADS[:3], **systems)
+
+    def forward(self) -> None:
+        rows = [
+            dataclasses.replace(workload, name=f"{workload.name}, {count} rows", rows=count)
+            for workload in self.workloads
+            for count in (1, workload.rows)
+        ]
+        self._pairs(
+            "forward (ms)", rows, jaxdense="with_jax.jaxdense_forward", JAX="with_jax.jax_forward"
+        )
+
+    def latency(self) -> None:
+        self._pairs(
+            "forward on one row, waiting for each result (ms)",
+            [dataclasses.replace(workload, rows=1) for workload in self.workloads],
+            jaxdense=("with_jax.awaited_forward", "jaxdense"),
+            JAX=("with_jax.awaited_forward", "JAX"),
+        )
+
+    def ensemble(self) -> None:
+        self._steps("A step of an ensemble under vmap (ms)", [ENSEMBLE])
+
+    def ops(self) -> None:
+        systems = {"jaxdense": "in_jaxdense", "JAX": "in_jax", "PyTorch": "in_torch"}
+        where = {name: f"single_ops.{function}" for name, function in systems.items()}
+        self._pairs("Single ops, forward and backward (ms)", single_ops.ROWS, **where)
+
+    def conv(self) -> None:
+        for rows, own in ((single_ops.CONVS_3X3, ["winograd"]), (single_ops.OTHER_CONVS, [])):
+            names = ["auto", "implicit_gemm", "gemm", *own, "xla"]
+            self._pairs("conv's algorithms (ms)", rows, **{n: ("extras.conv_by", n) for n in names})
+
+    def conveniences(self) -> None:
+        self._pairs(
+            "An epoch of 200 steps (ms)", [WORKLOADS[3]], fit="extras.by_fit", loop="extras.by_hand"
+        )
+        systems = {
+            "jaxdense": ("extras.round_trip", True),
+            "safetensors": ("extras.round_trip", False),
+        }
+        self._pairs("Saving and loading (ms)", [WORKLOADS[0]], **systems)
+
+    def epoch(self) -> None:
+        rows = [dataclasses.replace(EPOCH, name=f"each of {n}", epochs=n) for n in (1, 10, 50)]
+        title = f"An epoch of {EPOCH.name} (ms). fit checks the data and sends it first"
+        self._pairs(title, rows, fit="extras.epochs_by_fit", Optax="extras.epochs_by_optax")
+
+    def sweep(self) -> None:
+        self._steps("A training step on other shapes (ms)", random_workloads(48))
+
+    def growth(self) -> None:
+        header("A step on ten times the rows", "workload", "time", "temporary memory")
+        for workload in self._chosen(WORKLOADS):
+            sizes = [dataclasses.replace(workload, rows=workload.rows * n) for n in (1, 10)]
+            with Arena(self.rounds) as arena:
+                builders = {str(w.rows): builder("with_jax.jaxdense_step", w) for w in sizes}
+                few, many = arena.compare(builders).values()
+            memory = many.temporary_bytes / few.temporary_bytes
+            line(workload.name, times(many.seconds / few.seconds), times(memory))
