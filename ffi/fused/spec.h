@@ -130,6 +130,13 @@ struct UpdateSpec {
   float good_steps_to_double, largest_loss_scale;
 };
 
+// Every layer at once: [rows, inputs] to [rows, outputs], with no padding.
+struct ChainSpec {
+  Slot x, y;
+  int layer_count;
+  LayerSpec layers[16];
+};
+
 struct Spec {
   bool has_groups;
   int buffers;
@@ -140,6 +147,7 @@ struct Spec {
   int column_sums_at, mail_at, of_warps_at;  // bytes into shared memory
   LayerSpec layer;
   UpdateSpec update;
+  ChainSpec chain;
 };
 
 }  // namespace jaxdense

@@ -96,6 +96,9 @@ class Dataset:
             faults = []
             for part, array in self._named_leaves():
                 values = array[piece]
+                # A minimum is NaN if any value is, and is found several times as fast.
+                if values.dtype in (np.float32, np.float64) and not np.isnan(values.min(initial=0)):
+                    continue
                 flags, problem = values != values, "a NaN"
                 if part == "targets" and classes is not None:
                     flags = (values < 0) | (values >= classes)
@@ -103,6 +106,6 @@ class Dataset:
                 if part == "targets" and weights is not None:
                     flags[weights[piece] == 0] = False
                 faults.append((_first(flags), part, problem))
-            row, part, problem = min(faults, key=lambda fault: fault[0])
+            row, part, problem = min(faults, key=lambda fault: fault[0], default=(math.inf, "", ""))
             if row < math.inf:
                 raise ValueError(f"row {piece.start + row} of {self.name}{part} has {problem}.")

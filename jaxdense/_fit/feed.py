@@ -66,7 +66,7 @@ class Feed:
     ) -> None:
         self.rows, self._data, self._placement = data.rows, data, placement
         self._batch_size, self._resident = batch_size, None
-        self._device = min(state.step.sharding.addressable_devices, key=lambda device: device.id)
+        self._device = state.step.addressable_shards[0].device
         self._kind = _kind_of(self._device)
         fits = data.rows * data.row_bytes <= resident_bytes(self._device) and data.rows < 1 << 31
         if placement.is_one_device and fits:

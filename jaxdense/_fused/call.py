@@ -144,7 +144,7 @@ class Caller(NamedTuple):
 
         `spec` has the fields of the struct in ``ffi/fused/spec.h``. A `Slot` is a buffer's name.
         """
-        buffers = {**operands, **results}
+        buffers: dict[str, Any] = {**operands, **results}
         source = _source(kernel, {**spec, "has_groups": self.groups > 1}, buffers, launch)
         # All kernels of a step are described before the first is lowered, so they compile together.
         compiler.start(self.device.compiler, source)

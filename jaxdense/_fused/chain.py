@@ -13,7 +13,7 @@ from jax import Array
 from .._ffi import Arrays, Site, Spec, current_backend, nominal, varying_axes
 from ..ops._network import MAX_LAYERS, Network, fits_network
 from ..ops._product import wants_exact_products
-from . import layers
+from . import inference, layers
 from .call import Caller
 from .gpu import target_at
 
@@ -46,7 +46,7 @@ class Chain(Network):
                 layers.Layer(own.pop("w"), after, own)
                 for after, own in zip(self.layers, vectors, strict=True)
             ]
-            return {"y": layers.infer(call, chain, x)}
+            return {"y": inference.infer(call, chain, x)}
         return self.by_layers(x, **operands)
 
     def expansion(self, site: Site, x: Spec, **operands: Spec) -> Callable[..., Arrays] | None:  # type: ignore[override]

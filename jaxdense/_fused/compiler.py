@@ -81,7 +81,7 @@ class ForEmulator:
     module: ModuleType
 
     def build(self, source: str) -> bytes:
-        emulator, headers = self.module.__file__, Path(self.module.headers)
+        emulator, headers = str(self.module.__file__), Path(self.module.headers)
         path = cache_folder() / f"{_digest(source, _digest_of(headers), emulator)}.so"
         if not path.exists():
             flags = [

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from .gpu import Gpu
-from .tiles import LayerKernel, Tiling, ceil_div, pitch_of
+from .tiles import LayerKernel, Problem, Tiling, ceil_div, pitch_of
 
 _PRODUCT = {
     "launch": 1.3,
@@ -36,6 +36,8 @@ _PASS = {
 }
 # For one multiprocessor: cuBLAS's multiply-adds in 16 bits, and a copy's bytes, in a microsecond.
 _MULTIPLY_ADDS, _BYTES = 2.6e6, 2.1e4
+# The host takes this long to start a layer, however little it does.
+LEAST_CALL = 3.5
 
 
 def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
@@ -103,6 +105,17 @@ def microseconds(gpu: Gpu, product: LayerKernel | None, finish: LayerKernel | No
         time += _total(_PASS, pass_terms(gpu, finish, product))
         time += 0 if product else _xla_product(gpu, finish)
     return time
+
+
+def of_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> float:
+    """Each row's block reads all weights from the second-level cache."""
+    blocks = problems[0].groups * problems[0].rows
+    size = 4 * sum(p.depth * p.columns for p in problems)
+    one_block = 0.6 * len(problems) + size / 8e4
+    return 1.3 + max(
+        ceil_div(blocks, gpu.multiprocessors) * one_block,
+        blocks * size / gpu.multiprocessors / (2 * _BYTES),
+    )
 
 
 def xla_forms_gradient_sooner(batch: int, shape: tuple[int, ...], itemsize: int) -> bool:

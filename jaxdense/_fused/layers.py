@@ -64,7 +64,7 @@ def _padded(matrix: Array, rows: int, columns: int) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sums:
+class Sums:
     """The sums that a layer's kernel starts from: ``a @ w``, or ``a @ w.T``, or `a` itself."""
 
     call: Caller
@@ -84,7 +84,7 @@ class _Sums:
         coupling: Coupling,
         transposes: bool = False,
         is_raw: bool = False,
-    ) -> "_Sums":
+    ) -> "Sums":
         depth = 0 if w is None else w.shape[transposes]
         problem = Problem(
             len(a), columns, depth, a.dtype.itemsize, coupling, call.groups, transposes
@@ -166,7 +166,7 @@ def as_factor(x: Array, dtype: Any) -> Array:
     return _padded(rows, len(rows), pitch_of(x.shape[-1]))
 
 
-def _options(after: Normalize) -> dict[str, Any]:
+def options_of(after: Normalize) -> dict[str, Any]:
     numbers = {
         name: getattr(after, name) for name in ("eps", "negative_slope", "dropout", "stream")
     }
@@ -174,17 +174,6 @@ def _options(after: Normalize) -> dict[str, Any]:
         "norm": enumerator("Norm", after.norm),
         "activation": enumerator("Activation", after.activation),
     }
-
-
-def infer(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
-    a = as_factor(x, x.dtype)
-    for position, layer in enumerate(layers):
-        columns, is_last = layer.w.shape[1], position == len(layers) - 1
-        sums = _Sums.of(call, a, layer.w, columns, layer.coupling, is_raw=position == 0)
-        y = Spec((len(a), columns), a.dtype) if is_last else sums.padded
-        options = _options(layer.after) | {"y_pitch": y.shape[1], "y_is_factor": not is_last}
-        a = sums.finish("forward", options, layer.vectors, {"y": y})["y"]
-    return a.reshape(*x.shape[:-1], -1)
 
 
 def _result_tells_slope(layer: Layer) -> bool:
@@ -196,7 +185,7 @@ def _forward(
     call: Caller, layer: Layer, a: Array, mask: Arrays, is_first: bool, is_last: bool
 ) -> Arrays:
     columns = layer.w.shape[1]
-    sums = _Sums.of(call, a, layer.w, columns, layer.coupling, is_raw=is_first)
+    sums = Sums.of(call, a, layer.w, columns, layer.coupling, is_raw=is_first)
     results = {"y": sums.padded, "largest": sums.of_blocks}
     if sums.plan.product and not _result_tells_slope(layer):
         results["z"] = sums.padded
@@ -204,7 +193,7 @@ def _forward(
         results["statistics"] = _floats(len(a), 2)
     if layer.measures:
         results |= dict.fromkeys(("mean", "var"), _floats(columns))
-    options = _options(layer.after) | {"y_pitch": pitch_of(columns), "y_is_factor": not is_last}
+    options = options_of(layer.after) | {"y_pitch": pitch_of(columns), "y_is_factor": not is_last}
     operands = layer.vectors | (mask if layer.after.dropout else {})
     saved = sums.finish("forward", options, operands, results, measures_a=is_first)
     return saved if sums.plan.product else saved | {"z": saved["sums"]}
@@ -214,14 +203,14 @@ def _backward(
     call: Caller, layer: Layer, saved: Arrays, mask: Arrays, dz: Array, w: Array | None
 ) -> Arrays:
     """From the next layer's `dz` and `w`, or from the gradient of y itself."""
-    sums = _Sums.of(call, dz, w, layer.w.shape[1], layer.coupling, transposes=True)
+    sums = Sums.of(call, dz, w, layer.w.shape[1], layer.coupling, transposes=True)
     operands = (mask if layer.after.dropout else {}) | layer.vectors
     if _result_tells_slope(layer):
         operands.pop("shift", None)
     operands["z"] = saved["y" if _result_tells_slope(layer) else "z"]
     operands |= {name: saved[name] for name in ("statistics", "mean", "var") if name in saved}
     trained = [name for name in ("shift", "scale", "bias") if name in layer.vectors]
-    return sums.finish("backward", _options(layer.after), operands, sums.gradient_specs(trained))
+    return sums.finish("backward", options_of(layer.after), operands, sums.gradient_specs(trained))
 
 
 def _loss(
@@ -235,7 +224,7 @@ def _loss(
 ) -> Arrays:
     """Of the `layer`'s result for `a`, or of `a` itself."""
     coupling: Coupling = "rows" if loss.kind == "cross_entropy" else "none"
-    sums = _Sums.of(call, a, layer.w if layer else None, columns, coupling, is_raw=is_first)
+    sums = Sums.of(call, a, layer.w if layer else None, columns, coupling, is_raw=is_first)
     vectors = layer.vectors if layer else {}
     results = sums.gradient_specs(list(vectors))
     results |= {"losses": sums.of_blocks, "counters": Spec((3,), jnp.int32)}

@@ -16,6 +16,7 @@ from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, round_up
 # Larger sizes would overflow the kernels' 32-bit counts of rows and of a row's bytes.
 MAX_EXTENT = 1 << 28
 THREADS, _MAX_STAGES = 256, 8
+WHOLE_ROW_THREADS, _MAX_WHOLE_ROW = 512, 8192
 _MAX_BANDS = 10  # each needs a barrier of its own; see mail.h
 # What the driver takes of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
@@ -148,6 +149,15 @@ def plan_layer(gpu: Gpu, problem: Problem) -> LayerPlan | None:
         key=lambda plan: estimates.microseconds(gpu, *plan),
         default=None,
     )
+
+
+def takes_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> bool:
+    """Whether inference is quicker with a block for each row than with launches for each layer."""
+    if any(p.columns > WHOLE_ROW_THREADS or p.depth > _MAX_WHOLE_ROW for p in problems):
+        return False
+    layered = [plan for p in problems if (plan := plan_layer(gpu, p))]
+    each = (max(estimates.microseconds(gpu, *plan), estimates.LEAST_CALL) for plan in layered)
+    return estimates.of_whole_rows(gpu, problems) < sum(each)
 
 
 class GradientPlan(NamedTuple):

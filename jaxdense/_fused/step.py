@@ -127,7 +127,8 @@ def _update(
     if is_dynamic(state):
         counted |= {"loss_scale": state.loss_scale, "progress": state._progress}
 
-    values, moments, totals = [leaf.value for leaf in leaves], list(state._moments), {}
+    values, moments = [leaf.value for leaf in leaves], list(state._moments)
+    totals: Arrays = {}
     for rule, rate, own in launches:
         has_pack = bool(state._layout) and own[0] == state._layout[0][0]
         pack = moments[-1] if has_pack else None
@@ -144,7 +145,7 @@ def _update(
             values[position], moments[position] = new[f"new_w{i}"], new.get(f"new_moments{i}")
     return dataclasses.replace(
         state,
-        params=jax.tree.structure(state.params).unflatten(values),
+        params=jax.tree.unflatten(jax.tree.structure(state.params), values),
         _moments=tuple(moments),
         step=totals["new_step"],
         skipped=totals["new_skipped"],
@@ -184,7 +185,7 @@ class TrainStep(Op):
     def _fused(self, call: Caller, x: Array, **operands: Array) -> Arrays:
         state, rates = _rebuilt("leaf", self.structure, operands)
         blocks = as_stack(state.params)
-        given = {
+        given: Arrays = {
             name: operands[name] for name in ("labels", "targets", "weights") if name in operands
         }
         factor, given = as_mean(given, x.shape[:-1])

@@ -38,6 +38,10 @@ class Member:
         return (1, 1, *self.w.shape)[-2:]
 
 
+def _blocks_of(specs: Sequence[Mapping[str, Any]]) -> int:
+    return specs[-1]["first_block"] + specs[-1]["blocks"]
+
+
 def _slots(stem_of: Mapping[str, Any], number: int | str = "") -> dict[str, str]:
     return {name: f"{name}{number}" for name, array in stem_of.items() if array is not None}
 
@@ -129,7 +133,7 @@ class Updater:
             **offsets,
             "update": update,
         }
-        blocks = sum(member["blocks"] for member in members)
+        blocks = _blocks_of(members)
         launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
         present = {name: array for name, array in operands.items() if array is not None}
         return self.call(kernel, spec, launch, present, results, overwritten)
@@ -138,7 +142,7 @@ class Updater:
         """Terms of the squared norm of the members' gradients, as the global clip sees them."""
         specs = [spec | {"w": f"w{n}"} for n, spec in enumerate(self._dealt(members))]
         scalars = {"settings": rule.settings, "counters": self.gradients.counters}
-        results = {"squares": Spec((sum(spec["blocks"] for spec in specs),), jnp.float32)}
+        results = {"squares": Spec((_blocks_of(specs),), jnp.float32)}
         options = _slots(scalars | results) | {"only_measures": True}
         operands = numbered(member.source | {"w": member.w} for member in members)
         return self._launch("update", specs, options, operands | scalars, results)["squares"]

@@ -122,5 +122,6 @@ def check_step(case, state=None, step=None, batch=None):
 def check_forward(case):
     args = case.blocks(), case.batch()[0]
     actual, kernels = fused(jd.forward, *args)
-    assert kernels.count("forward") == len(args[0])
+    assert kernels == ["whole_rows"] or kernels.count("forward") == len(args[0])
     assert_close(actual, reference(jd.forward, *args), case.tolerance)
+    return kernels

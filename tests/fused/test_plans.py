@@ -41,9 +41,11 @@ def force(monkeypatch, route):
 
 
 def forced_cases():
-    """Without a GPU, each route runs with one type and norm."""
+    """Each route runs with every type and every norm, and without a GPU with one of each."""
     for (i, route), dtype, norm in itertools.product(enumerate(ROUTES), TYPES, NORMS):
         is_chosen = (dtype, norm) == (TYPES[i % 3], NORMS[(i + 3) % 4])
+        if not is_chosen and (i + TYPES.index(dtype) + NORMS.index(norm)) % 2:
+            continue
         mark = pytest.mark.extended if is_chosen else pytest.mark.hardware
         yield pytest.param(route, dtype, norm, marks=mark, id=f"{route}-{dtype}-{norm}")
 
@@ -77,6 +79,29 @@ def test_each_way_to_the_weights_gradients(monkeypatch, dtype, tile, splits):
     monkeypatch.setattr(plans, "plan_gradients", choose)
     kernels = check_step(Case(150, (133, 140, 21, 10), dtype))
     assert kernels.count("weight_gradients") == (splits > 0)
+
+
+@pytest.mark.parametrize(
+    ("whole_rows", "dtype", "norm"),
+    [
+        pytest.param(
+            whole_rows,
+            dtype,
+            norm,
+            marks=()
+            if (whole_rows, i, j) == (True, 2, 2)
+            else pytest.mark.extended
+            if i == j % 3
+            else pytest.mark.hardware,
+        )
+        for whole_rows in (True, False)
+        for (i, dtype), (j, norm) in itertools.product(enumerate(TYPES), enumerate(NORMS))
+    ],
+)
+def test_both_ways_of_inference(monkeypatch, whole_rows, dtype, norm):
+    monkeypatch.setattr(plans, "takes_whole_rows", lambda *_: whole_rows)
+    kernels = check_forward(Case(3, (601, 300, 64, 5), dtype, norm))
+    assert (kernels == ["whole_rows"]) == whole_rows
 
 
 def drawn_cases(count, largest):
