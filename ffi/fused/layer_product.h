@@ -9,7 +9,9 @@ inline constexpr LayerSpec kLayer = kSpec.layer;
 inline constexpr Cover kCover = kLayer.cover;
 inline constexpr int kPitch = PitchOf(kLayer.columns);
 inline constexpr int kBlocksDown = CeilDiv(kLayer.rows, kCover.rows* kCover.repeats);
-inline constexpr int kBlocksAcross = CeilDiv(kLayer.columns, kCover.columns);
+// They cover the padding too, which they must fill with zeros.
+inline constexpr int kBlocksAcross = CeilDiv(kPitch, kCover.columns);
+inline constexpr bool kIsWhole = kBlocksAcross * kCover.columns == kLayer.columns;
 
 // The blocks of a cluster have consecutive numbers.
 struct BlockPlace {

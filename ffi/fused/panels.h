@@ -15,6 +15,13 @@ JAXDENSE_FORMULA uint32_t InPanel(uint32_t row, uint32_t chunk) {
   return row * kPanelRowBytes + (chunk ^ row % 8) * kChunkBytes;
 }
 
+struct Chunk {
+  int number;       // among the thread's
+  int place;        // in the piece
+  int down, along;  // the rows and the bytes from the thread's first
+  bool is_needed;   // by a result that is kept
+};
+
 // A factor of kExtent by kDepth elements, of which a tile takes pieces of kTile by kStage. Its rows
 // run along the depth if kDepthInner, and hold kPitch elements. The block may ask for pieces up to
 // kDepthAsked.
@@ -25,6 +32,11 @@ class Factor {
   static constexpr int kRows = kDepthInner ? kTile : kStage;
   static constexpr int kPanels = (kDepthInner ? kStage : kTile) * kElementBytes / kPanelRowBytes;
   static constexpr int kPanelBytes = kRows * kPanelRowBytes, kBytes = kPanels * kPanelBytes;
+  // Eight threads copy a panel's row. If a panel has too few rows for all, they take several.
+  static constexpr int kPanelsAtOnce = kThreads / 8 % kRows == 0 ? kThreads / 8 / kRows : 1;
+  static constexpr int kRowsAtOnce = kThreads / 8 / kPanelsAtOnce,
+                       kRowSteps = CeilDiv(kRows, kRowsAtOnce);
+  static constexpr int kChunksEach = CeilDiv(kPanels, kPanelsAtOnce) * kRowSteps;
 
   JAXDENSE_FORMULA Factor(View matrix, int first, int depth) {
     if (kExtent <= kTile) first = 0;
@@ -39,7 +51,9 @@ class Factor {
   JAXDENSE_FORMULA void Copy(char* piece, int round) const {
     const int deeper = round * kStage * (kDepthInner ? kElementBytes : 1);
     const char* const source = source_ + int64_t{deeper} * (kDepthInner ? 1 : kRowBytes);
-    ForChunks([&](int place, int down, int along) {
+    ForChunks([&](const Chunk& chunk) {
+      if (!chunk.is_needed) return;
+      const int place = chunk.place, down = chunk.down, along = chunk.along;
       const int byte = byte_ + along + (kDepthInner ? deeper : 0);
       const bool reads =
           kDepthAsked <= kDepth || (kDepthInner ? byte < kRowBytes : row_ + down + deeper < kDepth);
@@ -53,28 +67,22 @@ class Factor {
     });
   }
 
-  // Calls visit(place in the piece, rows, bytes) for each chunk that this thread copies, with its
-  // distance from the thread's first.
+  // Calls visit(chunk) for each chunk of the piece that falls to this thread.
   template <class Visit>
   JAXDENSE_FORMULA void ForChunks(const Visit& visit) const {
     const int own = OwnPanel() * kPanelBytes + InPanel(OwnRow(), Thread() % 8);
-    JAXDENSE_FOR(p, CeilDiv(kPanels, kPanelsAtOnce)) {
-      JAXDENSE_FOR(r, CeilDiv(kRows, kRowsAtOnce)) {
-        const int panel = p * kPanelsAtOnce, down = r * kRowsAtOnce, along = panel * kPanelRowBytes;
-        const bool is_in_piece = OwnPanel() + panel < kPanels && OwnRow() + down < kRows;
-        const bool is_needed = kExtent % kTile == 0 ||
-                               (kDepthInner ? row_ + down < kExtent : byte_ + along < kRowBytes);
-        if (is_in_piece && is_needed)
-          visit(own + panel * kPanelBytes + down * kPanelRowBytes, down, along);
-      }
+    JAXDENSE_FOR(i, kChunksEach) {
+      const int panel = i / kRowSteps * kPanelsAtOnce, down = i % kRowSteps * kRowsAtOnce;
+      const int along = panel * kPanelRowBytes;
+      const bool is_needed =
+          kExtent % kTile == 0 || (kDepthInner ? row_ + down < kExtent : byte_ + along < kRowBytes);
+      if (OwnPanel() + panel < kPanels && OwnRow() + down < kRows)
+        visit(Chunk{i, own + panel * kPanelBytes + down * kPanelRowBytes, down, along, is_needed});
     }
   }
 
  private:
   static constexpr int kRowBytes = kPitch * kElementBytes;
-  // Eight threads copy a panel's row. If a panel has too few rows for all, they take several.
-  static constexpr int kPanelsAtOnce = kThreads / 8 % kRows == 0 ? kThreads / 8 / kRows : 1;
-  static constexpr int kRowsAtOnce = kThreads / 8 / kPanelsAtOnce;
 
   static JAXDENSE_FORMULA int OwnRow() { return Thread() / 8 % kRowsAtOnce; }
   static JAXDENSE_FORMULA int OwnPanel() { return Thread() / 8 / kRowsAtOnce; }

@@ -144,8 +144,6 @@ class Tile {
   }
 
  private:
-  static constexpr bool kIsWhole = kLayer.columns % kCover.columns == 0;
-
   const Buffers& buffers_;
   const BlockPlace at_;
   const LayerProduct<> product_;
@@ -186,7 +184,7 @@ JAXDENSE_FORMULA int ColumnsOfPeer(int peer) {
         peer / kWarps * kCover.columns + 4 * (peer % kWarps * kRowLanes + q * kThreadsAcross);
     count += Max(0, Min(4 * kRowLanes, kLayer.columns - first));
   }
-  return kLayer.columns % kCover.columns ? count : kStrip * kRowLanes;
+  return kIsWhole ? kStrip * kRowLanes : count;
 }
 
 // What the next product will make of a value: the layer's type, or TF32.

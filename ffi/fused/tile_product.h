@@ -45,23 +45,28 @@ class TileProduct {
   template <bool kMeasures = false>
   JAXDENSE_FORMULA float Finish() const {
     float sums[kRows / 8][4] = {}, largest = 0;
+    const auto receive = [&](int stage) {
+      WaitForCopies<kAhead - 1>();
+      if constexpr (kMeasures || (kRaw && kTf32))
+        Inspect(SharedMemory() + stage * kStageBytes + Columns::kBytes, largest);
+      if constexpr (kWarpgroups) PublishToWarpgroups();
+    };
     int stage = 0, free_stage = kStages - 1;
+    receive(stage);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      char* const pieces = SharedMemory() + stage * kStageBytes;
-      WaitForCopies<kAhead - 1>();
-      if constexpr (kMeasures || (kRaw && kTf32)) Inspect(pieces + Columns::kBytes, largest);
-      if constexpr (kWarpgroups) PublishToWarpgroups();
       __syncthreads();
       if (!kWarpgroups) Fetch(free_stage, round + kAhead);
-      if (Multiplies()) Multiply(pieces, sums);
+      if (Multiplies()) Multiply(SharedMemory() + stage * kStageBytes, sums);
+      // wgmma runs on while the thread sees to the next rounds.
+      if (kWarpgroups) Fetch(free_stage, round + kAhead);
+      free_stage = stage;
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+      if (round + 1 < kRounds) receive(stage);
       if constexpr (kWarpgroups) {
-        Fetch(free_stage, round + kAhead);  // while the tensor cores work
         WaitForWarpgroupProducts();
         JAXDENSE_FOR(i, kRows / 2) Pin(sums[i / 4][i % 4]);
       }
-      free_stage = stage;
-      stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     __syncthreads();
     if (Multiplies()) Store(sums);
@@ -119,15 +124,22 @@ class TileProduct {
   // Goes over the chunks that this thread has copied, so it needs no barrier. Tensor cores would
   // cut float32 off, which shrinks every product; this rounds it.
   JAXDENSE_FORMULA void Inspect(char* piece, float& largest) const {
-    rows_.ForChunks([&](int place, int, int) {
-      Quad<float> words = LoadWhole<float>({piece + place, DType::kF32});
+    Quad<float>
+        chunks[Rows::kChunksEach];  // all loads go first, since each store would hold up the next
+    rows_.ForChunks([&](const Chunk& chunk) {
+      chunks[chunk.number] = LoadWhole<float>({piece + chunk.place, DType::kF32});
+    });
+    rows_.ForChunks([&](const Chunk& chunk) {
+      Quad<float>& words = chunks[chunk.number];
+      float own = 0;
       JAXDENSE_FOR(i, 4) {
         float first = words[i], second = 0;
         if (!kTf32) WidenPair(kType, BitCast<uint32_t>(words[i]), first, second);
-        largest = MaxOrNan(largest, kTf32 ? Abs(first) : MaxOrNan(Abs(first), Abs(second)));
+        own = MaxOrNan(own, kTf32 ? Abs(first) : MaxOrNan(Abs(first), Abs(second)));
         words[i] = BitCast<float>(RoundToTf32(BitCast<uint32_t>(words[i])));
       }
-      if (kTf32) StoreWhole({piece + place, DType::kF32}, words);
+      largest = MaxOrNan(largest, chunk.is_needed ? own : 0);
+      if (kTf32) StoreWhole({piece + chunk.place, DType::kF32}, words);
     });
   }
 

@@ -63,6 +63,10 @@ def _learning_rate(state: TrainState) -> float:
     return float(max(rates, default=0) * scale)
 
 
+def _order(rows: int, seed: tuple[int, ...] | None) -> np.ndarray:
+    return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
+
+
 @dataclasses.dataclass
 class _Run:
     state: TrainState  # its own copy, which every call donates
@@ -70,6 +74,9 @@ class _Run:
     batch_size: int
     loss: Any
     apply: Apply | None
+
+    def __post_init__(self) -> None:
+        self.order = functools.lru_cache(maxsize=1)(_order)
 
     def prepare(self, data: Dataset) -> bool:
         """Check the data against the model, and say whether it has an accuracy."""
@@ -98,15 +105,13 @@ class _Run:
     def feed(self, data: Dataset) -> Feed:
         return Feed(data, self.state, self.placement, self.batch_size, self.apply is not None)
 
-    def train(self, feed: Feed, shuffle: bool, bar: tqdm) -> float:
-        order = np.arange(feed.rows)
+    def train(self, feed: Feed, shuffle: bool, is_last: bool, bar: tqdm) -> float:
         key, step, skipped, scale = jax.device_get(
             (self.state._key_data, self.state.step, self.state.skipped, self.state.loss_scale)
         )
-        if shuffle:
-            np.random.default_rng([int(step), *([] if key is None else key.tolist())]).shuffle(
-                order
-            )
+        seed = () if key is None else tuple(key.tolist())
+        order = self.order(feed.rows, (int(step), *seed) if shuffle else None)
+        steps_taken = 0
         results: list[jax.Array] = []
         for batches, count in feed.calls(order, self.full_batches(feed.rows)):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
@@ -115,9 +120,22 @@ class _Run:
                     self.state, batches, loss=self.loss, apply=self.apply
                 )
             results.append(result)
+            steps_taken += count
             bar.update(count)
-        on_host, new_step, new_skipped, new_scale = jax.device_get(
-            (results, self.state.step, self.state.skipped, self.state.loss_scale)
+        if shuffle and not is_last:  # the device is still busy, so the next epoch's order is free
+            self.order(feed.rows, (int(step) + steps_taken, *seed))
+        # One wait for all that is read between two epochs: an array remembers its copy on the host.
+        state = self.state
+        on_host, new_step, new_skipped, new_scale, *_ = jax.device_get(
+            (
+                results,
+                state.step,
+                state.skipped,
+                state.loss_scale,
+                state.lr_scale,
+                state._rules,
+                state._key_data,
+            )
         )
         all_skipped = new_skipped - skipped == new_step - step
         if all_skipped and not (is_dynamic(self.state) and new_scale < scale):
@@ -227,7 +245,7 @@ def fit(
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
             with placement.context():
-                measured = {"loss": run.train(training, shuffle, bar)}
+                measured = {"loss": run.train(training, shuffle, epoch == epochs, bar)}
                 measured |= run.validate(checking, classifies) if checking else {}
             bar.set_postfix(measured, refresh=False)
             measured["learning_rate"] = _learning_rate(run.state)

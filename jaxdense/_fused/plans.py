@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from . import estimates
 from .gpu import Gpu
-from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, round_up
+from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, pitch_of, round_up
 
 # Larger sizes would overflow the kernels' 32-bit counts of rows and of a row's bytes.
 MAX_EXTENT = 1 << 28
@@ -40,7 +40,8 @@ def _power_of_two(at_least: int) -> int:
 def _row_pass(gpu: Gpu, p: Problem) -> LayerKernel | None:
     """Whole rows, where a norm or a loss needs them, and as many threads as the work can feed."""
     is_large = p.groups * p.rows * p.columns > 4096 * gpu.multiprocessors
-    width = p.columns if p.coupling == "rows" else min(p.columns, 256 if is_large else 128)
+    pitch = pitch_of(p.columns)
+    width = pitch if p.coupling == "rows" else min(pitch, 256 if is_large else 128)
     quads = 2 if is_large and width >= 64 else 1
     quads = max(quads, min(4, ceil_div(width, 4 * 256)), ceil_div(width, 4 * 512))
     across = ceil_div(width, 4 * quads)

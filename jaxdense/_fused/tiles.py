@@ -110,7 +110,7 @@ class LayerKernel:
 
     @property
     def across(self) -> int:
-        return ceil_div(self.problem.columns, self.cover.columns)
+        return ceil_div(pitch_of(self.problem.columns), self.cover.columns)
 
     @property
     def blocks(self) -> int:

@@ -16,6 +16,8 @@ from jaxdense._state import moments_by_leaf
 from ..support import KEY, assert_close, kernels_in, reference
 
 H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True)
+A100 = Gpu(108, 163 << 10, (108,), False)
+RTX_5090 = Gpu(170, 99 << 10, tuple(160 // size for size in range(1, 9)), False)
 TYPES = ("float32", "float16", "bfloat16")
 NORMS = (None, "rms", "layer", "batch")
 LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")

@@ -21,11 +21,9 @@ from jaxdense._fused import call, compiler, gpu, nvrtc, step
 
 from ..recording import calls_of
 from ..support import KEY, assert_same, kernels_in, moved_shapes, require
-from .support import H100, Case
+from .support import A100, H100, RTX_5090, Case
 
 ONE_LAYER = Case(4, (8, 8))
-A100 = gpu.Gpu(108, 163 << 10, (108,), False)
-RTX_5090 = gpu.Gpu(170, 99 << 10, tuple(160 // size for size in range(1, 9)), False)
 
 
 def test_the_handler_refuses_buffers_that_its_kernel_was_not_compiled_for():

@@ -8,7 +8,18 @@ import pytest
 
 from jaxdense._fused import plans, tiles
 
-from .support import H100, LOSSES, NORMS, SMOOTH, TYPES, Case, check_forward, check_step
+from .support import (
+    A100,
+    H100,
+    LOSSES,
+    NORMS,
+    RTX_5090,
+    SMOOTH,
+    TYPES,
+    Case,
+    check_forward,
+    check_step,
+)
 
 COUPLINGS = {None: "none", "rms": "rows", "layer": "rows", "batch": "columns"}
 # A tile's rows and columns, and the splits of the depth. With none, one kernel does everything.
@@ -102,6 +113,29 @@ def test_both_ways_of_inference(monkeypatch, whole_rows, dtype, norm):
     monkeypatch.setattr(plans, "takes_whole_rows", lambda *_: whole_rows)
     kernels = check_forward(Case(3, (601, 300, 64, 5), dtype, norm))
     assert (kernels == ["whole_rows"]) == whole_rows
+
+
+@pytest.mark.parametrize("device", [H100, A100, RTX_5090])
+def test_every_candidate_fits_its_device_and_covers_the_padding(device):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        rows, columns, depth = np.exp(rng.uniform(0, np.log(30000), 3)).astype(int).tolist()
+        coupling, itemsize = str(rng.choice(["none", "rows", "columns"])), int(rng.choice([2, 4]))
+        problem = tiles.Problem(rows, columns, depth, itemsize, coupling, 1, rng.random() < 0.5)
+        for kernel in filter(None, itertools.chain(*plans.layer_candidates(device, problem))):
+            launch, cover = kernel.launch, kernel.cover
+            assert kernel.across * cover.columns >= tiles.pitch_of(columns)
+            assert kernel.down * cover.rows * cover.repeats >= rows
+            assert launch.shared_bytes <= device.shared_bytes
+            assert launch.cluster <= len(device.clusters)
+            assert launch.threads % max(32, cover.threads_across) == 0
+            assert cover.rows * cover.threads_across % 32 == 0
+
+
+@pytest.mark.parametrize("norm", [pytest.param(norm, marks=pytest.mark.hardware) for norm in NORMS])
+def test_passes_over_a_few_columns(monkeypatch, norm):
+    force(monkeypatch, None)
+    check_step(Case(20000, (6, 4, 12, 3), norm=norm, activations=("tanh", "tanh")))
 
 
 def drawn_cases(count, largest):
