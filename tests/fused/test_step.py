@@ -1,7 +1,6 @@
 """The fused step keeps everything that `train_step` promises."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from ..support import KEY, assert_close, assert_same, compiled_text, kernels_in,
 from .support import Case, assert_same_step, check_forward, check_step, fused
 
 SMALL = Case(12, (9, 16, 12, 3))
-extended = functools.partial(pytest.param, marks=pytest.mark.extended)
 # With this eps a step is a smooth function of the gradient.
 ADAM = jd.Adam(0.5, eps=0.1, weight_decay=0.01)
 
@@ -25,14 +23,15 @@ def test_a_step_is_one_launch_for_each_layer_and_direction_and_one_for_all_updat
     assert kernels == ["forward"] * 2 + ["loss"] + ["backward"] * 2 + ["update"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("optimizer", "options", "updates"),
     [
         (jd.Adam(0.5, eps=0.1, l1=0.01, l2=0.01, clip_value=0.3), {"clip_norm": 0.1}, 2),
-        extended(jd.SGD(lambda count: 0.5 + count), {"loss_scale": 8.0}, 1),
-        extended(jd.SGD(0.5, momentum=0.5, nesterov=True), {"clip_norm": 100.0}, 2),
+        (jd.SGD(lambda count: 0.5 + count), {"loss_scale": 8.0}, 1),
+        (jd.SGD(0.5, momentum=0.5, nesterov=True), {"clip_norm": 100.0}, 2),
         (ADAM, {"norm_optimizer": jd.SGD(0.25), "clip_norm": 0.1}, 4),
-        extended([ADAM, jd.SGD(0.5), jd.SGD(0.25, momentum=0.5)], {}, 3),
+        ([ADAM, jd.SGD(0.5), jd.SGD(0.25, momentum=0.5)], {}, 3),
     ],
 )
 def test_optimisers(optimizer, options, updates):
@@ -41,22 +40,21 @@ def test_optimisers(optimizer, options, updates):
     assert check_step(case, state).count("update") == updates
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "changes",
     [
         {"output": (("norm", "layer"), ("activation", "tanh"), ("dropout", 0.5)), "loss": "mse"},
-        extended({"output": (("norm", "batch"),), "dtype": "bfloat16"}),
-        extended({"output": (("norm", "batch"), ("use_running_stats", True), ("use_bias", True))}),
-        extended(
-            {
-                "output": (("use_bias", False),),
-                "norm": None,
-                "activations": ("leaky_relu", "identity"),
-            }
-        ),
-        extended({"sizes": (9, 3)}),
-        extended({"sizes": (1, 1, 1), "norm": None, "loss": "mse", "rows": 1, "dropout": 0}),
-        extended({"sizes": (9, *[16] * 15, 3), "dropout": 0}),
+        {"output": (("norm", "batch"),), "dtype": "bfloat16"},
+        {"output": (("norm", "batch"), ("use_running_stats", True), ("use_bias", True))},
+        {
+            "output": (("use_bias", False),),
+            "norm": None,
+            "activations": ("leaky_relu", "identity"),
+        },
+        {"sizes": (9, 3)},
+        {"sizes": (1, 1, 1), "norm": None, "loss": "mse", "rows": 1, "dropout": 0},
+        {"sizes": (9, *[16] * 15, 3), "dropout": 0},
     ],
 )
 def test_unusual_chains(changes):
@@ -65,6 +63,7 @@ def test_unusual_chains(changes):
     check_forward(case)
 
 
+@pytest.mark.extended
 def test_weights_soft_targets_and_batch_axes():
     x, labels = SMALL.batch()
     targets, weights = np.eye(3, dtype=np.float32)[labels] * 0.8 + 0.1, np.arange(12.0) % 3
@@ -76,14 +75,14 @@ def test_weights_soft_targets_and_batch_axes():
     check_step(SMALL, step=step, batch=(x.reshape(3, 4, -1), targets.reshape(3, 4, -1)))
 
 
-@pytest.mark.parametrize(
-    "key", [extended(jax.random.PRNGKey(5)), extended(jax.random.key(5, impl="rbg"))]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("key", [jax.random.PRNGKey(5), jax.random.key(5, impl="rbg")])
 def test_other_keys_give_the_references_masks(key):
     check_step(SMALL, SMALL.state().replace(key=key, step=2**31 - 2))
 
 
-@pytest.mark.parametrize("norm", ["batch", extended(None), extended("layer")])
+@pytest.mark.extended
+@pytest.mark.parametrize("norm", ["batch", None, "layer"])
 def test_a_step_that_is_not_finite_changes_only_the_counters(norm):
     case = Case(12, (9, 16, 12, 3), "float16", norm, activations=("tanh", "tanh"))
     state, (x, labels) = (
@@ -115,7 +114,8 @@ def test_a_gradient_that_would_overflow_is_skipped_though_its_factors_are_finite
     assert_same(after.params, state.params)
 
 
-@pytest.mark.parametrize("mapped", ["state", extended("batch"), extended("rate")])
+@pytest.mark.extended
+@pytest.mark.parametrize("mapped", ["state", "batch", "rate"])
 def test_vmap(mapped):
     state, (x, labels) = SMALL.state(ADAM, clip_norm=0.1), SMALL.batch()
 
