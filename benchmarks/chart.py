@@ -1,4 +1,4 @@
-"""Draws docs/training.svg from the first table in docs/performance.md."""
+"""Draws docs/training.svg from the first table for the CPU in docs/performance.md."""
 
 import itertools
 from pathlib import Path
@@ -10,7 +10,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main() -> None:
-    lines = (DOCS / "performance.md").read_text().splitlines()
+    lines = (DOCS / "performance.md").read_text().split("## On a CPU")[1].splitlines()
     table = itertools.takewhile(
         lambda line: "mean" not in line, itertools.dropwhile(lambda line: line[:1] != "|", lines)
     )
