@@ -151,6 +151,15 @@ def test_keep_best_and_on_epoch():
     assert_same(best, states[np.argmin(history["val_loss"])])
 
 
+def test_on_epoch_may_change_the_data_in_place():
+    x = X.astype(np.float64)  # converted, so the device's array cannot share its memory
+
+    def flip(state, history):
+        x[:] *= -1
+
+    assert_same(fit(x=x, on_epoch=flip)[0], fit(fit(epochs=1)[0], x=-X, epochs=1)[0])
+
+
 def test_ctrl_c_in_the_middle_of_a_call_returns_the_state(monkeypatch):
     train = steps.train_batches
 

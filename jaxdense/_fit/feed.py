@@ -65,13 +65,12 @@ class Feed:
         has_apply: bool,
     ) -> None:
         self.rows, self._data, self._placement = data.rows, data, placement
-        self._batch_size, self._resident = batch_size, None
+        self._batch_size = batch_size
+        self._resident: Any = None
         self._device = state.step.addressable_shards[0].device
         self._kind = _kind_of(self._device)
         fits = data.rows * data.row_bytes <= resident_bytes(self._device) and data.rows < 1 << 31
-        if placement.is_one_device and fits:
-            with jax.default_device(self._device):
-                self._resident = jax.device_put(data.take(slice(None)))
+        self._is_resident = placement.is_one_device and fits
         work = sum(map(size_of, jax.tree.leaves(state.params))) * max(
             batch_size, _LEAST_ROWS[self._kind]
         )
@@ -79,15 +78,20 @@ class Feed:
             _WORK_PER_CALL[self._kind] // max(1, work),
             _MOST_BATCHES_WITH_APPLY if has_apply else _MOST_BATCHES,
         ]
-        if self._resident is None:
+        if not self._is_resident:
             limits.append(PIECE_BYTES // (data.row_bytes * batch_size))
         self._most = max(1, int(min(limits)))
 
+    def forget(self) -> None:
+        """Drop the device's copy, after something may have changed the data on the host."""
+        self._resident = None
+
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
-        if self._resident is not None:
-            return Batches(self._resident, rows.astype(np.int32), count)
         with jax.default_device(self._device):
-            return Batches(self._placement.batches(self._data.take(rows)), None, count)
+            if not self._is_resident:
+                return Batches(self._placement.batches(self._data.take(rows)), None, count)
+            self._resident = self._resident or jax.device_put(self._data.take(slice(None)))
+            return Batches(self._resident, rows.astype(np.int32), count)
 
     def calls(self, order: np.ndarray, full: int) -> Iterator[tuple[Batches, int]]:
         """Each call's batches and their number: `full` whole batches, then the rest as one."""

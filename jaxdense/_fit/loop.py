@@ -207,7 +207,8 @@ def fit(
         shuffle: in an order drawn from ``state.key`` and ``state.step``.
         plateau: lowers the learning rate when progress stops.
         keep_best: return the state of the epoch with the lowest validation loss.
-        on_epoch: called with ``(state, history)``. It may save, or return true to stop.
+        on_epoch: called with ``(state, history)``. It may save, or return true to stop. It may also
+            change the data in place, so that is sent to the device again after each call.
         progress: show a bar.
 
     Raises:
@@ -260,6 +261,8 @@ def fit(
                 best = _copy(run.state)
             if on_epoch and on_epoch(_copy(run.state), history):
                 break
+            for feed in filter(None, (training, checking)) if on_epoch else ():
+                feed.forget()
     except KeyboardInterrupt:
         warnings.warn(
             f"jaxdense: fit was interrupted at step {int(run.state.step)}, and returns early.",
