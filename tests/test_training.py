@@ -249,6 +249,7 @@ def test_decay_touches_only_weight_matrices():
     )
 
 
+@pytest.mark.extended
 def test_more_parameters_than_one_call_takes():
     params = [normal(i % 5 + 1, 2, seed=i) for i in range(70)]
     state = jd.init_state(params, jd.Adam(0.1, l2=0.1), clip_norm=1.0)
@@ -256,6 +257,7 @@ def test_more_parameters_than_one_call_takes():
     assert jd.update(state, [*params[:-1], params[-1] * np.inf]).skipped == 1
 
 
+@pytest.mark.extended
 def test_a_model_of_ones_own_with_shared_weights_and_statistics():
     def apply(params, x, key, training):
         h = jd.ops.dense(jd.ops.dense(x, params["tied"], activation="tanh"), params["tied"])

@@ -58,6 +58,7 @@ def test_a_jaxlib_that_cannot_work_is_refused(installed, remedy):
         modules.check_ffi_version((0, 1), installed)
 
 
+@pytest.mark.extended
 def test_info_follows_the_environment():
     def info(**environment):
         return python("-m", "jaxdense", "info", check=False, **environment)

@@ -46,12 +46,14 @@ def digest(_=None):
     ).hexdigest()
 
 
+@pytest.mark.extended
 def test_eight_python_threads_change_no_bit():
     expected = digest()
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert set(pool.map(digest, range(16))) == {expected}
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_one_core_changes_no_bit():
     source = (
