@@ -229,7 +229,7 @@ def fit(
             f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here."
         )
 
-    training, checking = run.feed(data), held_out and run.feed(held_out)
+    training, checking = run.feed(data), run.feed(held_out) if held_out else None
     names = [
         "loss",
         *["val_loss"] * bool(held_out),
