@@ -88,6 +88,14 @@ def test_data_read_in_pieces_gives_the_same_bits_as_data_on_the_device(monkeypat
     assert_same((state, dict(in_pieces)), (expected, dict(history)))
 
 
+@pytest.mark.usefixtures("x64")
+def test_a_float64_models_validation_loss_keeps_its_digits():
+    x = X.astype(np.float64)
+    state, history = fit(fresh(dtype=jnp.float64), x, epochs=1, validation=(x, LABELS))
+    expected = jd.loss(jd.forward(state.params, x), LABELS, "cross_entropy")
+    assert_close(history["val_loss"], [expected], "float64")
+
+
 def test_batch_norm_with_one_row_left_over():
     state, history = fit(fresh(norm="batch"), batch_size=20)
     assert state.step == 4

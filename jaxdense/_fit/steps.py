@@ -21,12 +21,10 @@ def _over(
 
     def one(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
         state, values = step(carry[0], *batches.at(index))
-        return state, carry[1].at[index].set(jnp.array(values, jnp.float32))
+        return state, carry[1].at[index].set(jnp.array(values, float))
 
     count = batches.size if batches.used is None else batches.used
-    return jax.lax.fori_loop(
-        0, count, one, (state, jnp.zeros((batches.size, numbers), jnp.float32))
-    )
+    return jax.lax.fori_loop(0, count, one, (state, jnp.zeros((batches.size, numbers), float)))
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply"), donate_argnums=0)
