@@ -84,6 +84,11 @@ def _learns_statistics(block: "DenseBlock") -> bool:
     return block.norm == "batch" and not block.use_running_stats
 
 
+def _as_op(kind: type[Network], blocks: Stack, training: bool) -> tuple[Network, Arrays]:
+    layers = tuple(_pass_of(block, position, training) for position, block in enumerate(blocks))
+    return kind(layers), numbered([_operands_of(block, training) for block in blocks])
+
+
 def as_network(blocks: Stack, x: Array, training: bool) -> tuple[Network, Arrays] | None:
     """The blocks as one op and its parameters, if they are narrow enough for that."""
     dtype = blocks[0].dtype
@@ -93,8 +98,7 @@ def as_network(blocks: Stack, x: Array, training: bool) -> tuple[Network, Arrays
         return None
     if training and any(map(_learns_statistics, blocks)) and not fits_one_tile(x, weights):
         return None
-    layers = tuple(_pass_of(block, position, training) for position, block in enumerate(blocks))
-    return Network(layers), numbered([_operands_of(block, training) for block in blocks])
+    return _as_op(Network, blocks, training)
 
 
 def as_layers(blocks: Stack, training: bool) -> list[Layer]:
@@ -107,12 +111,9 @@ def as_layers(blocks: Stack, training: bool) -> list[Layer]:
 
 def infer(blocks: Stack, x: Any) -> Array:
     x = checked_input(blocks, x)
-    if can_fuse(blocks, x, *jax.tree.leaves(blocks)):
-        layers = as_layers(blocks, training=False)
-        operands = numbered({"w": layer.w} | layer.vectors for layer in layers)
-        chain = Chain(tuple(layer.after for layer in layers))
-        return chain(x=x.astype(blocks[0].dtype), **operands)["y"]
-    if network := as_network(blocks, x, training=False):
+    fuses = can_fuse(blocks, x, *jax.tree.leaves(blocks))
+    network = _as_op(Chain, blocks, False) if fuses else as_network(blocks, x, training=False)
+    if network:
         op, operands = network
         return op(x=x.astype(blocks[0].dtype), **operands)["y"]
     for position, block in enumerate(blocks):

@@ -1,6 +1,7 @@
 """Forms gradients and steps parameters. `UpdateSpec` in ``ffi/fused/spec.h`` has the terms."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class Updater:
     def _x(self) -> Array:
         return self.gradients.layers[0].a
 
-    @property
+    @functools.cached_property
     def plan(self) -> plans.GradientPlan:
         x, call = self._x, self.call
         return plans.plan_gradients(
