@@ -78,7 +78,10 @@ def epochs_by_optax(workload: Workload) -> Runner:
     def epoch(state: Any, x: jax.Array, targets: jax.Array) -> Any:
         order = jax.random.permutation(jax.random.fold_in(*state[-2:]), len(x))
         batches = order.reshape(-1, workload.rows)
-        return jax.lax.scan(lambda state, rows: step(state, x[rows], targets[rows]), state, batches)
+        unroll = 4 if jax.default_backend() == "gpu" else 1  # as in fit; Optax gains from it too
+        return jax.lax.scan(
+            lambda state, rows: step(state, x[rows], targets[rows]), state, batches, unroll=unroll
+        )
 
     return runner_of(epoch, init(jax.random.key(0)), *_whole_data(workload), carries=True)
 

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import signal
 
@@ -182,6 +183,20 @@ def test_ctrl_c_in_the_middle_of_a_call_returns_the_state(monkeypatch):
         state, _ = fit()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert np.isfinite(jd.forward(state.params, X)).all()
+
+
+def test_ctrl_c_keeps_the_epochs_that_were_not_yet_read(monkeypatch):
+    train, calls = steps.train_batches, itertools.count()
+    expected = fit(epochs=2)[1]
+
+    def interrupted(*args, **options):
+        if next(calls) == 4:  # an epoch is one call for the whole batches, and one for the rest
+            raise KeyboardInterrupt
+        return train(*args, **options)
+
+    monkeypatch.setattr(steps, "train_batches", interrupted)
+    with pytest.warns(UserWarning, match="interrupted at step 6"):
+        assert fit(epochs=9)[1] == expected
 
 
 def test_an_epoch_of_skipped_steps_raises_unless_the_scale_is_falling():

@@ -86,12 +86,18 @@ class Feed:
         """Drop the device's copy, after something may have changed the data on the host."""
         self._resident = None
 
+    def send(self) -> None:
+        """Start to copy the data to the device, if it is to stay there and is not there yet."""
+        if self._is_resident and self._resident is None:
+            with jax.default_device(self._device):
+                self._resident = jax.device_put(self._data.take(slice(None)))
+
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
-        with jax.default_device(self._device):
-            if not self._is_resident:
-                return Batches(self._placement.batches(self._data.take(rows)), None, count)
-            self._resident = self._resident or jax.device_put(self._data.take(slice(None)))
+        if self._is_resident:
+            self.send()
             return Batches(self._resident, rows.astype(np.int32), count)
+        with jax.default_device(self._device):
+            return Batches(self._placement.batches(self._data.take(rows)), None, count)
 
     def calls(self, order: np.ndarray, full: int) -> Iterator[tuple[Batches, int]]:
         """Each call's batches and their number: `full` whole batches, then the rest as one."""

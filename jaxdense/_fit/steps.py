@@ -13,9 +13,12 @@ from .._state import TrainState
 from .._training import Apply, mean_loss, train_step
 from .feed import Batches
 
+# A GPU idles for some microseconds between the rounds of a loop, so a round takes several steps.
+_STEPS_A_ROUND = 4
+
 
 def _over(
-    batches: Batches, step: Callable[..., Any], state: Any, numbers: int
+    batches: Batches, step: Callable[..., Any], state: Any, numbers: int, unroll: int = 1
 ) -> tuple[Any, Array]:
     """Repeats ``state, values = step(state, *batch)``. Gives ``[batches, numbers]`` of values."""
 
@@ -24,7 +27,8 @@ def _over(
         return state, carry[1].at[index].set(jnp.array(values, float))
 
     count = batches.size if batches.used is None else batches.used
-    return jax.lax.fori_loop(0, count, one, (state, jnp.zeros((batches.size, numbers), float)))
+    first = state, jnp.zeros((batches.size, numbers), float)
+    return jax.lax.fori_loop(0, count, one, first, unroll=unroll if batches.used is None else None)
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply"), donate_argnums=0)
@@ -37,7 +41,8 @@ def train_batches(
         state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
         return state, (value, len(jax.tree.leaves(x)[0]) if weights is None else weights.sum())
 
-    return _over(batches, step, state, 2)
+    # An `apply` may be slow to compile, and its steps are long enough.
+    return _over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND)
 
 
 def predict(state: TrainState, x: Any, apply: Apply | None) -> Any:
