@@ -6,6 +6,8 @@ export PATH := $(BIN):$(PATH)
 
 # With a GPU, JAX's CUDA plugin is installed too, and tests and benchmarks use it.
 GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[cuda12])
+# Without one, two architectures are enough to test the build, and take half as long as all four.
+export CUDAARCHS ?= $(if $(GPU_EXTRA),,80-real;90)
 XLA_HEADERS := $(abspath $(VENV))/xla-headers
 HEADERS_RELEASE := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 INSTALL = $(BIN)/pip install -q --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \

@@ -1,8 +1,8 @@
 # The CUDA module. Its runtime is static, so it needs nothing but the driver.
 
-# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # for the test of the compiler; see below
+  set(chooses_architectures TRUE)
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -11,6 +11,10 @@ enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   message(WARNING "nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12: building for the CPU only")
   return()
+endif()
+# Machine code for Ampere, Ada, Hopper and Blackwell, and PTX for the driver of anything newer.
+if(chooses_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
 endif()
 
 add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" "${ffi_dir}/cuda/generated.cc"
