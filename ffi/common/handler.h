@@ -51,40 +51,22 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   return Call(std::move(arguments), &frame.attrs);
 }
 
-// Binding this as a context hands a handler its whole call frame.
-struct WholeFrame {};
-
-}  // namespace jaxdense
-
-template <>
-struct xla::ffi::internal::Decode<xla::ffi::internal::CtxTag<jaxdense::WholeFrame>> {
-  static std::optional<const XLA_FFI_CallFrame*> call(DecodingOffsets&, DecodingContext& context,
-                                                      DiagnosticEngine&) {
-    return context.call_frame;
-  }
-};
-
-template <>
-struct xla::ffi::CtxDecoding<jaxdense::WholeFrame> {
-  using Type = const XLA_FFI_CallFrame*;
-};
-
-namespace jaxdense {
-
 // `Platform` gives the context that its kernels need, its traits, and Run(call, args, context).
 template <class Platform, class Args>
 XLA_FFI_Error* Handler(XLA_FFI_CallFrame* call_frame) {
   using Context = typename Platform::Context;
+  // The binding decodes buffers one by one, at a cost. So the body reads the frame itself.
+  static thread_local const XLA_FFI_CallFrame* frame;
+  frame = call_frame;
   static const auto* handler =
       ffi::Ffi::Bind()
-          .Ctx<WholeFrame>()
           .template Ctx<Context>()
           .RemainingArgs()
           .RemainingRets()
           .Attrs()
           .To(
-              [](const XLA_FFI_CallFrame* frame, typename ffi::CtxDecoding<Context>::Type context,
-                 ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+              [](typename ffi::CtxDecoding<Context>::Type context, ffi::RemainingArgs,
+                 ffi::RemainingRets, ffi::Dictionary) {
                 try {
                   Call call = ReadCall(*frame);
                   const Args args = Args::Parse(call);

@@ -54,23 +54,6 @@ CUfunction Loaded(const GeneratedCode& code) {
   return functions[std::string(code.digest)] = function;
 }
 
-// Makes a device's context current for a while. It is the one that XLA uses, and keeps alive.
-class OnDevice {
- public:
-  explicit OnDevice(int ordinal) {
-    CUdevice device;
-    CUcontext context;
-    Check(JAXDENSE_DRIVER(cuCtxGetCurrent)(&before_));
-    Check(JAXDENSE_DRIVER(cuDeviceGet)(&device, ordinal));
-    Check(JAXDENSE_DRIVER(cuDevicePrimaryCtxRetain)(&context, device));
-    Check(JAXDENSE_DRIVER(cuCtxSetCurrent)(context));
-  }
-  ~OnDevice() { JAXDENSE_DRIVER(cuCtxSetCurrent)(before_); }
-
- private:
-  CUcontext before_;
-};
-
 struct Launch {
   CUlaunchAttribute attribute{};
   CUlaunchConfig config{};
@@ -91,7 +74,34 @@ struct Launch {
   }
 };
 
+void Encode(const TensorLayout& layout, TensorMap& map) {
+  const cuuint32_t width = ByteWidth(layout.dtype);
+  const CUtensorMapDataType type = layout.rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : width == 4  ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const cuuint64_t columns = layout.columns, rows = layout.rows, groups = layout.groups;
+  const cuuint64_t sizes[] = {columns, rows, groups};
+  const cuuint64_t strides[] = {columns * width, rows * columns * width};
+  const cuuint32_t box[] = {128 / width, static_cast<cuuint32_t>(layout.box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  Check(JAXDENSE_DRIVER(cuTensorMapEncodeTiled)(
+      reinterpret_cast<CUtensorMap*>(&map), type, 3, layout.data, sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+}
+
 }  // namespace
+
+OnDevice::OnDevice(int ordinal) {
+  CUdevice device;
+  CUcontext context;
+  Check(JAXDENSE_DRIVER(cuCtxGetCurrent)(&before_));
+  Check(JAXDENSE_DRIVER(cuDeviceGet)(&device, ordinal));
+  Check(JAXDENSE_DRIVER(cuDevicePrimaryCtxRetain)(&context, device));
+  Check(JAXDENSE_DRIVER(cuCtxSetCurrent)(context));
+}
+
+OnDevice::~OnDevice() { JAXDENSE_DRIVER(cuCtxSetCurrent)(before_); }
 
 void Preload(const GeneratedCode& code, int ordinal) {
   const OnDevice device(ordinal);
@@ -108,11 +118,9 @@ int ClustersAtOnce(const GeneratedCode& code, int ordinal, int cluster) {
 
 void Run(const GeneratedArgs& args, cudaStream_t stream) {
   const Launch launch(args.blocks, args.threads, args.cluster, args.code.shared_bytes, stream);
-  // Given with its size, the argument is checked against the kernel's.
-  size_t bytes = args.words.size() * sizeof(uint64_t);
-  void* argument[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<uint64_t*>(args.words.data()),
-                      CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
-  Check(JAXDENSE_DRIVER(cuLaunchKernelEx)(&launch.config, Loaded(args.code), nullptr, argument));
+  std::vector<TensorMap> argument = args.Argument(Encode);
+  void* arguments[] = {argument.data()};
+  Check(JAXDENSE_DRIVER(cuLaunchKernelEx)(&launch.config, Loaded(args.code), arguments, nullptr));
 }
 
 }  // namespace jaxdense::cuda

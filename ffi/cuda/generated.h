@@ -3,7 +3,19 @@
 
 #include "ops/generated/op.h"
 
+struct CUctx_st;
+
 namespace jaxdense::cuda {
+
+// Makes a device's context current for a while. It is the one that XLA uses, and keeps alive.
+class OnDevice {
+ public:
+  explicit OnDevice(int ordinal);
+  ~OnDevice();
+
+ private:
+  CUctx_st* before_;
+};
 
 // Loads a kernel on a device before any program runs it. At its first launch, loading would wait
 // for the whole device, and so could hang beside a collective that is waiting for us.

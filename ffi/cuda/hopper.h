@@ -1,8 +1,11 @@
-// The instructions that Ampere lacks: clusters of blocks, and Hopper's warpgroup products. A plan
-// asks for them only where the device has them. The emulator has its own file of this name.
+// The instructions that Ampere lacks: clusters of blocks, the copy engine, and Hopper's warpgroup
+// products. A plan asks for them only where the device has them. The emulator has its own file of
+// this name.
 #pragma once
 
 #include <cuda/ptx.h>
+
+#include "ops/generated/tensor.h"
 
 namespace jaxdense::cuda {
 
@@ -16,20 +19,57 @@ JAXDENSE_FORMULA void WaitForCluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Sets up a barrier in shared memory that opens when so many bytes have been sent to it.
-JAXDENSE_FORMULA void ExpectBytes(uint64_t* barrier, int bytes) {
+// True in one lane of the warp. Unlike a test of the lane's number, this tells the compiler so.
+JAXDENSE_FORMULA bool IsElected() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  return is_elected;
+}
+
+// A barrier in shared memory ends a phase when it has had its `arrivals` and all expected bytes.
+JAXDENSE_FORMULA void CreateBarrier(uint64_t* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+// Lets the cluster and the copy engine see the barriers that this thread has created.
+JAXDENSE_FORMULA void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+JAXDENSE_FORMULA void Arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(barrier)) : "memory");
+}
+
+JAXDENSE_FORMULA void ArriveExpecting(uint64_t* barrier, int bytes) {
   asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-      "fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(barrier)),
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(barrier)),
       "r"(bytes)
       : "memory");
 }
 
-JAXDENSE_FORMULA void WaitForBytes(uint64_t* barrier) {
+// Waits for the end of the latest phase whose number is even, or odd.
+JAXDENSE_FORMULA void WaitForPhase(uint64_t* barrier, uint32_t parity) {
   asm volatile(
-      "{ .reg .pred is_open;\nagain: mbarrier.try_wait.parity.shared::cta.b64 is_open, [%0], 0;\n"
-      "@!is_open bra again; }" ::"r"(SharedAddress(barrier))
+      "{ .reg .pred is_open;\nagain: mbarrier.try_wait.parity.shared::cta.b64 is_open, [%0], %1;\n"
+      "@!is_open bra again; }" ::"r"(SharedAddress(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// For a barrier that is used once, by SendToBlock.
+JAXDENSE_FORMULA void WaitForSenders(uint64_t* barrier) { WaitForPhase(barrier, 0); }
+
+// Starts copying the map's box from a place in its tensor to a panel (see fused/panels.h) of so
+// many bytes, and tells the barrier of them.
+JAXDENSE_FORMULA void CopyBox(char* panel, int /*bytes*/, const TensorMap* map, int column, int row,
+                              int group, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(panel)),
+      "l"(map), "r"(column), "r"(row), "r"(group), "r"(SharedAddress(barrier))
       : "memory");
 }
 
@@ -70,13 +110,14 @@ JAXDENSE_FORMULA void WaitForWarpgroupProducts() {
 
 // Starts c[64, kN] += a[64, k] b[k, kN] across four warps, where k elements fill 32 bytes and kN is
 // 16 or 64. `a` and `c` are laid out as for MultiplyFragments, with 16 rows in each warp. `b`
-// points into a panel (see fused/panels.h), whose rows run along k if kDepthInner.
+// starts `offset` bytes into `panels` (see fused/panels.h), whose rows run along k if kDepthInner.
 template <DType kType, int kN, bool kDepthInner>
-JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], const char* b) {
+JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], const char* panels,
+                                          int offset) {
   static_assert(kDepthInner || kType != DType::kF32, "TF32 factors cannot be transposed");
   // The swizzle of 128 bytes, 1,024 bytes from one group of eight rows to the next, the address.
-  const uint64_t descriptor =
-      uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 | (SharedAddress(b) & 0x3ffff) >> 4;
+  const uint32_t address = (1 << 16 | (SharedAddress(panels) & 0x3ffff) >> 4) + offset / 16;
+  const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address;
 #define JAXDENSE_FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
 #define JAXDENSE_WGMMA(n, rest, operands, ...)                                               \
   asm volatile(                                                                              \

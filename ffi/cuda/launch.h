@@ -2,10 +2,8 @@
 // CUDA graph can capture them.
 #pragma once
 
-#include <stdexcept>
-#include <string>
-
 #include "common/call.h"
+#include "cuda/loading.h"
 #include "cuda/scalar_math.h"
 
 // Without the second bound, the compiler spills registers to reach an occupancy of its own choice.
@@ -24,26 +22,17 @@ struct Grid {
   int shared_bytes = 0;
 };
 
-inline void Check(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
-}
-
-template <class... Parameters, class... Arguments>
-void Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
-            const Arguments&... arguments) {
-  static_assert((sizeof(Parameters) + ...) <= 4096, "the limit of drivers before CUDA 12.1");
+template <auto kKernel, class... Arguments>
+void Launch(Grid grid, cudaStream_t stream, const Arguments&... arguments) {
+  static_assert((sizeof(Arguments) + ...) <= 4096, "the limit of drivers before CUDA 12.1");
   if (grid.blocks > INT32_MAX) Refuse("the call needs more than 2^31 - 1 thread blocks");
-  if (grid.shared_bytes > 48 << 10) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes));
-  }
+  if (kIsListed<kKernel> && grid.shared_bytes > 48 << 10) Load<kKernel>();
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
-  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  Check(cudaLaunchKernelEx(&config, kKernel, arguments...));
 }
 
 // Takes the block's number apart, from the fastest axis to the slowest.
@@ -70,7 +59,7 @@ JAXDENSE_KERNEL(kThreads) ForEachItem(const __grid_constant__ Body body, int64_t
 // Calls body(group, item) in a thread of its own for each item of each group.
 template <class Body>
 void LaunchItems(const Body& body, int64_t groups, int64_t items, cudaStream_t stream) {
-  Launch(ForEachItem<Body>, {groups * CeilDiv(items, kThreads)}, stream, body, items);
+  Launch<ForEachItem<Body>>({groups * CeilDiv(items, kThreads)}, stream, body, items);
 }
 
 }  // namespace jaxdense::cuda

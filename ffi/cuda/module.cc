@@ -3,6 +3,7 @@
 
 #include "cuda/generated.h"
 #include "cuda/kernels.h"
+#include "cuda/loading.h"
 
 namespace jaxdense {
 namespace {
@@ -38,6 +39,13 @@ nanobind::tuple DeviceSizes(int ordinal) {
                               size(cudaDevAttrMaxSharedMemoryPerBlockOptin));
 }
 
+// Returns how many kernels there are.
+int LoadGeneralKernels(int ordinal) {
+  const cuda::OnDevice device(ordinal);
+  for (const auto load : cuda::Loaders()) load();
+  return cuda::Loaders().size();
+}
+
 // Calls function(code, rest...) for Python, which gives the code's four fields first.
 template <class Result, class... Rest>
 auto WithCode(Result (*function)(const GeneratedCode&, Rest...)) {
@@ -54,6 +62,7 @@ NB_MODULE(_cuda, module) {
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("describe_device", DescribeDevice);
   module.def("device_sizes", DeviceSizes);
+  module.def("load_general_kernels", LoadGeneralKernels);
   module.def("preload", WithCode(cuda::Preload));
   module.def("clusters_at_once", WithCode(cuda::ClustersAtOnce));
 }

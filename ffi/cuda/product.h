@@ -157,14 +157,14 @@ void Multiply(const ProductShape& shape, DType type, bool exact, const Problem& 
   const int64_t tiles = CeilDiv(shape.m, kTile) * CeilDiv(shape.n, kTile);
   WithSums(type, exact, [&](auto sums) {
     using Sums = decltype(sums);
-    Launch(MultiplyTiles<Sums, Problem>,
-           {shape.groups * shape.splits * tiles, kTileThreads, kProductSharedBytes}, stream, shape,
-           problem);
+    Launch<MultiplyTiles<Sums, Problem>>(
+        {shape.groups * shape.splits * tiles, kTileThreads, kProductSharedBytes}, stream, shape,
+        problem);
     if (shape.splits == 1) return;
     using Real = typename Sums::Real;
     const ColumnStrips strips(shape.splits, shape.m * CeilDiv(shape.n, 4));
-    Launch(SumSplits<Real, Problem>, strips.GridFor<Quad<Real>>(shape.groups), stream, shape,
-           problem, strips);
+    Launch<SumSplits<Real, Problem>>(strips.GridFor<Quad<Real>>(shape.groups), stream, shape,
+                                     problem, strips);
   });
 }
 

@@ -38,6 +38,9 @@ JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) { return __cvta_global_to
 JAXDENSE_FORMULA void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAXDENSE_FORMULA void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// For a value that all lanes agree on. The compiler then keeps it in the warp's own registers.
+JAXDENSE_FORMULA uint32_t Uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
 // Asks for 128 bytes to be brought to the second-level cache.
 JAXDENSE_FORMULA void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -120,11 +120,11 @@ struct TeamRow {
   JAXDENSE_FORMULA View In(const Buffer& buffer) const { return buffer[group] + offset; }
 };
 
-template <class Args>
-void LaunchRows(void (*kernel)(Args, Teams), const Args& args, cudaStream_t stream) {
+template <auto kKernel, class Args>
+void LaunchRows(const Args& args, cudaStream_t stream) {
   const Teams teams(args.columns);
-  Launch(kernel, teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block)), stream, args,
-         teams);
+  Launch<kKernel>(teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block)), stream, args,
+                  teams);
 }
 
 }  // namespace jaxdense::cuda

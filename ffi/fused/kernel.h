@@ -4,6 +4,7 @@
 #include <cuda/hopper.h>
 
 #include "cuda/quad.h"
+#include "ops/generated/tensor.h"
 
 #ifdef __CUDACC__
 #define JAXDENSE_ENTRY(name, blocks_at_once)                                            \
@@ -34,9 +35,21 @@ JAXDENSE_FORMULA uint32_t Thread() {
 
 JAXDENSE_FORMULA uint32_t Lane() { return Thread() % kWarp; }
 
-// The kernel's argument, as ops/generated lays it out: each buffer's address and, if there are
-// several groups, then the bytes from one group's to the next.
-struct Buffers {
+template <int kCount>
+struct TensorMaps {
+  TensorMap maps[kCount];
+
+  JAXDENSE_FORMULA const TensorMap* MapOf(Slot slot) const { return maps + slot.map; }
+};
+
+template <>
+struct TensorMaps<0> {
+  JAXDENSE_FORMULA const TensorMap* MapOf(Slot) const { return nullptr; }
+};
+
+// The kernel's argument, as ops/generated lays it out: the tensor maps, each buffer's address and,
+// if there are several groups, then the bytes from one group's to the next.
+struct Buffers : TensorMaps<kSpec.maps> {
   uint64_t words[kSpec.buffers * (kSpec.has_groups ? 2 : 1)];
 
   JAXDENSE_FORMULA View operator[](Slot slot) const {
@@ -48,6 +61,11 @@ struct Buffers {
   template <class T>
   JAXDENSE_FORMULA T* As(Slot slot) const {
     return (*this)[slot].as<T>();
+  }
+
+  // The group's place in a tensor map, which has only one if all groups share the buffer.
+  JAXDENSE_FORMULA int GroupIn(Slot slot) const {
+    return kSpec.has_groups && words[kSpec.buffers + slot.index] ? Group() : 0;
   }
 
   // For the formulas of math/, which then take it for group 0.

@@ -26,13 +26,14 @@ struct BlockPlace {
 template <bool kPresent = static_cast<bool>(kLayer.a)>
 struct LayerProduct {
   JAXDENSE_FORMULA LayerProduct(const Buffers& buffers, const BlockPlace& at)
-      : product(buffers[kLayer.a], buffers[kLayer.w], at.down * kTiling.rows,
-                at.across * kTiling.columns, at.split) {
+      : product(buffers, kLayer.a, kLayer.w, at.down * kTiling.rows, at.across * kTiling.columns,
+                at.split) {
     product.Begin();
   }
 
   JAXDENSE_FORMULA void Finish(const Buffers& buffers) const {
-    const float largest = product.template Finish<static_cast<bool>(kLayer.largest_a)>();
+    const float largest =
+        product.template Finish<kLayer.largest_a ? kBlocksAcross : 0>(BlockPlace().across);
     if (!kLayer.largest_a) return;
     BeginReduction<2>(largest, Largest{});
     __syncthreads();

@@ -22,8 +22,13 @@ class Mail {
   // At the start of the kernel.
   static JAXDENSE_FORMULA void Prepare() {
     if constexpr (kCluster > 1) {
-      JAXDENSE_FOR(round, kRounds) {
-        if (Thread() == 0) ExpectBytes(Barrier(round), 4 * kFloats);
+      // Thread 0 is busy with the copy engine.
+      if (Thread() == kThreads - 1) {
+        JAXDENSE_FOR(round, kRounds) {
+          CreateBarrier(Barrier(round), 1);
+          ArriveExpecting(Barrier(round), 4 * kFloats);
+        }
+        PublishBarriers();
       }
       AnnounceToCluster();
     }
@@ -46,7 +51,7 @@ class Mail {
 
   static JAXDENSE_FORMULA void Wait(int round) {
     if constexpr (kCluster > 1) {
-      WaitForBytes(Barrier(round));
+      WaitForSenders(Barrier(round));
     } else {
       __syncthreads();
     }

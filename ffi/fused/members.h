@@ -23,22 +23,25 @@ JAXDENSE_FORMULA void WithOwnMember(const Visit& visit) {
   }
 }
 
-// This block's tile of a member's gradient a^T dz. A member's blocks go across its tiles, then
-// down, then through the splits of the batch.
+// This block's tile of a member's gradient a^T dz. A member's blocks go across a stripe of its
+// tiles, then down, then to the next stripe, then through the splits of the batch. Narrow stripes
+// let the large tiles that run together share more of their factors in the cache.
 template <int kIndex>
 struct GradientTile {
   static constexpr Member kMember = kUpdate.members[kIndex];
   static constexpr uint32_t kAcross = CeilDiv(kMember.columns, kTiling.columns);
   static constexpr uint32_t kDown = CeilDiv(kMember.rows, kTiling.rows);
+  static constexpr uint32_t kStripe = kTiling.rows > 128 && kAcross % 16 == 0 ? 16 : kAcross;
 
   JAXDENSE_FORMULA explicit GradientTile(const Buffers& buffers)
-      : product(buffers[kMember.a], buffers[kMember.dz], quads.first_row, quads.first_column,
-                split) {}
+      : product(buffers, kMember.a, kMember.dz, quads.first_row, quads.first_column, split) {}
 
   const uint32_t number = Block() - kMember.first_block;
   const int split = kTiling.splits > 1 ? number / (kAcross * kDown) : 0;
-  const TileQuads<kMember.rows, kMember.columns> quads{int(number / kAcross % kDown) * kTiling.rows,
-                                                       int(number % kAcross) * kTiling.columns};
+  const uint32_t stripe = number / (kStripe * kDown) % (kAcross / kStripe);
+  const TileQuads<kMember.rows, kMember.columns> quads{
+      int(number / kStripe % kDown) * kTiling.rows,
+      int(stripe * kStripe + number % kStripe) * kTiling.columns};
   const TileProduct<Direction::kWeights, kMember.rows, kMember.columns, kUpdate.batch,
                     kMember.a_is_raw>
       product;

@@ -38,12 +38,22 @@ class Factor {
                        kRowSteps = CeilDiv(kRows, kRowsAtOnce);
   static constexpr int kChunksEach = CeilDiv(kPanels, kPanelsAtOnce) * kRowSteps;
 
-  JAXDENSE_FORMULA Factor(View matrix, int first, int depth) {
+  JAXDENSE_FORMULA Factor(const Buffers& buffers, Slot matrix, int first, int depth)
+      : map_(buffers.MapOf(matrix)), group_(buffers.GroupIn(matrix)) {
     if (kExtent <= kTile) first = 0;
-    row_ = (kDepthInner ? first : depth) + OwnRow();
-    byte_ = (kDepthInner ? depth : first) * kElementBytes + OwnPanel() * kPanelRowBytes +
-            Thread() % 8 * kChunkBytes;
-    source_ = matrix.as<char>() + int64_t{row_} * kRowBytes + byte_;
+    first_row_ = kDepthInner ? first : depth, first_column_ = kDepthInner ? depth : first;
+    row_ = first_row_ + OwnRow();
+    byte_ =
+        first_column_ * kElementBytes + OwnPanel() * kPanelRowBytes + Thread() % 8 * kChunkBytes;
+    source_ = buffers.As<char>(matrix) + int64_t{row_} * kRowBytes + byte_;
+  }
+
+  // Has the copy engine bring a panel of one round's piece, with zeros for all outside the matrix.
+  JAXDENSE_FORMULA void Order(char* piece, int panel, int round, uint64_t* barrier) const {
+    const int deeper = round * kStage;
+    const int column = first_column_ + panel * (kPanelRowBytes / kElementBytes);
+    CopyBox(piece + panel * kPanelBytes, kPanelBytes, map_, column + (kDepthInner ? deeper : 0),
+            first_row_ + (kDepthInner ? 0 : deeper), group_, barrier);
   }
 
   // Starts copying the piece of one round. Past the end of the depth come zeros. What lies past the
@@ -87,7 +97,9 @@ class Factor {
   static JAXDENSE_FORMULA int OwnRow() { return Thread() / 8 % kRowsAtOnce; }
   static JAXDENSE_FORMULA int OwnPanel() { return Thread() / 8 / kRowsAtOnce; }
 
-  const char* source_;
+  const TensorMap* map_;
+  int group_, first_row_, first_column_;  // of the block's first piece
+  const char* source_;                    // the thread's first chunk, which lies at
   int row_, byte_;
 };
 

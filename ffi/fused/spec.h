@@ -20,6 +20,7 @@ JAXDENSE_INLINE constexpr int PitchOf(int columns) { return RoundUp(columns, 8);
 struct Slot {
   int index;
   DType dtype;
+  int map;  // its place among the tensor maps, if the copy engine reads it
 
   JAXDENSE_INLINE constexpr explicit operator bool() const { return dtype != DType::kAbsent; }
 };
@@ -31,6 +32,7 @@ struct Tiling {
   int stages;         // of the pipeline in shared memory
   int splits;         // of the depth, among blocks
   bool warpgroups;    // Hopper's wgmma, in place of mma.sync
+  bool engine;        // Hopper's copy engine, TMA, in place of cp.async
 };
 
 // Which sums meet in a norm or a loss. Blocks that hold such sums form a cluster.
@@ -130,21 +132,23 @@ struct UpdateSpec {
   float good_steps_to_double, largest_loss_scale;
 };
 
-// Every layer at once: [rows, inputs] to [rows, outputs], with no padding.
+// Several layers at once: [rows, inputs] to [rows, outputs], with no padding.
 struct ChainSpec {
   Slot x, y;
+  int slices, slice_columns;  // of the last layer: a block takes one slice of one row
+  bool leaves_sums;           // then `y` is the last layer's product alone
   int layer_count;
-  LayerSpec layers[16];
+  LayerSpec layers[17];
 };
 
 struct Spec {
   bool has_groups;
-  int buffers;
+  int buffers, maps;
   int blocks;  // of one group
   int threads, shared_bytes;
   DType type;
   Tiling tiling;
-  int column_sums_at, mail_at, of_warps_at;  // bytes into shared memory
+  int column_sums_at, mail_at, of_warps_at, stage_barriers_at;  // bytes into shared memory
   LayerSpec layer;
   UpdateSpec update;
   ChainSpec chain;

@@ -10,7 +10,7 @@
 // idle.
 #pragma once
 
-#include "fused/panels.h"
+#include "fused/pipeline.h"
 
 namespace jaxdense::cuda {
 
@@ -28,45 +28,37 @@ inline constexpr int kSumsPitch = kTiling.columns + 4;
 template <Direction kDirection, int kAllRows, int kAllColumns, int kDepth, bool kRaw>
 class TileProduct {
  public:
-  JAXDENSE_FORMULA TileProduct(View of_rows, View of_columns, int first_row, int first_column,
-                               int split)
-      : rows_(of_rows, first_row, split * kRounds * kStageDepth),
-        columns_(of_columns, first_column, split * kRounds * kStageDepth) {}
+  JAXDENSE_FORMULA TileProduct(const Buffers& buffers, Slot of_rows, Slot of_columns, int first_row,
+                               int first_column, int split)
+      : pipeline_{{{{buffers, of_rows, first_row, split * kRounds * kStageDepth},
+                    {buffers, of_columns, first_column, split * kRounds * kStageDepth}}}} {}
 
-  // Starts the first copies. The block may do other work before it calls Finish.
-  JAXDENSE_FORMULA void Begin() const {
-    static_assert(kStages * kStageBytes <= kSpec.mail_at);
-#pragma unroll 1
-    for (int round = 0; round < kAhead; ++round) Fetch(round, round);
-  }
+  // Starts the first copies. The block may do other work before it calls Finish, or else Abandon.
+  JAXDENSE_FORMULA void Begin() const { pipeline_.Begin(); }
+  JAXDENSE_FORMULA void Abandon() const { pipeline_.Abandon(); }
 
-  // Leaves the sums at the start of shared memory, as [parts, rows, kSumsPitch]. If kMeasures, it
-  // returns the largest magnitude that this thread has seen in the factor of the rows.
-  template <bool kMeasures = false>
-  JAXDENSE_FORMULA float Finish() const {
+  // Leaves the sums at the start of shared memory, as [parts, rows, kSumsPitch]. It returns the
+  // largest magnitude that this thread has seen in the factor of the rows. The kMeasurers blocks
+  // that read the same rows take turns at that.
+  template <int kMeasurers = 0>
+  JAXDENSE_FORMULA float Finish(int measurer = 0) const {
     float sums[kRows / 8][4] = {}, largest = 0;
-    const auto receive = [&](int stage) {
-      WaitForCopies<kAhead - 1>();
-      if constexpr (kMeasures || (kRaw && kTf32))
-        Inspect(SharedMemory() + stage * kStageBytes + Columns::kBytes, largest);
-      if constexpr (kWarpgroups) PublishToWarpgroups();
+    const auto arrived = [&](uint32_t round, char* piece) {
+      if (kRoundsRows || (kMeasurers && round % Max(kMeasurers, 1) == measurer))
+        Inspect(piece, largest);
     };
-    int stage = 0, free_stage = kStages - 1;
-    receive(stage);
+    const uint32_t part = kTiling.parts > 1 ? Uniform(Part()) : 0;
+    pipeline_.Open(arrived);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      __syncthreads();
-      if (!kWarpgroups) Fetch(free_stage, round + kAhead);
-      if (Multiplies()) Multiply(SharedMemory() + stage * kStageBytes, sums);
-      // wgmma runs on while the thread sees to the next rounds.
-      if (kWarpgroups) Fetch(free_stage, round + kAhead);
-      free_stage = stage;
-      stage = stage + 1 == kStages ? 0 : stage + 1;
-      if (round + 1 < kRounds) receive(stage);
+      pipeline_.Receive(round, arrived);
+      if (Multiplies()) Multiply(Stages::ColumnsOf(round), part, sums);
+      pipeline_.Refill(round, arrived);
       if constexpr (kWarpgroups) {
         WaitForWarpgroupProducts();
         JAXDENSE_FOR(i, kRows / 2) Pin(sums[i / 4][i % 4]);
       }
+      pipeline_.Release(round);
     }
     __syncthreads();
     if (Multiplies()) Store(sums);
@@ -82,8 +74,6 @@ class TileProduct {
   static constexpr int kElement = ByteWidth(kType), kSlab = kPanelRowBytes / kElement;
   static constexpr int kStageDepth = kTiling.parts * kSlab;
   static constexpr int kRounds = CeilDiv(kDepth, kStageDepth* kTiling.splits);
-  static constexpr int kStages = Min(kTiling.stages, kRounds);
-  static constexpr int kAhead = kStages == kRounds ? kRounds : kStages - 1;
   static constexpr int kDepthAsked = kRounds * kStageDepth * kTiling.splits;
   static constexpr int kColumnsPitch = kWeights    ? PitchOf(kAllColumns)
                                        : kBackward ? kDepth
@@ -92,7 +82,10 @@ class TileProduct {
                       kRows, kStageDepth, kDepthAsked>;
   using Columns = Factor<kWeights ? kElement : 4, kAllColumns, kDepth, kBackward, kColumnsPitch,
                          kTiling.columns, kStageDepth, kDepthAsked>;
-  static constexpr int kStageBytes = Columns::kBytes + Rows::kBytes;
+  using Stages = Pipeline<kTiling.engine, Rows, Columns, kRounds>;
+  // Tensor cores would cut float32 off, which shrinks every product. So it is rounded first.
+  static constexpr bool kRoundsRows = kTf32 && kRaw && !Stages::kRoundsFloats;
+  static constexpr bool kRoundsColumns = kTf32 && !kWeights && !Stages::kRoundsFloats;
   // ldmatrix serves columns that are already in the layer's type, unless that needs words
   // transposed. Otherwise a lane reads its two columns, then neighbours, itself.
   static constexpr bool kReadsPairs = kTf32 ? !kBackward : !kWeights;
@@ -112,24 +105,14 @@ class TileProduct {
     return warp / 2 * 32 + warp % 2 * 8 + outer / 2 % 2 * 16 + outer / 4 * 4 + outer % 2 * 2;
   }
 
-  JAXDENSE_FORMULA void Fetch(int stage, int round) const {
-    if (round < kRounds) {
-      char* const pieces = SharedMemory() + stage * kStageBytes;
-      rows_.Copy(pieces + Columns::kBytes, round);
-      columns_.Copy(pieces, round);
-    }
-    CommitCopies();
-  }
-
-  // Goes over the chunks that this thread has copied, so it needs no barrier. Tensor cores would
-  // cut float32 off, which shrinks every product; this rounds it.
+  // Measures, and may round, the chunks that fall to this thread.
   JAXDENSE_FORMULA void Inspect(char* piece, float& largest) const {
     Quad<float>
         chunks[Rows::kChunksEach];  // all loads go first, since each store would hold up the next
-    rows_.ForChunks([&](const Chunk& chunk) {
+    pipeline_.rows.ForChunks([&](const Chunk& chunk) {
       chunks[chunk.number] = LoadWhole<float>({piece + chunk.place, DType::kF32});
     });
-    rows_.ForChunks([&](const Chunk& chunk) {
+    pipeline_.rows.ForChunks([&](const Chunk& chunk) {
       Quad<float>& words = chunks[chunk.number];
       float own = 0;
       JAXDENSE_FOR(i, 4) {
@@ -139,7 +122,7 @@ class TileProduct {
         words[i] = BitCast<float>(RoundToTf32(BitCast<uint32_t>(words[i])));
       }
       largest = MaxOrNan(largest, chunk.is_needed ? own : 0);
-      if (kTf32) StoreWhole({piece + chunk.place, DType::kF32}, words);
+      if (kRoundsRows) StoreWhole({piece + chunk.place, DType::kF32}, words);
     });
   }
 
@@ -181,7 +164,7 @@ class TileProduct {
         }
       }
     }
-    if constexpr (kTf32 && !kWeights) {
+    if constexpr (kRoundsColumns) {
       JAXDENSE_FOR(i, 4) to[i] = RoundToTf32(to[i]);
     }
   }
@@ -215,8 +198,7 @@ class TileProduct {
     }
   }
 
-  static JAXDENSE_FORMULA void Multiply(char* pieces, float (&sums)[kRows / 8][4]) {
-    const uint32_t part = kTiling.parts > 1 ? Part() : 0;
+  static JAXDENSE_FORMULA void Multiply(char* pieces, uint32_t part, float (&sums)[kRows / 8][4]) {
     constexpr int kSlabRows = kSlab * kPanelRowBytes;
     const char* const of_columns =
         pieces + part * (kBackward ? Columns::kBytes / kTiling.parts : kSlabRows);
@@ -227,14 +209,14 @@ class TileProduct {
     if constexpr (kWarpgroups) {
       BeginWarpgroupProducts();
       JAXDENSE_FOR(step, 4) {
-        const char* const first = of_rows + step * (kWeights ? 16 * kPanelRowBytes : 32);
+        const int first = step * (kWeights ? 16 * kPanelRowBytes : 32);
         JAXDENSE_FOR(j, kRows / 64) {
-          const char* const rows = first + j * (kWeights ? Rows::kPanelBytes : 64 * kPanelRowBytes);
-          MultiplyInWarpgroup<kType, 64, !kWeights>(sums + 8 * j, columns[step], rows);
+          const int offset = first + j * (kWeights ? Rows::kPanelBytes : 64 * kPanelRowBytes);
+          MultiplyInWarpgroup<kType, 64, !kWeights>(sums + 8 * j, columns[step], of_rows, offset);
         }
         JAXDENSE_FOR(j, kRows % 64 / 16) {
           const int row = kRows / 64 * 64 + 16 * j;
-          MultiplyInWarpgroup<kType, 16, !kWeights>(sums + row / 8, columns[step],
+          MultiplyInWarpgroup<kType, 16, !kWeights>(sums + row / 8, columns[step], of_rows,
                                                     first + row * kPanelRowBytes);
         }
       }
@@ -262,8 +244,7 @@ class TileProduct {
     }
   }
 
-  const Rows rows_;
-  const Columns columns_;
+  const Stages pipeline_;
 };
 
 // The sums of four neighbouring columns of a finished tile.
@@ -276,20 +257,23 @@ JAXDENSE_FORMULA Quad<float> TileSums(int row, int column) {
   return sums;
 }
 
-// Deals out a tile of a matrix [kAllRows, kAllColumns] quad by quad, along its rows.
-template <int kAllRows, int kAllColumns>
+// Deals out a tile of a matrix [kAllRows, kAllColumns] quad by quad, along its rows. It may go in
+// kBands, one below the other.
+template <int kAllRows, int kAllColumns, int kBands = 1>
 struct TileQuads {
   static constexpr int kAcross = kTiling.columns / 4, kDown = kThreads / kAcross;
-  static constexpr int kEach = CeilDiv(kTiling.rows, kDown);
+  static constexpr int kEach = CeilDiv(kTiling.rows, kDown* kBands);
 
   int first_row, first_column;
+  int band = 0;
 
   // Calls visit(its number in this thread, the start of its row, its column) for each live row's.
   template <class Visit>
   JAXDENSE_FORMULA void ForEach(const Visit& visit) const {
     const int64_t start = int64_t{first_row + Row(0)} * kAllColumns;
     JAXDENSE_FOR(j, kEach) {
-      if (Row(j) < kTiling.rows && (kAllRows % kTiling.rows == 0 || first_row + Row(j) < kAllRows))
+      if ((kEach * kDown * kBands == kTiling.rows || Row(j) < kTiling.rows) &&
+          (kAllRows % kTiling.rows == 0 || first_row + Row(j) < kAllRows))
         visit(j, start + int64_t{j} * kDown * kAllColumns, first_column + Column());
     }
   }
@@ -297,7 +281,7 @@ struct TileQuads {
   static JAXDENSE_FORMULA bool IsLive(int column) {
     return kAllColumns % kTiling.columns == 0 || column < kAllColumns;
   }
-  static JAXDENSE_FORMULA Quad<float> Sums(int j) { return TileSums(Row(j), Column()); }
+  JAXDENSE_FORMULA Quad<float> Sums(int j) const { return TileSums(Row(j), Column()); }
 
   static JAXDENSE_FORMULA Quad<float> Load(View row, int column) {
     return LoadQuad<kAllColumns, kAllColumns % kTiling.columns == 0>(row, column);
@@ -311,7 +295,7 @@ struct TileQuads {
     ForEach([&](int j, int64_t start, int column) { Store(matrix + start, column, Sums(j)); });
   }
 
-  static JAXDENSE_FORMULA int Row(int j) { return Thread() / kAcross + j * kDown; }
+  JAXDENSE_FORMULA int Row(int j) const { return Thread() / kAcross + (band * kEach + j) * kDown; }
   static JAXDENSE_FORMULA int Column() { return Thread() % kAcross * 4; }
 };
 

@@ -7,6 +7,10 @@
 namespace jaxdense::cuda {
 
 inline constexpr int kMoments = kUpdate.moment_count;
+// A small tile's parameters are on their way to the registers while the tensor cores form their
+// gradient. A large tile leaves no room for that, and is stepped in bands afterwards.
+inline constexpr int kWeightsEach = kTiling.rows * kTiling.columns / kThreads;
+inline constexpr int kBands = kWeightsEach <= 16 ? 1 : Max(2, kWeightsEach / 32);
 
 // Steps elements, or only adds up their gradients' squares.
 class Stepper {
@@ -68,38 +72,44 @@ template <int kIndex>
 JAXDENSE_FORMULA void PrefetchParameters(const Buffers& buffers, const GradientTile<kIndex>& tile) {
   constexpr Member kMember = kUpdate.members[kIndex];
   constexpr int kLines = kTiling.columns / 32;
-  const int row = tile.quads.first_row + Thread() / kLines,
-            column = tile.quads.first_column + Thread() % kLines * 32;
-  if (Thread() >= kTiling.rows * kLines || row >= kMember.rows || column >= kMember.columns) return;
-  const int64_t element = int64_t{row} * kMember.columns + column;
-  PrefetchLine(buffers.As<float>(kMember.w) + element);
-  JAXDENSE_FOR(k, kMoments)
-    PrefetchLine(buffers.As<float>(kMember.moments) + k * kMember.moment_gap + element);
+  JAXDENSE_FOR(i, CeilDiv(kTiling.rows * kLines, kThreads)) {
+    const int line = Thread() + i * kThreads, row = tile.quads.first_row + line / kLines,
+              column = tile.quads.first_column + line % kLines * 32;
+    if (line >= kTiling.rows * kLines || row >= kMember.rows || column >= kMember.columns) return;
+    const int64_t element = int64_t{row} * kMember.columns + column;
+    PrefetchLine(buffers.As<float>(kMember.w) + element);
+    JAXDENSE_FOR(k, kMoments)
+      PrefetchLine(buffers.As<float>(kMember.moments) + k * kMember.moment_gap + element);
+  }
 }
 
-// The parameters are on their way to the registers while the tensor cores form their gradient.
 template <int kIndex>
 JAXDENSE_FORMULA void StepTile(const Buffers& buffers) {
   using Tile = GradientTile<kIndex>;
-  using Quads = TileQuads<Tile::kMember.rows, Tile::kMember.columns>;
+  using Quads = TileQuads<Tile::kMember.rows, Tile::kMember.columns, kBands>;
   const Tile tile(buffers);
   float* const weights = buffers.As<float>(Tile::kMember.w);
   float* const firsts = buffers.As<float>(Tile::kMember.moments);
   float* const seconds = firsts + Tile::kMember.moment_gap;
-  Held<Quads, true> w(tile.quads, weights);
-  Held<Quads, (kMoments > 0)> first(tile.quads, firsts);
-  Held<Quads, (kMoments > 1)> second(tile.quads, seconds);
-  tile.product.Finish();
-  const Stepper stepper;
   float squares = 0;
-  tile.quads.ForEach([&](int j, int64_t start, int column) {
-    squares += stepper.Apply(Quads::Sums(j), w.values[j], first.values[j], second.values[j],
-                             [&](int i) { return Quads::IsLive(column + i); });
-    if (kUpdate.only_measures) return;
-    w.Store(weights + start, j, column);
-    first.Store(firsts + start, j, column);
-    second.Store(seconds + start, j, column);
-  });
+  if (kBands > 1) tile.product.Finish();
+#pragma unroll 1
+  for (int band = 0; band < kBands; ++band) {
+    const Quads quads{tile.quads.first_row, tile.quads.first_column, band};
+    Held<Quads, true> w(quads, weights);
+    Held<Quads, (kMoments > 0)> first(quads, firsts);
+    Held<Quads, (kMoments > 1)> second(quads, seconds);
+    if (kBands == 1) tile.product.Finish();
+    const Stepper stepper;
+    quads.ForEach([&](int j, int64_t start, int column) {
+      squares += stepper.Apply(quads.Sums(j), w.values[j], first.values[j], second.values[j],
+                               [&](int i) { return Quads::IsLive(column + i); });
+      if (kUpdate.only_measures) return;
+      w.Store(weights + start, j, column);
+      first.Store(firsts + start, j, column);
+      second.Store(seconds + start, j, column);
+    });
+  }
   ReportSquares(buffers, squares);
 }
 
@@ -180,7 +190,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if constexpr (static_cast<bool>(kMember.dz)) {
       const GradientTile<index.kValue> tile(buffers);
       tile.product.Begin();
-      PrefetchParameters(buffers, tile);
+      if (kBands == 1) PrefetchParameters(buffers, tile);
     } else {
       parts = {buffers.As<float>(kMember.parts),
                buffers.As<float>(kMember.w),
@@ -196,10 +206,13 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     }
   });
   if (parts.repeats) return StepRun(buffers, parts);
-  if (!ReachVerdict(buffers, /*is_decayed=*/true)) return WaitForCopies<0>();
+  // Were it not known to be uniform, the product would work out its addresses in every lane.
+  const bool is_finite = Uniform(ReachVerdict(buffers, /*is_decayed=*/true));
   WithOwnMember([&](auto index) {
-    if constexpr (static_cast<bool>(kUpdate.members[index.kValue].dz))
-      StepTile<index.kValue>(buffers);
+    if constexpr (static_cast<bool>(kUpdate.members[index.kValue].dz)) {
+      is_finite ? StepTile<index.kValue>(buffers)
+                : GradientTile<index.kValue>(buffers).product.Abandon();
+    }
   });
 }
 

@@ -1,8 +1,8 @@
-// Inference through a whole small network in one launch, for a few rows. Such a call is all
-// latency, so it needs no tensor cores.
+// Inference for a few rows. Such a call is all latency, so it needs no tensor cores.
 //
-// A block takes one row through every layer, and keeps it in shared memory. In a layer's product a
-// thread owns four columns and every so-manyth row of the weights. Afterwards it owns one column.
+// A block takes one row through several layers, and keeps it in shared memory. If the last of them
+// is large, each block forms only a slice of its columns, and repeats the small layers before it.
+// A norm over those columns is then left to the next launch, as a first layer without weights.
 #pragma once
 
 #include "fused/kernel.h"
@@ -16,74 +16,140 @@ JAXDENSE_INLINE constexpr int PowerOfTwo(int at_least) {
   return at_least <= 1 ? 1 : 2 * PowerOfTwo((at_least + 1) / 2);
 }
 
-// The sum of this thread's column, if it has one.
-template <int kDepth, int kColumns>
-JAXDENSE_FORMULA float RowTimes(View w) {
-  constexpr int kAcross = PowerOfTwo(CeilDiv(kColumns, 4)), kTeams = kThreads / kAcross;
-  constexpr int kLanes = Min(kAcross, kWarp), kParts = kThreads / Max(kAcross, kWarp);
-  const int column = Thread() % kAcross * 4, team = Thread() / kAcross;
-  Quad<float> sums{};
-#pragma unroll 16
-  for (int first = 0; first < kDepth; first += kTeams) {
-    const int depth = first + team;
-    const bool is_inside = kDepth % kTeams == 0 || depth < kDepth;
-    const auto weights =
-        LoadQuad<kColumns, 4 * kAcross == kColumns>(w + (is_inside ? depth : 0) * kColumns, column);
-    const float input = Shared(0)[is_inside ? depth : 0];
-    JAXDENSE_FOR(i, 4) sums[i] += is_inside ? input * RoundedTo(kType, weights[i]) : 0;
+JAXDENSE_FORMULA int64_t Row() { return Block() / kChain.slices; }
+
+// This block's columns of a layer. Once they are summed, a thread owns every so-manyth.
+template <int kIndex>
+struct Slice {
+  static constexpr LayerSpec kLayer = kChain.layers[kIndex];
+  static constexpr bool kIsLast = kIndex + 1 == kChain.layer_count;
+  static constexpr int kWidth = kIsLast ? kChain.slice_columns : kLayer.columns;
+  static constexpr int kEach = CeilDiv(kWidth, kThreads);
+
+  static JAXDENSE_FORMULA int First() { return kIsLast ? Block() % kChain.slices * kWidth : 0; }
+
+  // Calls visit(its number in this thread, column).
+  template <class Visit>
+  static JAXDENSE_FORMULA void ForColumns(const Visit& visit) {
+    JAXDENSE_FOR(i, kEach) {
+      const int own = Thread() + i * kThreads;
+      if (own < kWidth && First() + own < kLayer.columns) visit(i, First() + own);
+    }
   }
+};
+
+// The sum of this thread's column, if it has one. On the way a thread owns four columns and every
+// so-manyth row of the weights. The first of those arrive while write_row() makes the input.
+template <int kDepth, int kColumns, int kWidth, class WriteRow>
+JAXDENSE_FORMULA float RowTimes(const float* w, int first_column, const WriteRow& write_row) {
+  constexpr int kAcross = PowerOfTwo(CeilDiv(kWidth, 4)), kTeams = kThreads / kAcross;
+  constexpr int kLanes = Min(kAcross, kWarp), kParts = kThreads / Max(kAcross, kWarp);
+  constexpr int kSteps = CeilDiv(kDepth, kTeams), kEarly = Min(kSteps, 16);
+  const int column = Thread() % kAcross * 4, team = Thread() / kAcross;
+  const auto weights_of = [&](int step) {
+    const int depth =
+        kDepth % kTeams ? Min(step * kTeams + team, kDepth - 1) : step * kTeams + team;
+    return LoadQuad<kColumns, kColumns % (4 * kAcross) == 0>(ViewOf(w + depth * kColumns),
+                                                             first_column + column);
+  };
+  Quad<float> early[kEarly], sums{};
+  const auto add = [&](int step, const Quad<float>& weights) {
+    if (kDepth % kTeams && step * kTeams + team >= kDepth) return;
+    const float input = Shared(0)[step * kTeams + team];
+    JAXDENSE_FOR(i, 4) sums[i] += input * RoundedTo(kType, weights[i]);
+  };
+  JAXDENSE_FOR(step, kEarly) early[step] = weights_of(step);
+  write_row();
+  __syncthreads();
+  JAXDENSE_FOR(step, kEarly) add(step, early[step]);
+#pragma unroll 16
+  for (int step = kEarly; step < kSteps; ++step) add(step, weights_of(step));
+
   JAXDENSE_FOR(i, 4) sums[i] = AcrossLanes<kLanes, kWarp>(sums[i]);
   float* const parts = Shared(kSpec.column_sums_at);
   if (Lane() < kLanes)
     StoreWhole(ViewOf(parts + Thread() / Max(kAcross, kWarp) * 4 * kAcross + column), sums);
   __syncthreads();
   float sum = 0;
-  JAXDENSE_FOR(part, kParts) sum += Thread() < kColumns ? parts[part * 4 * kAcross + Thread()] : 0;
+  JAXDENSE_FOR(part, kParts) sum += Thread() < kWidth ? parts[part * 4 * kAcross + Thread()] : 0;
   return sum;
 }
 
-template <int kReduction, int kColumns>
-JAXDENSE_FORMULA float MeanOfRow(float value) {
-  BeginReduction<kReduction>(Thread() < kColumns ? value : 0, Add{});
+template <int kReduction, class Columns, class Term>
+JAXDENSE_FORMULA float MeanOfRow(const Term& term) {
+  float sum = 0;
+  Columns::ForColumns([&](int i, int) { sum += term(i); });
+  BeginReduction<kReduction>(sum, Add{});
   __syncthreads();
-  return EndReduction<kReduction>(Add{}) * float(1.0 / kColumns);
+  return EndReduction<kReduction>(Add{}) * float(1.0 / Columns::kLayer.columns);
 }
 
-template <int kIndex>
-JAXDENSE_FORMULA void RunFrom(const Buffers& buffers) {
-  constexpr LayerSpec kLayer = kChain.layers[kIndex];
-  const bool has_column = Thread() < kLayer.columns;
-  const auto own = [&](Slot vector, float otherwise) {
-    return vector && has_column ? buffers.As<float>(vector)[Thread()] : otherwise;
-  };
-  const float shift = own(kLayer.shift, 0), scale = own(kLayer.scale, 1),
-              bias = own(kLayer.bias, 0);
-  const float mean = own(kLayer.mean, 0), variance = own(kLayer.var, 1);
-  __syncthreads();  // the row is in shared memory
-
-  float h = RowTimes<kLayer.depth, kLayer.columns>(buffers[kLayer.w]);
-  h = (kLayer.norm == Norm::kNone ? h : RoundedTo(kType, h)) + shift;
-  if (kLayer.norm == Norm::kColumns) {
-    h = (h - mean) * InverseDeviation(variance, kLayer.eps);
-  } else if (kLayer.norm != Norm::kNone) {
-    if (kLayer.norm == Norm::kLayer) h -= MeanOfRow<0, kLayer.columns>(h);
-    h *= InverseDeviation(MeanOfRow<1, kLayer.columns>(h * h), kLayer.eps);
+// A thread's constants for its columns, and what they make of the sums.
+template <class Columns>
+class RowFinish {
+ public:
+  JAXDENSE_FORMULA explicit RowFinish(const Buffers& buffers) {
+    Columns::ForColumns([&](int i, int column) {
+      const auto own = [&](Slot vector, float otherwise) {
+        return vector ? buffers.As<float>(vector)[column] : otherwise;
+      };
+      shift_[i] = own(kLayer.shift, 0) - own(kLayer.mean, 0);
+      scale_[i] = own(kLayer.scale, 1), bias_[i] = own(kLayer.bias, 0);
+      if (kLayer.var) scale_[i] *= InverseDeviation(own(kLayer.var, 1), kLayer.eps);
+    });
   }
-  h = Activate(ActivationTag<kLayer.activation>{}, h * scale + bias, float(kLayer.negative_slope));
 
-  if constexpr (kIndex + 1 < kChain.layer_count) {
-    if (has_column) Shared(0)[Thread()] = RoundedTo(kType, h);
-    RunFrom<kIndex + 1>(buffers);
-  } else if (has_column) {
-    StoreOne(buffers[kChain.y], int64_t{Block()} * kLayer.columns + Thread(), h);
+  JAXDENSE_FORMULA void Apply(float (&h)[Columns::kEach]) const {
+    JAXDENSE_FOR(i, Columns::kEach)
+      h[i] = (kLayer.norm == Norm::kNone ? h[i] : RoundedTo(kType, h[i])) + shift_[i];
+    float mean = 0, factor = 1;
+    if (kLayer.norm == Norm::kLayer) mean = MeanOfRow<0, Columns>([&](int i) { return h[i]; });
+    if (kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms) {
+      const auto square = [&](int i) { return (h[i] - mean) * (h[i] - mean); };
+      factor = InverseDeviation(MeanOfRow<1, Columns>(square), kLayer.eps);
+    }
+    JAXDENSE_FOR(i, Columns::kEach) {
+      h[i] = Activate(ActivationTag<kLayer.activation>{},
+                      (h[i] - mean) * factor * scale_[i] + bias_[i], float(kLayer.negative_slope));
+    }
+  }
+
+ private:
+  static constexpr LayerSpec kLayer = Columns::kLayer;
+  float shift_[Columns::kEach] = {}, scale_[Columns::kEach] = {}, bias_[Columns::kEach] = {};
+};
+
+template <int kIndex, class WriteRow>
+JAXDENSE_FORMULA void RunFrom(const Buffers& buffers, const WriteRow& write_row) {
+  using Columns = Slice<kIndex>;
+  constexpr LayerSpec kLayer = Columns::kLayer;
+  const RowFinish<Columns> finish(buffers);
+  float h[Columns::kEach] = {};
+  if constexpr (static_cast<bool>(kLayer.w)) {
+    h[0] = RowTimes<kLayer.depth, kLayer.columns, Columns::kWidth>(buffers.As<float>(kLayer.w),
+                                                                   Columns::First(), write_row);
+  } else {
+    const float* const sums = buffers.As<float>(kChain.x) + Row() * kLayer.columns;
+    Columns::ForColumns([&](int i, int column) { h[i] = sums[column]; });
+  }
+  if constexpr (Columns::kIsLast) {
+    if (!kChain.leaves_sums) finish.Apply(h);
+    const View y = buffers[kChain.y] + Row() * kLayer.columns;
+    Columns::ForColumns([&](int i, int column) { StoreOne(y, column, h[i]); });
+  } else {
+    RunFrom<kIndex + 1>(buffers, [&] {
+      finish.Apply(h);
+      Columns::ForColumns([&](int i, int column) { Shared(0)[column] = RoundedTo(kType, h[i]); });
+    });
   }
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  constexpr int kInputs = kChain.layers[0].depth;
-  for (int i = Thread(); i < kInputs; i += kThreads)
-    Shared(0)[i] = LoadOne<float>(buffers[kChain.x], int64_t{Block()} * kInputs + i);
-  RunFrom<0>(buffers);
+  RunFrom<0>(buffers, [&] {
+    constexpr int kInputs = kChain.layers[0].depth;
+    for (int i = Thread(); i < kInputs; i += kThreads)
+      Shared(0)[i] = LoadOne<float>(buffers[kChain.x], Row() * kInputs + i);
+  });
 }
 
 }  // namespace jaxdense::cuda

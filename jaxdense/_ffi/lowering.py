@@ -33,6 +33,8 @@ def native_module(backend: str, platform: str) -> str | None:
         return "_cuda_emulated"
     reason = modules.why_not_native(platform)
     if reason is None:
+        if platform == "cuda":
+            modules.load_beside_other_gpus()
         return f"_{platform}"
     if backend == "native":
         raise RuntimeError(f"the back end is 'native', but {reason}.")

@@ -113,6 +113,22 @@ def why_unusable(runtime: int, driver: int, capability: tuple[int, int]) -> str 
     return None
 
 
+def local_gpus() -> tuple[int, ...]:
+    """Their CUDA ordinals. There are none when compiling for a GPU that another machine has."""
+    try:
+        return tuple(device.local_hardware_id for device in jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return ()
+
+
+@functools.cache
+def load_beside_other_gpus() -> None:
+    """Loads the general kernels ahead if collectives are possible; see ``ffi/cuda/loading.h``."""
+    if cuda and local_gpus() and jax.device_count("cuda") > 1:
+        for ordinal in local_gpus():
+            cuda.load_general_kernels(ordinal)
+
+
 @functools.cache
 def why_not_native(platform: str) -> str | None:
     """Why the platform has no kernels here, and the remedy; None if it has."""
@@ -122,12 +138,5 @@ def why_not_native(platform: str) -> str | None:
         return f"there are no kernels for the platform {platform!r}"
     if cuda is None:
         return "this build has no CUDA kernels. Put nvcc on the PATH and install jaxdense again"
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return None  # compiling for a GPU that another machine has
-    problems = (
-        why_unusable(cuda.runtime_version, *cuda.describe_device(d.local_hardware_id))
-        for d in devices
-    )
+    problems = (why_unusable(cuda.runtime_version, *cuda.describe_device(i)) for i in local_gpus())
     return next(filter(None, problems), None)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +46,13 @@ class Launch(NamedTuple):
     cluster: int = 1
 
 
+class Box(NamedTuple):
+    """How the copy engine reads a matrix: 128 bytes of so many rows at a time."""
+
+    rows: int
+    rounds: bool  # float32 to TF32
+
+
 def _assignments(path: str, value: Any, slots: Mapping[str, Code]) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, field in value.items():
@@ -58,13 +67,20 @@ def _assignments(path: str, value: Any, slots: Mapping[str, Code]) -> Iterator[s
 
 
 def _source(
-    kernel: str, spec: Mapping[str, Any], buffers: Mapping[str, Any], launch: Launch
+    kernel: str,
+    spec: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    boxes: Mapping[str, Box],
+    launch: Launch,
 ) -> str:
+    maps = {name: i for i, name in enumerate(boxes)}
     slots = {
-        name: Code(f"{{{i}, {type_code(a.dtype)}}}") for i, (name, a) in enumerate(buffers.items())
+        name: Code(f"{{{i}, {type_code(a.dtype)}, {maps.get(name, 0)}}}")
+        for i, (name, a) in enumerate(buffers.items())
     }
     sizes = {
         "buffers": len(buffers),
+        "maps": len(maps),
         "blocks": launch.blocks,
         "threads": launch.threads,
         "shared_bytes": launch.shared_bytes,
@@ -96,6 +112,7 @@ class _Generated(Op):
     has_groups: bool
     launch: Launch
     buffers: tuple[Spec, ...]
+    boxes: tuple[int, ...]  # as ffi/ops/generated/op.cc reads them
     fresh: tuple[tuple[str, Spec], ...]
     overwritten: tuple[str, ...]
 
@@ -113,6 +130,7 @@ class _Generated(Op):
             "digest": digest,
             "entry": entry,
             "has_groups": self.has_groups,
+            "boxes": self.boxes,
             "sizes": tuple(math.prod(buffer.shape) for buffer in self.buffers),
             "types": tuple(1 + list(_DTYPES).index(np.dtype(b.dtype).name) for b in self.buffers),
         }
@@ -139,16 +157,21 @@ class Caller(NamedTuple):
         operands: Arrays,
         results: Mapping[str, Spec],
         overwritten: Collection[str] = (),
+        boxes: Mapping[str, Box] = MappingProxyType({}),
     ) -> Arrays:
         """The `results`, and "new_" + the name of each `overwritten` operand.
 
         `spec` has the fields of the struct in ``ffi/fused/spec.h``. A `Slot` is a buffer's name.
         """
         buffers: dict[str, Any] = {**operands, **results}
-        source = _source(kernel, {**spec, "has_groups": self.groups > 1}, buffers, launch)
+        source = _source(kernel, {**spec, "has_groups": self.groups > 1}, buffers, boxes, launch)
         # All kernels of a step are described before the first is lowered, so they compile together.
         compiler.start(self.device.compiler, source)
         specs = tuple(map(like, buffers.values()))
+        tensors = (
+            (list(buffers).index(name), buffers[name].shape[-1], *box)
+            for name, box in boxes.items()
+        )
         op = _Generated(
             self.device,
             kernel,
@@ -156,6 +179,7 @@ class Caller(NamedTuple):
             self.groups > 1,
             launch,
             specs,
+            tuple(map(int, itertools.chain(*tensors))),
             tuple(results.items()),
             tuple(overwritten),
         )

@@ -51,7 +51,6 @@ def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
     weights = 4 * depth * min(tiling.columns, p.columns)
     loaded = weights + p.itemsize * depth * min(tiling.rows, p.rows)
     work = elements * rounds * tiling.stage_depth(p.itemsize) * p.itemsize
-    is_aligned = (p.depth if p.is_backward else p.columns) % 4 == 0
     serial = ceil_div(waves, kernel.blocks_at_once)
     return {
         "launch": 1,
@@ -60,7 +59,7 @@ def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
         "rounds with two stages": serial * rounds * (tiling.stages == 2 < rounds),
         "bytes of a multiprocessor": waves * loaded,
         "bytes of all": blocks * loaded / gpu.multiprocessors,
-        "unaligned bytes": waves * weights * (not is_aligned),
+        "unaligned bytes": waves * weights * (not p.is_aligned),
         "mma.sync": waves * work * (not tiling.warpgroups),
         "wgmma": waves * work * tiling.warpgroups,
         "sums": waves * elements * tiling.parts,
@@ -107,13 +106,12 @@ def microseconds(gpu: Gpu, product: LayerKernel | None, finish: LayerKernel | No
     return time
 
 
-def of_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> float:
-    """Each row's block reads all weights from the second-level cache."""
-    blocks = problems[0].groups * problems[0].rows
-    size = 4 * sum(p.depth * p.columns for p in problems)
-    one_block = 0.6 * len(problems) + size / 8e4
-    return 1.3 + max(
-        ceil_div(blocks, gpu.multiprocessors) * one_block,
+def of_slices(gpu: Gpu, p: Problem, width: int, is_last: bool) -> float:
+    """A layer of ``whole_rows.h``. Each block reads its weights from the second-level cache."""
+    blocks, size = p.groups * p.rows * ceil_div(p.columns, width), 4 * p.depth * width
+    adds_launch = width < p.columns and (not is_last or p.coupling == "rows")
+    return LEAST_CALL * adds_launch + max(
+        ceil_div(blocks, gpu.multiprocessors) * (0.6 + size / 8e4),
         blocks * size / gpu.multiprocessors / (2 * _BYTES),
     )
 
@@ -127,6 +125,15 @@ def xla_forms_gradient_sooner(batch: int, shape: tuple[int, ...], itemsize: int)
     return batch * itemsize >= 3072 and min(shape) >= 128 and batch * math.prod(shape) >= least_work
 
 
+def of_xla_gradients(
+    gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int, clips: bool
+) -> float:
+    """The weights' gradients from cuBLAS, and what they add to the update."""
+    weights = groups * sum(map(math.prod, shapes)) / gpu.multiprocessors
+    each = batch * itemsize / 2 / _MULTIPLY_ADDS + (28 + 8 * clips) / _BYTES
+    return 3 * len(shapes) + weights * each
+
+
 def of_gradients(
     gpu: Gpu,
     batch: int,
@@ -135,6 +142,7 @@ def of_gradients(
     groups: int,
     tiling: Tiling,
     is_stored: bool,
+    clips: bool,
 ) -> float:
     """The weights' gradients and their update. These costs were read off a few dozen timings."""
     tiles = groups * sum(tiling.tiles(*shape) for shape in shapes)
@@ -143,7 +151,9 @@ def of_gradients(
     # multiprocessor.
     latency, busy = (2.8e-3, 1.9e-3) if tiling.rows <= 64 else (0, 2.1e-3 * itemsize)
     waves = ceil_div(tiles * tiling.splits, gpu.multiprocessors)
+    if tiling.rows > 128:  # alone on its multiprocessor, so nothing hides the optimiser's pass
+        return 3 + waves * (25 + (1 + clips) * (4 + 1.17e-2 * batch))
     product = batch / tiling.splits * itemsize * max(latency, waves * busy)
     if not is_stored:
-        return 3 + max(product + waves, 24 * weights / (0.8 * _BYTES))
+        return 3 + clips * product + max(product + waves, 24 * weights / (0.8 * _BYTES))
     return 5.5 + product + 0.7 * waves + (24 + 8 * tiling.splits) * weights / _BYTES

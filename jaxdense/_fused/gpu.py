@@ -5,8 +5,6 @@ import os
 import warnings
 from typing import NamedTuple
 
-import jax
-
 from .._arguments import one_of
 from .._ffi import Site, modules
 from . import compiler, nvrtc
@@ -23,10 +21,11 @@ class Gpu(NamedTuple):
     # Entry i: how many clusters of i + 1 blocks can each have multiprocessors to themselves.
     clusters: tuple[int, ...]
     warpgroups: bool  # Hopper's wgmma
+    engine: bool  # its copy engine, TMA
 
     def as_ampere(self) -> "Gpu":
         """With only the instructions that every supported GPU has."""
-        return self._replace(clusters=self.clusters[:1], warpgroups=False)
+        return self._replace(clusters=self.clusters[:1], warpgroups=False, engine=False)
 
 
 class Target(NamedTuple):
@@ -36,7 +35,7 @@ class Target(NamedTuple):
 
 
 # Few multiprocessors, so that small tests reach the plans for large shapes.
-_EMULATED = Gpu(8, 99 << 10, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False)
+_EMULATED = Gpu(8, 99 << 10, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False, True)
 
 
 def _clusters(build: compiler.ForGpu, ordinal: int, shared_bytes: int) -> tuple[int, ...]:
@@ -51,10 +50,8 @@ def _clusters(build: compiler.ForGpu, ordinal: int, shared_bytes: int) -> tuple[
 @functools.cache
 def _local() -> Target | None:
     assert modules.cuda is not None
-    try:
-        ordinals = tuple(device.local_hardware_id for device in jax.local_devices(backend="cuda"))
-    except RuntimeError:
-        return None  # compiling for a GPU that another machine has
+    if not (ordinals := modules.local_gpus()):
+        return None
     kinds = {modules.cuda.describe_device(ordinal) for ordinal in ordinals}
     driver, (major, minor) = min(kinds)
     library = nvrtc.find(driver // 1000, 10 * major + minor)
@@ -75,7 +72,13 @@ def _local() -> Target | None:
         multiprocessors,
         *(_clusters(build, ordinals[0], shared_bytes) if major >= 9 else ()),
     )
-    return Target(Gpu(multiprocessors, shared_bytes, clusters, is_hopper), build, ordinals)
+    # Older drivers limit a kernel's arguments to 4 KiB, which the update's tensor maps may exceed.
+    has_engine = (
+        is_hopper and min(driver, 1000 * library.version[0] + 10 * library.version[1]) >= 12010
+    )
+    return Target(
+        Gpu(multiprocessors, shared_bytes, clusters, is_hopper, has_engine), build, ordinals
+    )
 
 
 def target_at(site: Site) -> Target | None:

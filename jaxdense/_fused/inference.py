@@ -1,14 +1,16 @@
-"""Inference: a launch for each layer, or one for all if the network and the batch are small."""
+"""Inference: a launch for each layer, or for a few rows one for each large layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from .._ffi import Spec, numbered
 from . import plans
 from .call import Caller, Launch, type_code
 from .layers import Layer, Sums, as_factor, options_of
-from .tiles import Problem, round_up, shared_layout
+from .tiles import Problem, ceil_div, round_up, shared_layout
 
 
 def _by_layers(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
@@ -22,25 +24,50 @@ def _by_layers(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
     return a
 
 
-def _by_rows(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
+def _some_rows(
+    call: Caller, layers: Sequence[Layer], x: Array, dtype: Any, width: int, given: bool
+) -> Array:
+    """One launch, with `width` columns of the last layer to a block.
+
+    If `given`, `x` is the first layer's sums. The result is the last one's if it leaves them.
+    """
     operands = [{"w": layer.w} | layer.vectors for layer in layers]
     specs = [
-        options_of(layer.after)
-        | dict(zip(("depth", "columns"), layer.w.shape, strict=True))
-        | {name: f"{name}{i}" for name in operands[i]}
-        for i, layer in enumerate(layers)
+        options_of(layer.after) | dict(zip(("depth", "columns"), layer.w.shape, strict=True))
+        for layer in layers
     ]
+    if given:
+        del operands[0]["w"], specs[0]["depth"]
+    for i, spec in enumerate(specs):
+        spec |= {name: f"{name}{i}" for name in operands[i]}
+    columns, leaves_sums = layers[-1].w.shape[1], _leaves_sums(layers[-1], width)
+    slices = ceil_div(columns, width)
     # The row comes first in shared memory, and then a quad of sums for each thread.
     threads, row = plans.WHOLE_ROW_THREADS, round_up(4 * max(len(layer.w) for layer in layers), 16)
     offsets, shared_bytes = shared_layout(row, row + 16 * threads, 0, threads)
     chain = {"x": "x", "y": "y", "layer_count": len(layers), "layers": specs}
+    chain |= {"slices": slices, "slice_columns": width, "leaves_sums": leaves_sums}
     return call(
         "whole_rows",
-        {"type": type_code(x.dtype), **offsets, "chain": chain},
-        Launch(len(x), threads, shared_bytes, 1),
+        {"type": type_code(dtype), **offsets, "chain": chain},
+        Launch(len(x) * slices, threads, shared_bytes, 1),
         {"x": x} | numbered(operands),
-        {"y": Spec((len(x), layers[-1].w.shape[1]), x.dtype)},
+        {"y": Spec((len(x), columns), jnp.float32 if leaves_sums else dtype)},
     )["y"]
+
+
+def _leaves_sums(layer: Layer, width: int) -> bool:
+    return width < layer.w.shape[1] and layer.has_row_norm
+
+
+def _by_rows(call: Caller, layers: Sequence[Layer], x: Array, widths: Sequence[int]) -> Array:
+    dtype, first, given = x.dtype, 0, False
+    for position, (layer, width) in enumerate(zip(layers, widths, strict=True)):
+        if width < layer.w.shape[1] or position == len(layers) - 1:
+            x = _some_rows(call, layers[first : position + 1], x, dtype, width, given)
+            given = _leaves_sums(layer, width)
+            first = position + (not given)
+    return _some_rows(call, layers[-1:], x, dtype, x.shape[1], True) if given else x
 
 
 def infer(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
@@ -51,5 +78,8 @@ def infer(call: Caller, layers: Sequence[Layer], x: Array) -> Array:
         )
         for layer in layers
     ]
-    run = _by_rows if plans.takes_whole_rows(call.device.gpu, problems) else _by_layers
-    return run(call, layers, rows).reshape(*x.shape[:-1], -1)
+    if plans.takes_whole_rows(call.device.gpu, problems):
+        y = _by_rows(call, layers, rows, plans.slices_of_rows(call.device.gpu, problems))
+    else:
+        y = _by_layers(call, layers, rows)
+    return y.reshape(*x.shape[:-1], -1)

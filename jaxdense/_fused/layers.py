@@ -118,7 +118,7 @@ class Sums:
     ) -> Arrays:
         slots = {buffer: buffer for buffer in (*operands, *results)}
         spec = kernel.spec({**options, **slots}) | {"type": type_code(self.a.dtype)}
-        return self.call(name, spec, kernel.launch, operands, results)
+        return self.call(name, spec, kernel.launch, operands, results, boxes=kernel.boxes)
 
     def _by_xla(self, measures_a: bool) -> Arrays:
         if self.w is None:

@@ -6,16 +6,27 @@ time, so a plan, and with it the order of every sum, is the same in every run.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import estimates
 from .gpu import Gpu
-from .tiles import WARP, Cover, LayerKernel, Problem, Tiling, ceil_div, pitch_of, round_up
+from .tiles import (
+    MAX_STAGES,
+    WARP,
+    Cover,
+    LayerKernel,
+    Problem,
+    Tiling,
+    ceil_div,
+    pitch_of,
+    round_up,
+)
 
 # Larger sizes would overflow the kernels' 32-bit counts of rows and of a row's bytes.
 MAX_EXTENT = 1 << 28
-THREADS, _MAX_STAGES = 256, 8
+THREADS = 256
 WHOLE_ROW_THREADS, _MAX_WHOLE_ROW = 512, 8192
 _MAX_BANDS = 10  # each needs a barrier of its own; see mail.h
 # What the driver takes of a multiprocessor's shared memory for each block.
@@ -89,14 +100,19 @@ def _cover(rows: int, columns: int, is_whole: bool) -> Cover:
     return Cover(rows // bands, columns, quads, bands)
 
 
+def _with_engine(gpu: Gpu, tiling: Tiling, depth: int, itemsize: int) -> Tiling:
+    """The copy engine must first fetch its tensor maps, which a round or two do not repay."""
+    return tiling._replace(engine=gpu.engine and tiling.rounds(depth, itemsize) > 2)
+
+
 def product_kernel(
     gpu: Gpu, p: Problem, rows: int, columns: int, splits: int
 ) -> LayerKernel | None:
     """With the deepest pipeline that fits. `splits` is 0 if the kernel is to finish the layer."""
     parts = min(128 // columns, ceil_div(p.depth * p.itemsize, 128 * max(1, splits)))
-    tiling = Tiling(
-        rows, columns, parts, 1, max(1, splits), gpu.warpgroups and min(rows, columns) >= 64
-    )
+    warpgroups = gpu.warpgroups and min(rows, columns) >= 64
+    tiling = Tiling(rows, columns, parts, 1, max(1, splits), warpgroups, False)
+    tiling = _with_engine(gpu, tiling, p.depth, p.itemsize) if p.is_aligned else tiling
     cover = _cover(rows, columns, is_whole=splits > 0 or p.coupling == "columns")
     kernel = LayerKernel(p, tiling, cover, THREADS, 1, finishes=not splits)
     held = 0 if splits else cover.rows * columns // THREADS  # sums, in a thread's registers
@@ -106,7 +122,7 @@ def product_kernel(
     is_crowded = p.groups * kernel.blocks > kernel.cluster * gpu.clusters[kernel.cluster - 1]
     rounds = tiling.rounds(p.depth, p.itemsize)
     for at_once in (2, 1) if is_crowded and rows <= 128 and held <= 32 else (1,):
-        for stages in range(min(rounds, _MAX_STAGES), min(rounds, 1 + at_once) - 1, -1):
+        for stages in range(min(rounds, MAX_STAGES), min(rounds, 1 + at_once) - 1, -1):
             kernel = dataclasses.replace(
                 kernel, tiling=tiling._replace(stages=stages), blocks_at_once=at_once
             )
@@ -152,13 +168,33 @@ def plan_layer(gpu: Gpu, problem: Problem) -> LayerPlan | None:
     )
 
 
+def _slice_columns(gpu: Gpu, p: Problem) -> int:
+    """Narrow enough to occupy the GPU, but a slice's row fills a sector of memory, 32 bytes."""
+    wanted = ceil_div(p.groups * p.rows * p.columns, gpu.multiprocessors)
+    return min(WHOLE_ROW_THREADS, max(8, _power_of_two(wanted)))
+
+
+def slices_of_rows(gpu: Gpu, problems: Sequence[Problem]) -> list[int]:
+    """For each layer, the columns that a block takes. A launch ends where that is not all."""
+
+    def quickest(p: Problem) -> int:
+        widths = {min(p.columns, most) for most in (WHOLE_ROW_THREADS, _slice_columns(gpu, p))}
+        return min(widths, key=lambda width: estimates.of_slices(gpu, p, width, p is problems[-1]))
+
+    return [quickest(p) for p in problems]
+
+
 def takes_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> bool:
-    """Whether inference is quicker with a block for each row than with launches for each layer."""
-    if any(p.columns > WHOLE_ROW_THREADS or p.depth > _MAX_WHOLE_ROW for p in problems):
+    """Whether inference is quicker with blocks for each row than on tensor cores."""
+    if any(max(p.columns, p.depth) > _MAX_WHOLE_ROW for p in problems):
         return False
     layered = [plan for p in problems if (plan := plan_layer(gpu, p))]
     each = (max(estimates.microseconds(gpu, *plan), estimates.LEAST_CALL) for plan in layered)
-    return estimates.of_whole_rows(gpu, problems) < sum(each)
+    by_rows = (
+        estimates.of_slices(gpu, p, width, p is problems[-1])
+        for p, width in zip(problems, slices_of_rows(gpu, problems), strict=True)
+    )
+    return sum(by_rows) < sum(each)
 
 
 class GradientPlan(NamedTuple):
@@ -182,18 +218,19 @@ def gradient_plan(
     """`splits` is 0 if the update's launch is to form the gradients."""
     parts = min(128 // tile[1], ceil_div(batch * itemsize, 128 * max(1, splits)))
     # wgmma cannot read TF32 factors whose depth runs down their rows.
-    tiling = Tiling(*tile, parts, 1, max(1, splits), gpu.warpgroups and itemsize == 2)
-    stages = (_room(gpu, at_once) - 384) // tiling.stage_bytes(itemsize, itemsize)
+    tiling = Tiling(*tile, parts, 1, max(1, splits), gpu.warpgroups and itemsize == 2, False)
+    tiling = _with_engine(gpu, tiling, batch, itemsize)
+    stages = (_room(gpu, at_once) - 512) // tiling.stage_bytes(itemsize, itemsize)
     return GradientPlan(
         by_xla,
         splits > 0,
-        tiling._replace(stages=max(2, min(stages, _MAX_STAGES))),
+        tiling._replace(stages=max(2, min(stages, MAX_STAGES))),
         at_once,
     )
 
 
 def plan_gradients(
-    gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int
+    gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int, clips: bool
 ) -> GradientPlan:
     by_xla = tuple(estimates.xla_forms_gradient_sooner(batch, shape, itemsize) for shape in shapes)
     ours = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
@@ -207,5 +244,16 @@ def plan_gradients(
     for side, at_once in ((64, 2), (128, 1)) if ours else ():
         splits = min(batch // (2 * side), at_once * gpu.multiprocessors // tiles(side))
         candidates.append(plan((side, side), max(1, splits), at_once))
-    estimate = functools.partial(estimates.of_gradients, gpu, batch, ours, itemsize, groups)
-    return min(candidates, key=lambda candidate: estimate(candidate.tiling, candidate.is_stored))
+    if gpu.warpgroups and itemsize == 2 and any(by_xla):
+        # With this tile our product is nearly as quick as cuBLAS, and no gradient is stored.
+        candidates.append(gradient_plan(gpu, (False,) * len(shapes), batch, 2, (256, 128), 0, 1))
+
+    def estimate(candidate: GradientPlan) -> float:
+        by_xla, is_stored, tiling, _ = candidate
+        own = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
+        theirs = list(itertools.compress(shapes, by_xla))
+        return estimates.of_gradients(
+            gpu, batch, own, itemsize, groups, tiling, is_stored, clips
+        ) + estimates.of_xla_gradients(gpu, batch, theirs, itemsize, groups, clips)
+
+    return min(candidates, key=estimate)

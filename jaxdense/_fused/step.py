@@ -97,15 +97,18 @@ def _members(state: TrainState, leaves: Sequence[Parameter], updater: Updater) -
             members[position] = Member(
                 action, {"parts": parts}, leaf.value, moments, blocks[i].norm_momentum
             )
-    # Vectors go before matrices, so that their short blocks are not the last to end.
-    return dict(sorted(members.items(), key=lambda item: (item[0] not in in_pack, item[1].w.ndim)))
+    # Vectors go before matrices, so that their short blocks are not the last to end. The first
+    # layer goes last, so that the next step finds its weights in the cache.
+    others = sorted(members.keys() - in_pack.keys(), key=lambda p: (members[p].w.ndim, -p))
+    return {position: members[position] for position in (*in_pack, *others)}
 
 
 def _update(
     call: Caller, state: TrainState, gradients: layers.Gradients, rates: Rates
 ) -> tuple[TrainState, Array]:
     leaves = parameters(state)
-    updater = Updater(call, gradients, [block.w.shape for block in as_stack(state.params)])
+    shapes = [block.w.shape for block in as_stack(state.params)]
+    updater = Updater(call, gradients, shapes, state.clip_norm is not None)
     members = _members(state, leaves, updater)
     # One launch for each optimiser, unless it has more members than fit beside the loss.
     launches = []

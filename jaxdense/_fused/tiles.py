@@ -4,9 +4,9 @@ import dataclasses
 import functools
 from typing import Any, Literal, NamedTuple
 
-from .call import Launch, enumerator
+from .call import Box, Launch, enumerator
 
-WARP, PANEL_ROW_BYTES = 32, 128
+WARP, PANEL_ROW_BYTES, MAX_STAGES = 32, 128, 8
 
 # Which sums meet in a norm or a loss.
 Coupling = Literal["none", "rows", "columns"]
@@ -35,6 +35,11 @@ class Problem(NamedTuple):
     groups: int
     is_backward: bool = False
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether each row of the weights starts on 16 bytes."""
+        return (self.depth if self.is_backward else self.columns) % 4 == 0
+
 
 class Tiling(NamedTuple):
     """The struct of this name in ``spec.h``."""
@@ -45,6 +50,7 @@ class Tiling(NamedTuple):
     stages: int
     splits: int
     warpgroups: bool
+    engine: bool
 
     def stage_depth(self, itemsize: int) -> int:
         return self.parts * PANEL_ROW_BYTES // itemsize
@@ -62,6 +68,10 @@ class Tiling(NamedTuple):
     @property
     def sums_bytes(self) -> int:
         return 4 * self.parts * self.rows * (self.columns + 4)
+
+    def boxes(self, itemsize: int, **rows: int) -> dict[str, Box]:
+        """For factors with so many `rows` in a stage, if the copy engine brings them."""
+        return {name: Box(count, itemsize == 4) for name, count in rows.items() if self.engine}
 
     def tiles(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
@@ -83,10 +93,14 @@ class Cover(NamedTuple):
 def shared_layout(
     column_sums_at: int, mail_at: int, mail_bytes: int, threads: int
 ) -> tuple[dict[str, int], int]:
-    """A spec's offsets, and the total. Ten barriers precede the mail; three reductions follow."""
+    """A spec's offsets, and the total.
+
+    Ten barriers precede the mail. Three reductions follow, and two barriers for each stage.
+    """
     of_warps_at = mail_at + 80 + round_up(mail_bytes, 16)
     offsets = {"column_sums_at": column_sums_at, "mail_at": mail_at, "of_warps_at": of_warps_at}
-    return offsets, of_warps_at + 3 * 4 * threads // WARP
+    barriers_at = round_up(of_warps_at + 3 * 4 * threads // WARP, 8)
+    return offsets | {"stage_barriers_at": barriers_at}, barriers_at + 16 * MAX_STAGES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +153,12 @@ class LayerKernel:
     def launch(self) -> Launch:
         return Launch(self.blocks, self.threads, self._layout[1], self.blocks_at_once, self.cluster)
 
+    @property
+    def boxes(self) -> dict[str, Box]:
+        p, tiling = self.problem, self.tiling or UNUSED_TILING
+        of_w = tiling.columns if p.is_backward else tiling.stage_depth(p.itemsize)
+        return tiling.boxes(p.itemsize, a=tiling.rows, w=of_w)
+
     def spec(self, layer: dict[str, Any]) -> dict[str, Any]:
         p = self.problem
         cover = self.cover._asdict() | {"coupling": enumerator("Coupling", self.coupling)}
@@ -152,4 +172,4 @@ class LayerKernel:
 
 
 # For a kernel without a product, whose headers still divide by these.
-UNUSED_TILING = Tiling(16, 32, 1, 1, 1, False)
+UNUSED_TILING = Tiling(16, 32, 1, 1, 1, False, False)

@@ -54,6 +54,7 @@ class Updater:
     call: Caller
     gradients: Gradients
     shapes: Sequence[tuple[int, ...]]  # of the weight matrices
+    clips: bool  # then a launch measures the gradients before the update's
 
     @property
     def _x(self) -> Array:
@@ -63,7 +64,7 @@ class Updater:
     def plan(self) -> plans.GradientPlan:
         x, call = self._x, self.call
         return plans.plan_gradients(
-            call.device.gpu, len(x), self.shapes, x.dtype.itemsize, call.groups
+            call.device.gpu, len(x), self.shapes, x.dtype.itemsize, call.groups, self.clips
         )
 
     def weight_sources(self) -> list[Arrays]:
@@ -137,7 +138,10 @@ class Updater:
         blocks = _blocks_of(members)
         launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
         present = {name: array for name, array in operands.items() if array is not None}
-        return self.call(kernel, spec, launch, present, results, overwritten)
+        factors = (member[name] for member in members if "dz" in member for name in ("a", "dz"))
+        depth = plan.tiling.stage_depth(x.dtype.itemsize)
+        boxes = plan.tiling.boxes(x.dtype.itemsize, **dict.fromkeys(factors, depth))
+        return self.call(kernel, spec, launch, present, results, overwritten, boxes)
 
     def squares(self, rule: Rule, members: Sequence[Member]) -> Array:
         """Terms of the squared norm of the members' gradients, as the global clip sees them."""

@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -18,7 +19,10 @@ void Run(const GeneratedArgs& args, cudaStream_t) {
   config.blockDim = args.threads;
   config.dynamicSmemBytes = args.code.shared_bytes;
   cudaError_t error = emulator::AllowSharedBytes(kernel, args.code.shared_bytes);
-  const auto thread = [&] { reinterpret_cast<void (*)(const void*)>(kernel)(args.words.data()); };
+  const auto argument = args.Argument([](const TensorLayout& layout, TensorMap& map) {
+    std::memcpy(&map, &layout, sizeof(layout));
+  });
+  const auto thread = [&] { reinterpret_cast<void (*)(const void*)>(kernel)(argument.data()); };
   if (!error) error = emulator::Launch(config, kernel, thread, args.cluster);
   if (error) throw std::runtime_error(std::string("CUDA: ") + error);
 }

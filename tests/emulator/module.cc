@@ -41,7 +41,7 @@ std::vector<float> RunReverse(const std::string& mistake) {
   for (int i = 0; i < 4 * kQuads; ++i) from[i] = i;
   const Grid grid{mistake == "no blocks" ? 0 : 1, mistake == "too many threads" ? 1025 : kQuads,
                   mistake == "too much shared memory" ? 100 << 10 : static_cast<int>(sizeof(from))};
-  Launch(Reverse, grid, nullptr, &mistake, &from[0], &to[0]);
+  Launch<Reverse>(grid, nullptr, &mistake, &from[0], &to[0]);
   return {to, to + 4 * kQuads};
 }
 

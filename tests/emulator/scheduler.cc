@@ -21,10 +21,10 @@ namespace {
 
 constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kMaxCluster = 8;
 // The limits of the smallest supported GPU, compute capability 8.6.
-constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr size_t kGuardBytes = 4096, kStackBytes = 64 << 10;
 
-enum class Waits { kNothing, kWarp, kBlock, kCluster, kFinished };
+enum class Waits { kNothing, kPoll, kWarp, kBlock, kCluster, kFinished };
 
 struct Copy {
   void* to;
@@ -54,6 +54,7 @@ struct Machine {
   const void* thread;
   Position position;
   const char* error;
+  bool has_moved;  // some thread has done more than poll in vain
   std::map<const void*, size_t> allowed_shared_bytes;
   // Two sets take turns, so that a lane may offer again before the last has read.
   char offers[2][kWarp * kOfferBytes];
@@ -70,6 +71,7 @@ Machine& TheMachine() {
 void Yield(Waits waits) {
   Machine& machine = TheMachine();
   machine.current().waits = waits;
+  machine.has_moved |= waits != Waits::kPoll;
   if (!_setjmp(machine.current().context)) _longjmp(machine.scheduler, 1);
 }
 
@@ -91,34 +93,49 @@ void FibreMain() {
   __builtin_unreachable();
 }
 
-__attribute__((noinline)) Waits Resume(Machine& machine, unsigned thread) {
+__attribute__((noinline)) void Resume(Machine& machine, unsigned thread) {
   machine.position.thread.x = thread;
-  if (_setjmp(machine.scheduler)) return machine.current().waits;
+  if (_setjmp(machine.scheduler)) return;
   if (machine.current().stack) _longjmp(machine.current().context, 1);
   StartFibre(machine.current());
 }
 
-// Runs a warp to its next block or cluster barrier, or to its end.
-void RunWarp(Machine& machine, unsigned first, unsigned end) {
-  for (;;) {
-    unsigned at_warp = 0;
+int CountWaiting(const Fibre* first, const Fibre* end, Waits waits) {
+  return std::count_if(first, end, [&](const Fibre& fibre) { return fibre.waits == waits; });
+}
+
+void Release(Fibre* first, Fibre* end) {
+  for (; first != end; ++first) first->waits = Waits::kNothing;
+}
+
+// Runs a warp to its next block or cluster barrier, or to its end. Says if it has to poll first.
+bool RunWarp(Machine& machine, unsigned first, unsigned end) {
+  Fibre* const fibres = machine.block().fibres.data();
+  for (;; Release(fibres + first, fibres + end)) {
     for (unsigned thread = first; thread < end && !machine.error; ++thread) {
-      if (machine.block().fibres[thread].waits == Waits::kFinished) continue;
-      at_warp += Resume(machine, thread) == Waits::kWarp;
+      if (fibres[thread].waits <= Waits::kPoll) Resume(machine, thread);
     }
-    if (machine.error || at_warp == 0) return;
-    if (at_warp != kWarp) machine.error = "only part of a warp reached a warp-wide instruction";
+    const int at_warp = CountWaiting(fibres + first, fibres + end, Waits::kWarp);
+    if (at_warp == kWarp && !machine.error) continue;
+    const bool polls = CountWaiting(fibres + first, fibres + end, Waits::kPoll);
+    if (at_warp && !polls && !machine.error)
+      machine.error = "only part of a warp reached a warp-wide instruction";
+    return polls;
   }
 }
 
 // Runs the current block to its next cluster barrier or its end, and says which.
 Waits RunBlock(Machine& machine, unsigned threads) {
-  const Fibre* const fibres = machine.block().fibres.data();
+  Fibre* const fibres = machine.block().fibres.data();
   do {
-    for (unsigned first = 0; first < threads; first += kWarp)
-      RunWarp(machine, first, std::min(threads, first + kWarp));
-    const auto differs = [&](const Fibre& fibre) { return fibre.waits != fibres->waits; };
-    if (!machine.error && std::any_of(fibres, fibres + threads, differs))
+    Release(fibres, fibres + threads);
+    for (bool polls = true; polls && !machine.error;) {
+      polls = machine.has_moved = false;
+      for (unsigned first = 0; first < threads; first += kWarp)
+        polls |= RunWarp(machine, first, std::min(threads, first + kWarp));
+      if (!machine.has_moved && !machine.error) machine.error = "a barrier never opens";
+    }
+    if (!machine.error && CountWaiting(fibres, fibres + threads, fibres->waits) != int(threads))
       machine.error = "only part of a block reached a barrier";
     machine.block().was_flagged = std::exchange(machine.block().is_flagged, false);
   } while (!machine.error && fibres->waits == Waits::kBlock);
@@ -132,7 +149,6 @@ void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t
     if (block.fibres.size() < threads) block.fibres.resize(threads);
     for (unsigned thread = 0; thread < threads; ++thread) {
       Fibre& fibre = block.fibres[thread];
-      fibre.waits = Waits::kNothing;
       fibre.exchanges = fibre.committed = 0;
       fibre.copies.clear();
     }
@@ -156,6 +172,12 @@ void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t
 
 const Position& CurrentPosition() { return TheMachine().position; }
 char* SharedMemory() { return TheMachine().block().shared; }
+
+void Poll(bool is_first) {
+  TheMachine().has_moved |= is_first;
+  Yield(Waits::kPoll);
+}
+
 void ClusterBarrier() { Yield(Waits::kCluster); }
 
 bool BlockBarrier(bool flag) {

@@ -15,9 +15,9 @@ from jaxdense._state import moments_by_leaf
 
 from ..support import KEY, assert_close, kernels_in, reference
 
-H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True)
-A100 = Gpu(108, 163 << 10, (108,), False)
-RTX_5090 = Gpu(170, 99 << 10, tuple(160 // size for size in range(1, 9)), False)
+H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True, True)
+A100 = Gpu(108, 163 << 10, (108,), False, False)
+RTX_5090 = Gpu(170, 99 << 10, tuple(160 // size for size in range(1, 9)), False, False)
 TYPES = ("float32", "float16", "bfloat16")
 NORMS = (None, "rms", "layer", "batch")
 LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")
@@ -124,6 +124,6 @@ def check_step(case, state=None, step=None, batch=None):
 def check_forward(case):
     args = case.blocks(), case.batch()[0]
     actual, kernels = fused(jd.forward, *args)
-    assert kernels == ["whole_rows"] or kernels.count("forward") == len(args[0])
+    assert set(kernels) == {"whole_rows"} or kernels.count("forward") == len(args[0])
     assert_close(actual, reference(jd.forward, *args), case.tolerance)
     return kernels

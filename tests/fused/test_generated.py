@@ -78,6 +78,12 @@ def test_a_missing_compiler_is_named_with_its_remedy(monkeypatch):
         assert gpu._local.__wrapped__() is None
 
 
+@pytest.mark.hardware
+def test_the_general_kernels_load_ahead_and_still_run():
+    assert modules.cuda.load_general_kernels(modules.local_gpus()[0]) > 50
+    assert np.array_equal(jd.ops.matmul(np.ones((70, 90)), np.ones((90, 3))), np.full((70, 3), 90))
+
+
 def sources_of(workload, device, monkeypatch):
     """The kernels of a step on an absent device, by their names."""
     sources = {}
@@ -102,9 +108,9 @@ def sources_of(workload, device, monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "device", "name", "instructions"),
     [
-        ("sm_90a", H100, "tabular", ["HGMMA.64x64x16.F32.BF16", "STAS", "LDGSTS.E.BYPASS.128"]),
+        ("sm_90a", H100, "tabular", ["HGMMA.64x64x16.F32.BF16", "STAS", "UTMALDG.3D"]),
         ("sm_90a", H100, "wide", ["HGMMA.64x64x8.F32.TF32", "HMMA.1688.F32.TF32"]),
-        ("sm_80", A100, "policy", ["HMMA.1688.F32.TF32"]),
+        ("sm_80", A100, "policy", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
         ("sm_120", RTX_5090, "policy", ["HMMA.1688.F32.TF32", "STAS"]),
     ],
 )

@@ -79,12 +79,12 @@ def test_each_route(monkeypatch, route, dtype, norm):
         )
         for i, dtype in enumerate(TYPES)
         for j, (tile, splits) in enumerate(
-            [((128, 128), 2), ((64, 64), 40), ((64, 128), 0), ((64, 64), 0)]
+            [((128, 128), 2), ((64, 64), 40), ((128, 128), 0), ((64, 64), 0)]
         )
     ],
 )
 def test_each_way_to_the_weights_gradients(monkeypatch, dtype, tile, splits):
-    def choose(device, batch, shapes, itemsize, groups):
+    def choose(device, batch, shapes, itemsize, *_):
         return plans.gradient_plan(device, (False, True, False), batch, itemsize, tile, splits, 1)
 
     monkeypatch.setattr(plans, "plan_gradients", choose)
@@ -112,7 +112,16 @@ def test_each_way_to_the_weights_gradients(monkeypatch, dtype, tile, splits):
 def test_both_ways_of_inference(monkeypatch, whole_rows, dtype, norm):
     monkeypatch.setattr(plans, "takes_whole_rows", lambda *_: whole_rows)
     kernels = check_forward(Case(3, (601, 300, 64, 5), dtype, norm))
-    assert (kernels == ["whole_rows"]) == whole_rows
+    assert (set(kernels) == {"whole_rows"}) == whole_rows
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("norm", "launches"), [("layer", 3), (None, 2)])
+def test_a_few_rows_through_slices_of_large_layers(monkeypatch, norm, launches):
+    monkeypatch.setattr(plans, "takes_whole_rows", lambda *_: True)
+    monkeypatch.setattr(plans, "slices_of_rows", lambda *_: [40, 16, 30, 8])
+    case = Case(2, (33, 40, 70, 30, 21), norm=norm, output=(("norm", norm),))
+    assert check_forward(case) == ["whole_rows"] * launches
 
 
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090])
@@ -170,6 +179,7 @@ LARGE = [
     *drawn_cases(24, 2000),
     Case(4096, (128, 512, 512, 10), "bfloat16"),
     Case(2048, (1024, 4096, 2048, 1000), "bfloat16", "rms", "mse"),
+    Case(3000, (2000, 2044, 10), "float16"),
     Case(200, (784, 2048, 2048, 10)),
     Case(70000, (32, 64, 64, 4), "float16", None, "mse"),
     Case(100, (3000, 500, 100, 3), norm=None),
@@ -198,10 +208,13 @@ def test_the_large_shapes_reach_every_plan_of_an_h100():
             reached["routes"].add((route, problem.coupling))
             if product:
                 reached["tiles"].add((product.tiling.columns, product.tiling.warpgroups))
-        gradients = plans.plan_gradients(H100, case.rows, shapes, itemsize, 1)
-        reached["gradients"] |= {"xla" if by else gradients.is_stored for by in gradients.by_xla}
+                reached["copies"].add((product.tiling.engine, product.tiling.warpgroups))
+        gradients = plans.plan_gradients(H100, case.rows, shapes, itemsize, 1, False)
+        ours = "stored" if gradients.is_stored else gradients.tiling.rows
+        reached["gradients"] |= {"xla" if by else ours for by in gradients.by_xla}
     assert reached["routes"] == set(
         itertools.product(["fused", "split", "xla"], COUPLINGS.values())
     )
     assert reached["tiles"] == {(32, False), *itertools.product([64, 128], [False, True])}
-    assert reached["gradients"] == {"xla", True, False}
+    assert reached["copies"] == set(itertools.product([False, True], repeat=2))
+    assert reached["gradients"] == {"xla", "stored", 32, 64, 256}

@@ -49,10 +49,10 @@ JAXDENSE_KERNEL(kMaxChecked* kPerArray) Decide(const __grid_constant__ FiniteArg
 void Run(const FiniteArgs& args, cudaStream_t stream) {
   WithReal(args.real, [&](auto zero) {
     using Real = decltype(zero);
-    Launch(MeasureParts<Real>, {args.groups * args.count * args.parts, kThreads, kReduceBytes},
-           stream, args);
+    Launch<MeasureParts<Real>>({args.groups * args.count * args.parts, kThreads, kReduceBytes},
+                               stream, args);
     const int threads = RoundUp(args.count * kPerArray, kWarp);
-    Launch(Decide<Real>, {args.groups, threads, kMaxChecked * sizeof(Real)}, stream, args);
+    Launch<Decide<Real>>({args.groups, threads, kMaxChecked * sizeof(Real)}, stream, args);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/options.h"
+#include "ops/generated/tensor.h"
 
 namespace jaxdense {
 
@@ -19,9 +20,13 @@ struct GeneratedArgs {
   GeneratedCode code;
   int64_t blocks;
   int threads, cluster;
-  std::vector<uint64_t> words;  // the kernel's argument: `Buffers` in fused/kernel.h
+  std::vector<TensorLayout> tensors;
+  std::vector<uint64_t> words;
 
   static GeneratedArgs Parse(Call& call);
+
+  // `Buffers` in fused/kernel.h: a map of each tensor, and then the words.
+  std::vector<TensorMap> Argument(void (*encode)(const TensorLayout&, TensorMap&)) const;
 };
 
 }  // namespace jaxdense

@@ -46,7 +46,7 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
 }  // namespace
 
 void Run(const LossArgs& args, cudaStream_t stream) {
-  WithReal(args.real, [&](auto zero) { LaunchRows(Loss<decltype(zero)>, args, stream); });
+  WithReal(args.real, [&](auto zero) { LaunchRows<Loss<decltype(zero)>>(args, stream); });
 }
 
 }  // namespace jaxdense::cuda

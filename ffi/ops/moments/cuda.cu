@@ -73,10 +73,10 @@ void Run(const MomentsArgs& args, cudaStream_t stream) {
     using Real = decltype(zero);
     const ColumnStrips of_rows(args.rows / args.parts, args.columns),
         of_parts(args.parts, args.columns);
-    Launch(MeasureParts<Real>, of_rows.GridFor<Moments<Real>>(args.groups * args.parts), stream,
-           args, of_rows);
+    Launch<MeasureParts<Real>>(of_rows.GridFor<Moments<Real>>(args.groups * args.parts), stream,
+                               args, of_rows);
     if (args.parts == 1) return;
-    Launch(MergeParts<Real>, of_parts.GridFor<Moments<Real>>(args.groups), stream, args, of_parts);
+    Launch<MergeParts<Real>>(of_parts.GridFor<Moments<Real>>(args.groups), stream, args, of_parts);
   });
 }
 

@@ -300,8 +300,8 @@ JAXDENSE_KERNEL(kThreads) SumParts(const __grid_constant__ NormalizeBackwardArgs
 template <class Real>
 void LaunchSumParts(const NormalizeBackwardArgs& args, int64_t parts, cudaStream_t stream) {
   const ColumnStrips strips(parts, args.columns);
-  Launch(SumParts<Real>, strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips,
-         parts);
+  Launch<SumParts<Real>>(strips.GridFor<ColumnTotals<Real>>(args.groups), stream, args, strips,
+                         parts);
 }
 
 void RunBiasBackward(const NormalizeBackwardArgs& args, cudaStream_t stream) {
@@ -310,8 +310,8 @@ void RunBiasBackward(const NormalizeBackwardArgs& args, cudaStream_t stream) {
   const ColumnStrips strips(CeilDiv(args.rows, parts), CeilDiv(args.columns, 4));
   WithAccess(args, true, {args.x, args.dy, args.dx}, {}, [&](auto access) {
     using Real = typename decltype(access)::Real;
-    Launch(BiasBackward<decltype(access)>, strips.GridFor<Quad<Real>>(args.groups * parts), stream,
-           args, strips, parts);
+    Launch<BiasBackward<decltype(access)>>(strips.GridFor<Quad<Real>>(args.groups * parts), stream,
+                                           args, strips, parts);
     if (parts > 1) LaunchSumParts<Real>(args, parts, stream);
   });
 }
@@ -325,7 +325,7 @@ void Run(const NormalizeArgs& args, cudaStream_t stream) {
   const Grid grid = teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block) * segments);
   WithAccess(args, segment <= teams.held_columns(), {args.x, args.residual, args.pre_norm, args.y},
              {o.shift, o.scale, o.bias, o.mean, o.var}, [&](auto access) {
-               Launch(Normalize<decltype(access)>, grid, stream, args, teams, segments);
+               Launch<Normalize<decltype(access)>>(grid, stream, args, teams, segments);
              });
 }
 
@@ -342,10 +342,10 @@ void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
                const int64_t rows_per_part =
                    args.scratch ? CeilDiv(args.rows, args.parts) : teams.per_block;
                const int64_t parts = CeilDiv(args.rows, rows_per_part);
-               Launch(NormalizeBackward<decltype(access)>,
-                      teams.GridOf(args.groups * parts * segments,
-                                   kThreads * sizeof(typename BlockSums<Real>::Held)),
-                      stream, args, teams, segments, parts);
+               Launch<NormalizeBackward<decltype(access)>>(
+                   teams.GridOf(args.groups * parts * segments,
+                                kThreads * sizeof(typename BlockSums<Real>::Held)),
+                   stream, args, teams, segments, parts);
                if (args.scratch) LaunchSumParts<Real>(args, parts, stream);
              });
 }

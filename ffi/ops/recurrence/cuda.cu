@@ -128,8 +128,8 @@ void RunSequence(const Args& args, cudaStream_t stream) {
     const Tiling tiling = TilingOf<Step>(r);
     if (!r.persistent) {
       for (int64_t index = 0; index < Step::Count(r); ++index) {
-        Launch(OneStep<Sums, Step>, {tiling.Blocks(r), kTileThreads, kProductSharedBytes}, stream,
-               args, tiling, index);
+        Launch<OneStep<Sums, Step>>({tiling.Blocks(r), kTileThreads, kProductSharedBytes}, stream,
+                                    args, tiling, index);
       }
       return;
     }
@@ -137,8 +137,8 @@ void RunSequence(const Args& args, cudaStream_t stream) {
     const int64_t bytes = kBytesBeforeResident<Sums> +
                           tiles * Resident<typename Sums::Element, true>::Bytes(DepthOf<Step>(r));
     if (bytes > kMaxSharedBytes) Refuse("the recurrent weights do not fit shared memory");
-    Launch(AllSteps<Sums, Step>, {tiling.Blocks(r) / tiles, kTileThreads, static_cast<int>(bytes)},
-           stream, args, tiling);
+    Launch<AllSteps<Sums, Step>>({tiling.Blocks(r) / tiles, kTileThreads, static_cast<int>(bytes)},
+                                 stream, args, tiling);
   });
 }
 

@@ -48,12 +48,12 @@ JAXDENSE_KERNEL(kMaxTeam) SoftmaxGradient(const __grid_constant__ SoftmaxBackwar
 }  // namespace
 
 void Run(const SoftmaxArgs& args, cudaStream_t stream) {
-  WithReal(args.real, [&](auto zero) { LaunchRows(Softmax<decltype(zero)>, args, stream); });
+  WithReal(args.real, [&](auto zero) { LaunchRows<Softmax<decltype(zero)>>(args, stream); });
 }
 
 void Run(const SoftmaxBackwardArgs& args, cudaStream_t stream) {
   WithReal(args.real,
-           [&](auto zero) { LaunchRows(SoftmaxGradient<decltype(zero)>, args, stream); });
+           [&](auto zero) { LaunchRows<SoftmaxGradient<decltype(zero)>>(args, stream); });
 }
 
 }  // namespace jaxdense::cuda

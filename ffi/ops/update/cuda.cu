@@ -73,10 +73,10 @@ void Run(const GradientNormArgs& args, cudaStream_t stream) {
   const ParameterList& list = args.list;
   WithReal(list.real, [&](auto zero) {
     using Real = decltype(zero);
-    Launch(SquareParts<Real>, {list.groups * list.count * args.parts, kThreads, kReduceBytes},
-           stream, args);
-    Launch(AddSquares<Real>, {list.groups, kThreads, kReduceBytes}, stream, args.scratch,
-           args.squares);
+    Launch<SquareParts<Real>>({list.groups * list.count * args.parts, kThreads, kReduceBytes},
+                              stream, args);
+    Launch<AddSquares<Real>>({list.groups, kThreads, kReduceBytes}, stream, args.scratch,
+                             args.squares);
   });
 }
 

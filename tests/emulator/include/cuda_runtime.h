@@ -68,6 +68,9 @@ struct Aligned {
   void operator=(const Aligned&) { CheckAligned(this, kBytes); }
 };
 
+// Lets the block's other threads run, in a loop that waits for them.
+void Poll(bool is_first);
+
 // An asynchronous copy lands only when it is waited for.
 void StartCopy(void* to, const void* from, int bytes, bool reads);
 void CommitCopies();
@@ -95,6 +98,8 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {{}, x, y}; }
 inline void __syncthreads() { emulator::BlockBarrier(); }
 inline bool __syncthreads_or(bool flag) { return emulator::BlockBarrier(flag); }
 
+inline void __syncwarp() { emulator::Exchange(0); }
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   if (mask != ~0u) emulator::Fail("only whole warps may shuffle");
@@ -113,6 +118,8 @@ struct cudaLaunchConfig_t {
 };
 
 namespace emulator {
+inline constexpr size_t kMaxSharedBytes = 99 << 10;
+
 cudaError_t AllowSharedBytes(const void* kernel, int bytes);
 cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, int cluster,
                    void (*call)(const void*), const void* thread);
@@ -125,6 +132,13 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const T
   return Launch(config, kernel, cluster, call, &thread);
 }
 }  // namespace emulator
+
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* bytes, cudaDeviceAttr, int) {
+  return *bytes = emulator::kMaxSharedBytes, cudaSuccess;
+}
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 

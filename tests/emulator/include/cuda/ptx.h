@@ -23,6 +23,7 @@ inline void* GlobalPointer(uint64_t address) { return reinterpret_cast<void*>(ad
 template <class T>
 void Pin(T&) {}
 
+inline uint32_t Uniform(uint32_t value) { return value; }
 inline void PrefetchLine(const void*) {}
 
 template <int kPending>
