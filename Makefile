@@ -44,7 +44,7 @@ sanitize: build-for-tests
 
 test-all: test test-extended
 	JAXDENSE_BACKEND=cuda-emulated JAX_PLATFORMS=cpu $(PYTEST)
-	JAXDENSE_BACKEND=cuda-emulated JAX_PLATFORMS=cpu $(PYTEST) -m extended tests/ops tests/test_training.py
+	JAXDENSE_BACKEND=cuda-emulated JAX_PLATFORMS=cpu $(PYTEST) -m extended tests/ops tests/train/test_step.py
 	$(PYTEST) -m slow
 	CXX=clang++ SKBUILD_CMAKE_DEFINE=JAXDENSE_CUDA=OFF .ci/check-install sdist
 	.ci/check-install wheel git

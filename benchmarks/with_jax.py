@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxdense as jd
-from jaxdense._ffi import modules
+from jaxdense._primitive import modules
 
 from .harness import Runner, burst
 from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload

@@ -1,18 +1,20 @@
 """Fused neural-network kernels for JAX."""
 
 from . import ops
-from ._block import DenseBlock, mlp
 from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
-from ._ffi.backend import describe_backend, use_backend
-from ._ffi.modules import ffi_targets
-from ._fit import History, Plateau, fit
-from ._forward import forward, forward_train
-from ._optimizers import SGD, Adam
-from ._parameters import trainable_mask
-from ._recurrent import rnn
-from ._rnn import RNN
-from ._state import TrainState, init_state
-from ._training import train_step, update, value_and_grad
+from ._nn.dense import DenseBlock, mlp
+from ._nn.forward import forward, forward_train
+from ._nn.rnn import RNN
+from ._nn.rnn_forward import rnn
+from ._optim.optimizers import SGD, Adam
+from ._optim.parameters import trainable_mask
+from ._primitive.backend import describe_backend, use_backend
+from ._primitive.modules import ffi_targets
+from ._train.fit import History, Plateau, fit
+from ._train.gradients import value_and_grad
+from ._train.state import TrainState, init_state
+from ._train.step import train_step
+from ._train.update import update
 from .ops._loss import loss
 
 __version__ = "0.1.0"
@@ -46,3 +48,7 @@ __all__ = [
     "use_backend",
     "value_and_grad",
 ]
+
+# So that no pickle or printed name depends on the private folders.
+for _class in (RNN, SGD, Adam, CheckpointError, DenseBlock, History, Plateau, TrainState):
+    _class.__module__ = __name__

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import pytest
 
-from jaxdense._ffi import launch
+from jaxdense._primitive import launch
 
 
 @dataclasses.dataclass(frozen=True)

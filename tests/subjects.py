@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxdense as jd
-from jaxdense._samples import SAMPLES, Sample
+from jaxdense._selfcheck.samples import SAMPLES, Sample
 
 from .support import KEY
 
@@ -48,7 +48,7 @@ _SHAPES = (("rows", "width"), ("width", 6))
 SUBJECTS = (
     *SAMPLES,
     Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, ("product",)),
-    Sample("forward_train", forward_train, _SHAPES, ("product", "moments_backward"), False),
+    Sample("forward_train", forward_train, _SHAPES, ("product", "statistics_backward"), False),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),
     Sample(
         "train_step-narrow",

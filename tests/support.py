@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._ffi import modules
-from jaxdense._samples import SAMPLES, TOLERANCES, largest_error
+from jaxdense._primitive import modules
+from jaxdense._selfcheck.samples import SAMPLES, TOLERANCES, largest_error
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)

@@ -5,9 +5,7 @@
 namespace jaxdense {
 
 ActivationOptions ActivationOptions::Parse(Call& call, const char* suffix) {
-  return {call.Choice<Activation>(
-              std::string("activation") + suffix,
-              {"identity", "relu", "leaky_relu", "sigmoid", "tanh", "silu", "mish", "gelu"}),
+  return {call.Choice<Activation>(std::string("activation") + suffix, {JAXDENSE_ACTIVATION_NAMES}),
           call.Number(std::string("negative_slope") + suffix)};
 }
 

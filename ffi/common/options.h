@@ -1,22 +1,12 @@
-// Options that several ops share. The order of each enumeration is that of its names in options.cc.
+// Options that several ops share.
 #pragma once
 
 #include "common/buffer.h"
+#include "common/kinds.h"
 
 namespace jaxdense {
 
 class Call;
-
-enum class Activation : int32_t {
-  kIdentity,
-  kRelu,
-  kLeakyRelu,
-  kSigmoid,
-  kTanh,
-  kSilu,
-  kMish,
-  kGelu,
-};
 
 struct ActivationOptions {
   Activation kind;

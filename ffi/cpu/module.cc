@@ -32,6 +32,8 @@ NB_MODULE(_cpu, module) {
   module.def("available_instruction_sets", AvailableInstructionSets);
   module.def("select_instruction_set", SelectInstructionSet);
   module.def("selected_instruction_set", SelectedInstructionSet);
+  module.attr("activations") = std::vector<std::string>{JAXDENSE_ACTIVATION_NAMES};
+  module.attr("losses") = std::vector<std::string>{JAXDENSE_LOSS_NAMES};
   module.def("workspace_bytes", TotalWorkspaceBytes);
 }
 

@@ -23,7 +23,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   const ColumnTerms columns(tile, kLayer.norm == Norm::kColumns);
   Mask mask(buffers);
   Strip sums[2] = {};
-  Strip &dscale = sums[kScaleSum], &dbias = sums[kBiasSum];
+  Strip &dnorm_w = sums[kNormWSum], &dnorm_b = sums[kNormBSum];
   SumsGradient gradient;
   float alarm = 0;
 
@@ -53,9 +53,9 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       g = tile.Masked(row, g);
       float sum = 0, weighted_sum = 0;
       JAXDENSE_FOR_STRIP(i) {
-        dscale[i] += g[i] * normalized[i];
-        dbias[i] += g[i];
-        g[i] *= columns.scale[i];
+        dnorm_w[i] += g[i] * normalized[i];
+        dnorm_b[i] += g[i];
+        g[i] *= columns.norm_w[i];
         sum += g[i];
         weighted_sum += g[i] * normalized[i];
       }
@@ -74,8 +74,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         if (kCouplesRows) {
           g[i] = of_row.Apply(g[i], normalized[i], statistics[row.own].inverse_deviation);
         } else if (kCouplesColumns) {
-          const float share = columns.scale[i] * float(1.0 / kLayer.rows);
-          const RowCorrection<float> of_column{dbias[i] * share, dscale[i] * share};
+          const float share = columns.norm_w[i] * float(1.0 / kLayer.rows);
+          const RowCorrection<float> of_column{dnorm_b[i] * share, dnorm_w[i] * share};
           g[i] = of_column.Apply(g[i], normalized[i], columns.inverse_deviation[i]);
         } else if (kLayer.norm == Norm::kColumns) {
           g[i] *= columns.inverse_deviation[i];
@@ -85,13 +85,13 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     });
   });
 
-  if (kLayer.dscale) alarm += AlarmFor(dscale);
-  if (kLayer.dbias) alarm += AlarmFor(dbias);
-  if (kLayer.dscale && !kCouplesColumns) Contribute(kScaleSum, dscale);
-  if (kLayer.dbias && !kCouplesColumns) Contribute(kBiasSum, dbias);
+  if (kLayer.dnorm_w) alarm += AlarmFor(dnorm_w);
+  if (kLayer.dnorm_b) alarm += AlarmFor(dnorm_b);
+  if (kLayer.dnorm_w && !kCouplesColumns) Contribute(kNormWSum, dnorm_w);
+  if (kLayer.dnorm_b && !kCouplesColumns) Contribute(kNormBSum, dnorm_b);
   gradient.Finish(tile, alarm);
-  CollectInto(tile, kScaleSum, kLayer.dscale);
-  CollectInto(tile, kBiasSum, kLayer.dbias);
+  CollectInto(tile, kNormWSum, kLayer.dnorm_w);
+  CollectInto(tile, kNormBSum, kLayer.dnorm_b);
 }
 
 }  // namespace jaxdense::cuda

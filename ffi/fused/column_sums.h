@@ -78,15 +78,15 @@ struct ColumnOffers : Mail<kCouplesColumns ? kCluster : 1,
   }
 };
 
-// Writes rows of dz, and sums them for the shift's gradient.
+// Writes rows of dz, and sums them for the bias's gradient.
 struct SumsGradient {
-  Strip dshift{};
+  Strip dbias{};
   float largest = 0;
 
   JAXDENSE_FORMULA void Store(const Tile& tile, const TileRow& row, Strip values) {
     values = tile.Masked(row, values);
     JAXDENSE_FOR_STRIP(i) {
-      dshift[i] += values[i];
+      dbias[i] += values[i];
       largest = MaxOrNan(largest, Abs(values[i]));
     }
     if (row.is_live) tile.StoreRow(kLayer.dz, row.index, AsFactor(values));
@@ -94,10 +94,10 @@ struct SumsGradient {
 
   // Holds a barrier, after which other sums and reductions can be ended too.
   JAXDENSE_FORMULA void Finish(const Tile& tile, float alarm) const {
-    if (kLayer.dshift) Contribute(kShiftSum, dshift), alarm += AlarmFor(dshift);
+    if (kLayer.dbias) Contribute(kBiasSum, dbias), alarm += AlarmFor(dbias);
     BeginReduction<0>(RoundedTo(kType, largest) + alarm, Largest{});
     __syncthreads();
-    CollectInto(tile, kShiftSum, kLayer.dshift);
+    CollectInto(tile, kBiasSum, kLayer.dbias);
     Report<0>(tile.buffers()[kLayer.largest], Largest{});
   }
 };

@@ -1,4 +1,4 @@
-// A layer's forward pass: y = dropout(activation(norm(sums + shift) * scale + bias)).
+// A layer's forward pass: y = dropout(activation(norm(sums + bias) * norm_w + norm_b)).
 #pragma once
 
 #include "fused/norm.h"
@@ -6,11 +6,11 @@
 namespace jaxdense::cuda {
 
 // The squared deviations of a peer's columns and, for LayerNorm, the mean that they are from.
-using RowMoments = RowOffers<kLayer.norm == Norm::kLayer ? 2 : 1>;
-using ColumnMoments = ColumnOffers<1, 2>;
+using RowSpreads = RowOffers<kLayer.norm == Norm::kLayer ? 2 : 1>;
+using ColumnSpreads = ColumnOffers<1, 2>;
 
-template <class Moments = RowMoments>
-JAXDENSE_FORMULA void OfferMoments(const Tile& tile, const TileRow& row, int repeat, Strip h) {
+template <class Spreads = RowSpreads>
+JAXDENSE_FORMULA void OfferSpread(const Tile& tile, const TileRow& row, int repeat, Strip h) {
   float mean = 0, squares = 0;
   if (kLayer.norm == Norm::kLayer) {
     const int peer = (tile.at().across * kThreadsAcross + tile.X()) / kRowLanes;
@@ -19,9 +19,9 @@ JAXDENSE_FORMULA void OfferMoments(const Tile& tile, const TileRow& row, int rep
   }
   JAXDENSE_FOR_STRIP(i) squares += tile.IsLive(i) ? (h[i] - mean) * (h[i] - mean) : 0;
   if constexpr (kLayer.norm == Norm::kLayer) {
-    Moments::Offer(tile, row, repeat, {AlongRow(squares), mean});
+    Spreads::Offer(tile, row, repeat, {AlongRow(squares), mean});
   } else {
-    Moments::Offer(tile, row, repeat, {AlongRow(squares)});
+    Spreads::Offer(tile, row, repeat, {AlongRow(squares)});
   }
 }
 
@@ -43,28 +43,29 @@ JAXDENSE_FORMULA RowStatistics Merged(const float* offers) {
   return {mean, InverseDeviation(squares * kShare, kLayer.eps)};
 }
 
-// BatchNorm's moments: first the mean, then the deviations from it. Returns 0 if they are finite.
+// BatchNorm's statistics: first the mean, then the deviations from it. Returns 0 if they are
+// finite.
 JAXDENSE_FORMULA float MeasureColumns(const Tile& tile, const Strip (&z)[kRowsEach],
                                       ColumnTerms& columns) {
-  Strip moments[2][1] = {};
-  Strip &mean = moments[0][0], &variance = moments[1][0];
+  Strip statistics[2][1] = {};
+  Strip &mean = statistics[0][0], &variance = statistics[1][0];
   JAXDENSE_FOR(round, 2) {
-    Strip& terms = moments[round][0];
+    Strip& terms = statistics[round][0];
     tile.ForRows([&](const TileRow& row) {
       JAXDENSE_FOR_STRIP(i) {
         const float gap = round ? z[row.own][i] - mean[i] : z[row.own][i];
         terms[i] += !row.is_live || !tile.IsLive(i) ? 0 : round ? gap * gap : gap;
       }
     });
-    ColumnMoments::Total(tile, round, moments[round]);
+    ColumnSpreads::Total(tile, round, statistics[round]);
     JAXDENSE_FOR_STRIP(i) terms[i] *= float(1.0 / kLayer.rows);
   }
   float alarm = 0;
   JAXDENSE_FOR_STRIP(i) {
-    mean[i] += columns.shift[i];
+    mean[i] += columns.bias[i];
     alarm += mean[i] * 0 + variance[i] * 0;
   }
-  columns.SetMoments(mean, variance);
+  columns.SetStatistics(mean, variance);
   if (tile.at().down == 0 && tile.Y() == 0) {
     tile.StoreRow<kLayer.columns>(kLayer.mean, 0, mean);
     tile.StoreRow<kLayer.columns>(kLayer.var, 0, variance);
@@ -74,7 +75,7 @@ JAXDENSE_FORMULA float MeasureColumns(const Tile& tile, const Strip (&z)[kRowsEa
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Tile tile(buffers);
-  RowMoments::Prepare(), ColumnMoments::Prepare();
+  RowSpreads::Prepare(), ColumnSpreads::Prepare();
   ColumnTerms columns(tile, kLayer.norm == Norm::kColumns && !kCouplesColumns);
   Mask mask(buffers);
   float largest = 0;
@@ -84,21 +85,21 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(z, repeat);
     if (!kLayer.a) mask.Draw(tile);
-    if (repeat == 0) RowMoments::Open(), ColumnMoments::Open();
+    if (repeat == 0) RowSpreads::Open(), ColumnSpreads::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& sums = z[row.own];
       if (kLayer.sums.dtype != kType && (kLayer.norm != Norm::kNone || kLayer.seed)) {
         JAXDENSE_FOR_STRIP(i) sums[i] = RoundedTo(kType, sums[i]);
       }
-      if (kCouplesRows) OfferMoments(tile, row, repeat, columns.Shifted(sums));
+      if (kCouplesRows) OfferSpread(tile, row, repeat, columns.Shifted(sums));
       if (kLayer.z && row.is_live) tile.StoreRow(kLayer.z, row.index, tile.Masked(row, sums));
     });
-    if (kCouplesRows) RowMoments::Wait(repeat % kRowRounds);
+    if (kCouplesRows) RowSpreads::Wait(repeat % kRowRounds);
     if (kCouplesColumns) largest = MeasureColumns(tile, z, columns);
 
     tile.ForRows([&](const TileRow& row) {
       const RowStatistics of_row =
-          kCouplesRows ? Merged(RowMoments::Of(row, repeat)) : RowStatistics{};
+          kCouplesRows ? Merged(RowSpreads::Of(row, repeat)) : RowStatistics{};
       Strip h = columns.Scaled(columns.Normalized(columns.Shifted(z[row.own]), of_row));
       JAXDENSE_FOR_STRIP(i) h[i] = Activate(kActivation, h[i], float(kLayer.negative_slope));
       h = tile.Masked({row.own, row.local, row.index, true}, mask.Apply(row, h));

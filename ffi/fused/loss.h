@@ -1,4 +1,4 @@
-// The last layer: the loss of sums + shift, and its gradient times the loss scale.
+// The last layer: the loss of sums + bias, and its gradient times the loss scale.
 #pragma once
 
 #include "fused/column_sums.h"
@@ -46,7 +46,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
                             buffers.AsBuffer(kLayer.labels),
                             buffers.AsBuffer(kLayer.targets),
                             buffers.AsBuffer(kLayer.weights)};
-  const Strip shift = tile.LoadVector(kLayer.shift, 0);
+  const Strip bias = tile.LoadVector(kLayer.bias, 0);
   const float loss_scale = ScalarOr<float>(buffers.AsBuffer(kLayer.loss_scale), 0, 1);
   if (Block() == 0 && Thread() == kThreads - 1) {
     int32_t* const counters = buffers.As<int32_t>(kLayer.counters);
@@ -72,7 +72,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (repeat == 0) SoftmaxTerms::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& own = outputs[row.own];
-      JAXDENSE_FOR_STRIP(i) own[i] = RoundedTo(kType, own[i] + shift[i]);
+      JAXDENSE_FOR_STRIP(i) own[i] = RoundedTo(kType, own[i] + bias[i]);
       if (kCouplesRows) OfferSoftmax(tile, row, repeat, own, targets[row.own]);
     });
     if (kCouplesRows) SoftmaxTerms::Wait(repeat % kRowRounds);

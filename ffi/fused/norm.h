@@ -15,26 +15,27 @@ struct alignas(8) RowStatistics {
 
 // A thread's constants for its strip.
 struct ColumnTerms {
-  Strip shift, scale, bias;
-  Strip inverse_deviation;  // BatchNorm's, whose mean is taken from the shift
+  Strip bias, norm_w, norm_b;
+  Strip inverse_deviation;  // BatchNorm's, whose mean is taken from the bias
 
-  JAXDENSE_FORMULA ColumnTerms(const Tile& tile, bool loads_moments)
-      : shift(tile.LoadVector(kLayer.shift, 0)),
-        scale(tile.LoadVector(kLayer.scale, 1)),
-        bias(tile.LoadVector(kLayer.bias, 0)) {
-    if (loads_moments) SetMoments(tile.LoadVector(kLayer.mean, 0), tile.LoadVector(kLayer.var, 1));
+  JAXDENSE_FORMULA ColumnTerms(const Tile& tile, bool loads_statistics)
+      : bias(tile.LoadVector(kLayer.bias, 0)),
+        norm_w(tile.LoadVector(kLayer.norm_w, 1)),
+        norm_b(tile.LoadVector(kLayer.norm_b, 0)) {
+    if (loads_statistics)
+      SetStatistics(tile.LoadVector(kLayer.mean, 0), tile.LoadVector(kLayer.var, 1));
   }
 
-  JAXDENSE_FORMULA void SetMoments(const Strip& mean, const Strip& variance) {
+  JAXDENSE_FORMULA void SetStatistics(const Strip& mean, const Strip& variance) {
     JAXDENSE_FOR_STRIP(i) {
-      shift[i] -= mean[i];
+      bias[i] -= mean[i];
       inverse_deviation[i] = InverseDeviation(variance[i], kLayer.eps);
     }
   }
 
   JAXDENSE_FORMULA Strip Shifted(Strip z) const {
     JAXDENSE_FOR_STRIP(i) {
-      if (kLayer.shift || kLayer.norm == Norm::kColumns) z[i] += shift[i];
+      if (kLayer.bias || kLayer.norm == Norm::kColumns) z[i] += bias[i];
     }
     return z;
   }
@@ -50,7 +51,7 @@ struct ColumnTerms {
   JAXDENSE_FORMULA Strip Scaled(Strip normalized) const {
     JAXDENSE_FOR_STRIP(i) {
       normalized[i] =
-          kLayer.bias ? fmaf(normalized[i], scale[i], bias[i]) : normalized[i] * scale[i];
+          kLayer.norm_b ? fmaf(normalized[i], norm_w[i], norm_b[i]) : normalized[i] * norm_w[i];
     }
     return normalized;
   }

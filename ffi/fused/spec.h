@@ -1,8 +1,8 @@
 // Everything that is known of a kernel before it runs: shapes, options and the plan.
 //
 // The kernels of this folder are compiled when a program is lowered, each for one `kSpec`, which
-// jaxdense/_fused fills in. A small layer takes a few microseconds, and tests of shapes and options
-// at run time would double that.
+// jaxdense/_kernels/fused fills in. A small layer takes a few microseconds, and tests of shapes and
+// options at run time would double that.
 //
 // Arrays [rows, pitch] have the layer's type, and rows that zeros fill up to 16 bytes. Those that
 // are factors of a later product hold float32 already rounded to TF32. Results [blocks] have one
@@ -58,12 +58,12 @@ struct LayerSpec {
   bool a_is_raw;   // it is the network's input, which no kernel of ours has rounded
   Slot largest_a;  // [blocks], of a raw `a`
 
-  // y = dropout(activation(norm(sums + shift) * scale + bias))
+  // y = dropout(activation(norm(sums + bias) * norm_w + norm_b))
   Norm norm;
   Activation activation;
   double eps, negative_slope, dropout;
   uint32_t stream;
-  Slot shift, scale, bias;
+  Slot bias, norm_w, norm_b;
   Slot mean, var;   // BatchNorm's. The forward pass writes them if the columns are coupled
   Slot seed, step;  // a step is folded into the seed
   Slot y;
@@ -72,9 +72,9 @@ struct LayerSpec {
   Slot z;           // [rows, pitch]: the sums, for the backward pass
   Slot statistics;  // [rows, 2]: a row norm's mean and inverse deviation
 
-  Slot dz;                     // [rows, pitch]
-  Slot dshift, dscale, dbias;  // [blocks down, columns]
-  // [blocks], of |y| or of |dz|. It is not finite if a vector's gradient or moment may not be.
+  Slot dz;                       // [rows, pitch]
+  Slot dbias, dnorm_w, dnorm_b;  // [blocks down, columns]
+  // [blocks], of |y| or of |dz|. It is not finite if a vector's gradient or statistic may not be.
   Slot largest;
 
   LossKind loss;

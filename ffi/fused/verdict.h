@@ -45,7 +45,7 @@ JAXDENSE_FORMULA bool IsEachPairBounded(const Buffers& buffers) {
   return is_bounded;
 }
 
-// The twin of `_counted` in jaxdense/_stepping.py.
+// The twin of `_counted` in jaxdense/_train/update.py.
 JAXDENSE_FORMULA void Count(const Buffers& buffers, bool is_finite) {
   const uint32_t* const before = buffers.As<uint32_t>(kUpdate.counters);
   *buffers.As<uint32_t>(kUpdate.step) = before[0] + 1;

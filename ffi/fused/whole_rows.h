@@ -93,15 +93,15 @@ class RowFinish {
       const auto own = [&](Slot vector, float otherwise) {
         return vector ? buffers.As<float>(vector)[column] : otherwise;
       };
-      shift_[i] = own(kLayer.shift, 0) - own(kLayer.mean, 0);
-      scale_[i] = own(kLayer.scale, 1), bias_[i] = own(kLayer.bias, 0);
-      if (kLayer.var) scale_[i] *= InverseDeviation(own(kLayer.var, 1), kLayer.eps);
+      bias_[i] = own(kLayer.bias, 0) - own(kLayer.mean, 0);
+      norm_w_[i] = own(kLayer.norm_w, 1), norm_b_[i] = own(kLayer.norm_b, 0);
+      if (kLayer.var) norm_w_[i] *= InverseDeviation(own(kLayer.var, 1), kLayer.eps);
     });
   }
 
   JAXDENSE_FORMULA void Apply(float (&h)[Columns::kEach]) const {
     JAXDENSE_FOR(i, Columns::kEach)
-      h[i] = (kLayer.norm == Norm::kNone ? h[i] : RoundedTo(kType, h[i])) + shift_[i];
+      h[i] = (kLayer.norm == Norm::kNone ? h[i] : RoundedTo(kType, h[i])) + bias_[i];
     float mean = 0, factor = 1;
     if (kLayer.norm == Norm::kLayer) mean = MeanOfRow<0, Columns>([&](int i) { return h[i]; });
     if (kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms) {
@@ -109,14 +109,15 @@ class RowFinish {
       factor = InverseDeviation(MeanOfRow<1, Columns>(square), kLayer.eps);
     }
     JAXDENSE_FOR(i, Columns::kEach) {
-      h[i] = Activate(ActivationTag<kLayer.activation>{},
-                      (h[i] - mean) * factor * scale_[i] + bias_[i], float(kLayer.negative_slope));
+      h[i] =
+          Activate(ActivationTag<kLayer.activation>{},
+                   (h[i] - mean) * factor * norm_w_[i] + norm_b_[i], float(kLayer.negative_slope));
     }
   }
 
  private:
   static constexpr LayerSpec kLayer = Columns::kLayer;
-  float shift_[Columns::kEach] = {}, scale_[Columns::kEach] = {}, bias_[Columns::kEach] = {};
+  float bias_[Columns::kEach] = {}, norm_w_[Columns::kEach] = {}, norm_b_[Columns::kEach] = {};
 };
 
 template <int kIndex, class WriteRow>

@@ -13,22 +13,11 @@ struct ActivationTag {};
 template <class Body>
 JAXDENSE_FORMULA void WithActivation(Activation kind, const Body& body) {
   switch (kind) {
-    case Activation::kIdentity:
-      return body(ActivationTag<Activation::kIdentity>{});
-    case Activation::kRelu:
-      return body(ActivationTag<Activation::kRelu>{});
-    case Activation::kLeakyRelu:
-      return body(ActivationTag<Activation::kLeakyRelu>{});
-    case Activation::kSigmoid:
-      return body(ActivationTag<Activation::kSigmoid>{});
-    case Activation::kTanh:
-      return body(ActivationTag<Activation::kTanh>{});
-    case Activation::kSilu:
-      return body(ActivationTag<Activation::kSilu>{});
-    case Activation::kMish:
-      return body(ActivationTag<Activation::kMish>{});
-    case Activation::kGelu:
-      return body(ActivationTag<Activation::kGelu>{});
+#define JAXDENSE_CASE(enumerator, ...) \
+  case Activation::enumerator:         \
+    return body(ActivationTag<Activation::enumerator>{});
+    JAXDENSE_ACTIVATIONS(JAXDENSE_CASE)
+#undef JAXDENSE_CASE
   }
 }
 
@@ -51,6 +40,12 @@ JAXDENSE_FORMULA V Tanh(V x) {
   return x < 0 ? minus_tanh : -minus_tanh;
 }
 
+template <class V>
+JAXDENSE_FORMULA Curve<V> Silu(V x) {
+  const Curve<V> gate = Sigmoid(x);
+  return {x * gate.value, gate.value + x * gate.slope};
+}
+
 // x * tanh(softplus(x)). With e = exp(x) and n = e (e + 2), the tanh is n / (n + 2).
 template <class V>
 JAXDENSE_FORMULA Curve<V> Mish(V x) {
@@ -69,47 +64,19 @@ JAXDENSE_FORMULA Curve<V> Gelu(V x) {
   return {x * gate.value, gate.value + x * gate.slope * (kLinear + 3 * kCubic * square)};
 }
 
-template <Activation kKind, class V>
-JAXDENSE_FORMULA Curve<V> SmoothActivation(V x) {
-  if constexpr (kKind == Activation::kSigmoid) {
-    return Sigmoid(x);
-  } else if constexpr (kKind == Activation::kTanh) {
-    return {Tanh(x), 4 * Sigmoid(2 * x).slope};
-  } else if constexpr (kKind == Activation::kSilu) {
-    const Curve<V> gate = Sigmoid(x);
-    return {x * gate.value, gate.value + x * gate.slope};
-  } else if constexpr (kKind == Activation::kMish) {
-    return Mish(x);
-  } else {
-    return Gelu(x);
+// Activate gives the value at x, and ActivateBackward the gradient there.
+#define JAXDENSE_DEFINE(enumerator, name, value, gradient)                                         \
+  template <class V>                                                                               \
+  JAXDENSE_FORMULA V Activate(ActivationTag<Activation::enumerator>, V x,                          \
+                              [[maybe_unused]] ScalarOf<V> negative_slope) {                       \
+    return value;                                                                                  \
+  }                                                                                                \
+  template <class V>                                                                               \
+  JAXDENSE_FORMULA V ActivateBackward(ActivationTag<Activation::enumerator>, [[maybe_unused]] V x, \
+                                      V dy, [[maybe_unused]] ScalarOf<V> negative_slope) {         \
+    return gradient;                                                                               \
   }
-}
-
-template <Activation kKind, class V>
-JAXDENSE_FORMULA V Activate(ActivationTag<kKind>, V x, ScalarOf<V> negative_slope) {
-  if constexpr (kKind == Activation::kIdentity) {
-    return x;
-  } else if constexpr (kKind == Activation::kRelu) {
-    return x < 0 ? V{} : x;
-  } else if constexpr (kKind == Activation::kLeakyRelu) {
-    return x >= 0 ? x : x * negative_slope;
-  } else {
-    return SmoothActivation<kKind>(x).value;
-  }
-}
-
-// The gradient at the input x, given the gradient dy at the output.
-template <Activation kKind, class V>
-JAXDENSE_FORMULA V ActivateBackward(ActivationTag<kKind>, V x, V dy, ScalarOf<V> negative_slope) {
-  if constexpr (kKind == Activation::kIdentity) {
-    return dy;
-  } else if constexpr (kKind == Activation::kRelu) {
-    return x > 0 ? dy : V{};
-  } else if constexpr (kKind == Activation::kLeakyRelu) {
-    return x >= 0 ? dy : dy * negative_slope;
-  } else {
-    return dy * SmoothActivation<kKind>(x).slope;
-  }
-}
+JAXDENSE_ACTIVATIONS(JAXDENSE_DEFINE)
+#undef JAXDENSE_DEFINE
 
 }  // namespace jaxdense::JAXDENSE_TARGET

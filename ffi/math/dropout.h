@@ -1,5 +1,5 @@
 // Dropout's counter-based generator: a hash of (seed, stream, row, column). The backward pass
-// recomputes the mask, so none is stored. jaxdense/ops/_mask.py is the same hash in jax.numpy.
+// recomputes the mask, so none is stored. jaxdense/_kernels/masks.py is the same hash in jax.numpy.
 #pragma once
 
 #include "common/options.h"

@@ -47,12 +47,19 @@ JAXDENSE_FORMULA Curve<V> CategoricalLoss(V shifted, V target, ScalarOf<V> ratio
   return {-Weighted(target, shifted), Exp(shifted) * ratio - target};
 }
 
+template <class V>
+JAXDENSE_FORMULA V BinaryCrossEntropy(V output, V target) {
+  return Weighted(output < 0 ? target : 1 - target, Abs(output)) + Log1p(Exp(-Abs(output)));
+}
+
 // One element's term of a loss that is a mean over features, and its derivative.
 template <class V>
 JAXDENSE_FORMULA Curve<V> ElementLoss(LossKind kind, V output, V target) {
-  if (kind == LossKind::kMse) return {(output - target) * (output - target), 2 * (output - target)};
-  const V linear = Weighted(output < 0 ? target : 1 - target, Abs(output));
-  return {linear + Log1p(Exp(-Abs(output))), Sigmoid(output).value - target};
+#define JAXDENSE_CASE(enumerator, name, term, derivative) \
+  if (kind == LossKind::enumerator) return {term, derivative};
+  JAXDENSE_ELEMENT_LOSSES(JAXDENSE_CASE)
+#undef JAXDENSE_CASE
+  return {Splat<V>(__builtin_nan("")), Splat<V>(__builtin_nan(""))};  // cross-entropy is not one
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "math/platform.h"
-#include "ops/moments/op.h"
 #include "ops/normalize/op.h"
+#include "ops/statistics/op.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
 
@@ -24,10 +24,10 @@ struct RowCorrection {
   }
 };
 
-// The gradient of a column's variance, from that of its scale.
+// The gradient of a column's variance, from that of its norm_w.
 template <class V>
-JAXDENSE_FORMULA V VarianceGradient(V dscale, V scale, V variance, double eps) {
-  return -dscale * scale / (2 * (variance + ScalarOf<V>(eps)));
+JAXDENSE_FORMULA V VarianceGradient(V dnorm_w, V norm_w, V variance, double eps) {
+  return -dnorm_w * norm_w / (2 * (variance + ScalarOf<V>(eps)));
 }
 
 // Writes the wanted gradients of some columns from their three sums. load(view) and
@@ -36,26 +36,26 @@ template <class V, class Load, class Store>
 JAXDENSE_FORMULA void StoreColumnGradients(const NormalizeBackwardArgs& args, int64_t group,
                                            const V (&sums)[kColumnSums], const Load& load,
                                            const Store& store) {
-  if (args.dscale) store(args.dscale[group], sums[kScaleSum]);
+  if (args.dnorm_w) store(args.dnorm_w[group], sums[kNormWSum]);
+  if (args.dnorm_b) store(args.dnorm_b[group], sums[kNormBSum]);
   if (args.dbias) store(args.dbias[group], sums[kBiasSum]);
-  if (args.dshift) store(args.dshift[group], sums[kShiftSum]);
-  if (args.dmean) store(args.dmean[group], -sums[kShiftSum]);
+  if (args.dmean) store(args.dmean[group], -sums[kBiasSum]);
   if (args.dvar) {
     const NormalizeOptions& options = args.options;
-    const V scale = options.scale ? load(options.scale[group]) : Splat<V>(1);
+    const V norm_w = options.norm_w ? load(options.norm_w[group]) : Splat<V>(1);
     store(args.dvar[group],
-          VarianceGradient(sums[kScaleSum], scale, load(options.var[group]), options.eps));
+          VarianceGradient(sums[kNormWSum], norm_w, load(options.var[group]), options.eps));
   }
 }
 
-// Moments of some rows, merged by the formula of Chan, Golub and LeVeque. Unlike E[x^2] - E[x]^2 it
-// keeps its digits when the mean is large.
+// Statistics of some rows, merged by the formula of Chan, Golub and LeVeque. Unlike E[x^2] - E[x]^2
+// it keeps its digits when the mean is large.
 template <class V>
-struct Moments {
+struct Statistics {
   ScalarOf<V> count;
   V mean, squares;  // squares is the sum of squared deviations
 
-  JAXDENSE_FORMULA void Merge(const Moments& other) {
+  JAXDENSE_FORMULA void Merge(const Statistics& other) {
     if (other.count == 0) return;
     const ScalarOf<V> share = other.count / (count + other.count);
     const V gap = other.mean - mean;
@@ -66,7 +66,7 @@ struct Moments {
 };
 
 template <class V>
-JAXDENSE_FORMULA V MomentsBackward(V direct, V deviation, V dmean, V dvar, ScalarOf<V> per_row) {
+JAXDENSE_FORMULA V StatisticsBackward(V direct, V deviation, V dmean, V dvar, ScalarOf<V> per_row) {
   return direct + (dmean + 2 * dvar * deviation) * per_row;
 }
 

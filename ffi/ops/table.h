@@ -7,13 +7,13 @@
 #include "ops/generated/op.h"
 #include "ops/loss/op.h"
 #include "ops/lrn/op.h"
-#include "ops/moments/op.h"
 #include "ops/network/op.h"
 #include "ops/normalize/op.h"
 #include "ops/pool/op.h"
 #include "ops/product/op.h"
 #include "ops/recurrence/op.h"
 #include "ops/softmax/op.h"
+#include "ops/statistics/op.h"
 #include "ops/update/op.h"
 
 #define JAXDENSE_TARGETS(X)                      \
@@ -26,8 +26,8 @@
   X(loss, LossArgs)                              \
   X(lrn, LrnArgs)                                \
   X(lrn_backward, LrnBackwardArgs)               \
-  X(moments, MomentsArgs)                        \
-  X(moments_backward, MomentsBackwardArgs)       \
+  X(statistics, StatisticsArgs)                  \
+  X(statistics_backward, StatisticsBackwardArgs) \
   X(normalize, NormalizeArgs)                    \
   X(normalize_backward, NormalizeBackwardArgs)   \
   X(pool, PoolArgs)                              \

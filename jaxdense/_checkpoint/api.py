@@ -8,19 +8,16 @@ from typing import Any
 
 import jax
 
-from .._arguments import static_integer
-from .._block import DenseBlock
-from .._forward import are_blocks, as_stack, same_kind
-from .._hosts import from_first_process, spans_processes
-from .._layer import check_option_names
-from .._rnn import RNN, blank_rnn, options_of_rnn
-from .._state import TrainState
-from . import blocks, states, trees
+from .._base.arguments import static_integer
+from .._base.hosts import from_first_process, spans_processes
+from .._nn.chain import members_of
+from .._nn.layer import check_option_names
+from .._train.state import TrainState
+from . import blocks, models, states, trees, version1
 from .files import TensorFile, open_tensors, parse_object, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "jaxdense"
-_CONTAINERS: dict[str, Any] = {"block": lambda stack: stack[0], "list": list, "tuple": tuple}
 
 PathLike = str | os.PathLike[str]
 
@@ -62,15 +59,11 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError("the arrays to save are traced. Call save outside jit and vmap.")
     params = tree.params if _is_single_state(tree) else tree
-    about: dict[str, Any] = {"version": FORMAT_VERSION}
-    if is_chain := blocks.is_chain(params):
-        about["blocks"] = [blocks.options_of(block) for block in as_stack(params)]
-        about["container"] = "block" if isinstance(params, DenseBlock) else type(params).__name__
-    elif isinstance(params, RNN):
-        about["rnn"] = options_of_rnn(params)
-    tensors = blocks.to_tensors(as_stack(params)) if is_chain else trees.to_tensors(params)
+    model = models.describe(params)
+    about, is_chain = {"version": FORMAT_VERSION, "model": model}, models.holds_blocks(model)
+    tensors = blocks.to_tensors(members_of(params)) if is_chain else trees.to_tensors(params)
     if _is_single_state(tree):
-        about["state"] = states.describe(tree)
+        about["state"] = states.describe(tree, is_chain)
         tensors |= states.moments_to_tensors(tree, is_chain)
 
     together, written = any(map(spans_processes, leaves)), False
@@ -83,10 +76,10 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None
             raise OSError(f"process 0 could not save {path}.")
 
 
-def _about(file: TensorFile) -> dict[str, Any] | None:
-    """Our metadata; None in another program's file."""
+def _about(file: TensorFile) -> dict[str, Any]:
+    """Our metadata, in the current format. It is empty in another program's file."""
     if _KEY not in file.metadata:
-        return None
+        return {}
     about = parse_object(file.metadata[_KEY]) or {}
     version = about.get("version")
     if type(version) is not int or version < 1:
@@ -96,40 +89,17 @@ def _about(file: TensorFile) -> dict[str, Any] | None:
             f"it has the format version {version}, newer than this release's {FORMAT_VERSION}. "
             "Upgrade jaxdense"
         )
+    about = version1.upgraded(about) if version == 1 else about
+    if not isinstance(about.get("model"), dict):
+        file.fail(f"its metadata under {_KEY!r} is damaged: it does not describe a model")
     return about
 
 
-def _is_chain(about: dict[str, Any] | None) -> bool:
-    return about is None or "blocks" in about
-
-
-def _read_params(file: TensorFile, about: dict[str, Any] | None, like: Any) -> Any:
-    if _is_single_state(like):
-        like = like.params
-    if about is not None and not _is_chain(about):
-        if like is None and "rnn" not in about:
-            file.fail("it holds a pytree by key path. Pass like, a tree of the same form")
-        return trees.from_tensors(file, _blank_rnn(file, about["rnn"]) if like is None else like)
-    if like is not None and not are_blocks(like):
-        file.fail(f"like is a {type(like).__name__}, but the file can only hold blocks")
-    container = "tuple" if about is None else about.get("container")
-    if about is not None and not (
-        isinstance(about["blocks"], list) and str(container) in _CONTAINERS
-    ):
-        file.fail(f"its metadata under {_KEY!r} is damaged: it does not describe blocks")
-    stack = blocks.from_tensors(file, about["blocks"] if about else None, like and as_stack(like))
-    if container == "block" and len(stack) > 1:
-        file.fail(f"its metadata describes one block, but it has {len(stack)} layers")
-    return _CONTAINERS[str(container)](stack) if like is None else same_kind(like, stack)
-
-
-def _blank_rnn(file: TensorFile, options: Any) -> RNN:
-    try:
-        if options["layers"] > len(file.names):
-            raise ValueError("it has more layers than tensors")
-        return blank_rnn(options)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        file.fail(f"the RNN in its metadata cannot be built: {str(error).rstrip('.')}")
+def _read_params(file: TensorFile, about: dict[str, Any], like: Any) -> Any:
+    like = like.params if _is_single_state(like) else like
+    if about.get("version") == 1 and not models.holds_blocks(about["model"]):
+        version1.upgrade_states_in(file, like)
+    return models.read(file, about.get("model"), like)
 
 
 def load(path: PathLike, *, like: Any = None) -> Any:
@@ -169,10 +139,11 @@ def load_state(
     step = None if step is None else static_integer("step", step, 0)
     with open_tensors(_as_path(path)) as file:
         about = _about(file)
-        params, saved = _read_params(file, about, like), about.get("state") if about else None
-        return states.restore(
-            file, saved, _is_chain(about), params, optimizer, step, init_state_options
-        )
+        params, saved = _read_params(file, about, like), about.get("state")
+        is_chain = models.holds_blocks(about.get("model"))
+        if saved is not None and about["version"] == 1:
+            saved = version1.upgrade_state(file, saved, states.parameter_names(params, is_chain))
+        return states.restore(file, saved, is_chain, params, optimizer, step, init_state_options)
 
 
 def read_metadata(path: PathLike) -> dict[str, str]:

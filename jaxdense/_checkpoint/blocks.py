@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arguments import FLOATING_TYPES, arithmetic_type
-from .._block import (
+from .._base.arguments import FLOATING_TYPES, arithmetic_type
+from .._base.hosts import to_host
+from .._nn.chain import is_chain, members_of
+from .._nn.dense import (
     DEFAULTS,
     LEAVES,
     OPTIONS,
@@ -20,9 +22,7 @@ from .._block import (
     leaves_of,
     leaves_used,
 )
-from .._forward import are_blocks, as_stack
-from .._hosts import to_host
-from .._layer import Role
+from .._nn.layer import Role
 from .files import TensorFile
 
 TRAINED = tuple(name for name, (role, _) in LEAVES.items() if role is not Role.STATISTIC)
@@ -31,11 +31,11 @@ _MOMENTS = ("dm_", "dv_")
 _SUFFIXES = [prefix + leaf for prefix in ("", "master_", *_MOMENTS) for leaf in TRAINED]
 
 
-def is_chain(tree: Any) -> bool:
+def holds(tree: Any) -> bool:
     """Whether this layout can hold the tree. Stacked or unrelated blocks go by key path."""
-    if type(tree) not in (DenseBlock, list, tuple) or not are_blocks(tree):
+    if type(tree) not in (DenseBlock, list, tuple) or not is_chain(tree, DenseBlock):
         return False
-    blocks = as_stack(tree)
+    blocks = members_of(tree)
     plain = all(
         getattr(block.w, "ndim", 0) == 2
         and all(leaf.dtype == block.param_dtype for leaf in jax.tree.leaves(block)[:1])

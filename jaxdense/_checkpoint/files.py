@@ -39,8 +39,6 @@ _OTHER_FORMATS = {
 class CheckpointError(ValueError):
     """A file is not a usable checkpoint. The message names the file, the tensor and the cause."""
 
-    __module__ = "jaxdense"
-
 
 class TensorFile:
     """An open file. Shapes and types are known before any tensor is read."""
@@ -48,7 +46,8 @@ class TensorFile:
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self.path = path
         path.open("rb").close()  # the usual OSError for a missing file or a folder
-        self._contents: dict[str, Any] = {}
+        self._contents: dict[str, Any] = {}  # of the tensors that are in memory
+        self._old_names: dict[str, str] = {}
         try:
             self._file = stack.enter_context(safetensors.safe_open(path, "numpy"))
         except (safetensors.SafetensorError, OSError) as error:
@@ -80,9 +79,26 @@ class TensorFile:
         if self.shape(name) != shape:
             self.fail(f"{name} has shape {self.shape(name)}, expected {shape}")
         dtype = self.dtype(name)
+        name = self._old_names.get(name, name)
         if name in self._contents:
             return np.frombuffer(self._contents[name]["data"], dtype).reshape(shape)
         return self._file.get_tensor(name)
+
+    # These three serve a migration. They change what is read, and never the file.
+    def rename(self, old: str, new: str) -> None:
+        self._headers[new], self._old_names[new] = self._headers.pop(old), old
+
+    def take(self, name: str) -> np.ndarray:
+        array = self.read(name, self.shape(name))
+        del self._headers[name]
+        return array
+
+    def put(self, name: str, array: np.ndarray) -> None:
+        code = next(code for code, dtype in TYPES.items() if dtype == array.dtype)
+        self._headers[name], self._contents[name] = (
+            (code, list(array.shape)),
+            {"data": array.tobytes()},
+        )
 
     def _parse_header(self) -> tuple[dict[str, Any], int]:
         """The header, and where the data begins."""

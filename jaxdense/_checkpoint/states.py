@@ -8,72 +8,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._forward import as_stack
-from .._hosts import to_host
-from .._moments import zero_moments
-from .._parameters import Parameter
-from .._state import TrainState, is_dynamic, key_fields, moments_by_leaf, parameters, state_around
-from . import blocks, trees
+from .._base.hosts import to_host
+from .._nn.chain import members_of
+from .._optim.moments import MOMENT_NAMES
+from .._optim.parameters import zero_moments
+from .._optim.protocol import Parameter
+from .._train.state import TrainState, is_dynamic, key_fields, moments_of, state_around
+from . import blocks
 from .files import TensorFile
-
-# By the number of moments that each keeps.
-_OPTIMIZERS = ("sgd", "sgd with momentum", "adam")
+from .roles import PROGRESS, kinds_of_moments, moments_by_name, names_of
 
 
-def _exact(array: Any) -> list[str]:
-    return [float(value).hex() for value in to_host(array).flat]
+def parameter_names(params: Any, is_chain: bool) -> list[str]:
+    if is_chain:
+        return [f"layer{n}.{leaf}" for n, leaf in blocks.leaf_names(members_of(params))]
+    return names_of("params", params)
 
 
-def describe(state: TrainState) -> dict[str, Any]:
-    def writer(leaf: Parameter, moments: Any) -> str | None:
-        if moments is not None:
-            return _OPTIMIZERS[len(moments)]
-        return _OPTIMIZERS[0] if leaf.is_trained else None
-
-    has_key = state._key_data is not None
-    return {
+def describe(state: TrainState, is_chain: bool) -> dict[str, Any]:
+    numbers = {name: getattr(state, name) for name in ("loss_scale", "lr_scale", "clip_norm")}
+    numbers |= dict(zip(PROGRESS, to_host(state._progress), strict=True))
+    names = parameter_names(state.params, is_chain)
+    return {name: None if a is None else float(to_host(a)).hex() for name, a in numbers.items()} | {
         "step": int(state.step),
         "skipped": int(state.skipped),
-        "key": to_host(state._key_data).tolist() if has_key else None,
+        "key": None if state._key_data is None else to_host(state._key_data).tolist(),
         "key_impl": state._key_impl and str(state._key_impl),
         "scaling": state._scaling,
         "dynamic": is_dynamic(state),
-        "loss_scale": _exact(state.loss_scale),
-        "lr_scale": _exact(state.lr_scale),
-        "clip_norm": None if state.clip_norm is None else _exact(state.clip_norm),
-        "progress": _exact(state._progress),
-        "optimizers": list(map(writer, parameters(state), moments_by_leaf(state))),
+        "optimizers": dict(zip(names, kinds_of_moments(state), strict=True)),
     }
-
-
-def _moment_names(params: Any, is_chain: bool, position: int, count: int) -> list[str]:
-    if is_chain:
-        return blocks.moment_names(as_stack(params), position, count)
-    return [trees.names_of(f"moment{i}", params)[position] for i in range(1, count + 1)]
 
 
 def moments_to_tensors(state: TrainState, is_chain: bool) -> dict[str, np.ndarray]:
     if is_chain:
-        return blocks.moments_to_tensors(as_stack(state.params), moments_by_leaf(state))
-    return {
-        name: moment
-        for position, moments in enumerate(moments_by_leaf(state))
-        if moments is not None
-        for name, moment in zip(
-            _moment_names(state.params, False, position, len(moments)),
-            to_host(moments),
-            strict=True,
-        )
-    }
+        return blocks.moments_to_tensors(members_of(state.params), moments_of(state).by_leaf())
+    return {name: to_host(moment) for name, moment in moments_by_name(state).items()}
 
 
 def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
     """The state's fields and the other entries, checked."""
 
-    def floats(name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.Array:
-        return jnp.asarray(
-            np.array([float.fromhex(text) for text in saved[name]], dtype).reshape(shape)
-        )
+    def number(name: str, dtype: Any = np.float32) -> jax.Array:
+        return jnp.asarray(np.array(float.fromhex(saved[name]), dtype))
 
     try:
         key = None if saved["key"] is None else jnp.asarray(np.array(saved["key"], np.uint32))
@@ -86,15 +63,13 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
         return key_fields(key) | {
             "step": jnp.asarray(np.int32(saved["step"])),
             "skipped": jnp.asarray(np.int32(saved["skipped"])),
-            "loss_scale": floats("loss_scale"),
-            "lr_scale": floats("lr_scale"),
-            "clip_norm": None
-            if saved["clip_norm"] is None
-            else floats("clip_norm", (), np.float64),
-            "_progress": floats("progress", (3,)),
+            "loss_scale": number("loss_scale"),
+            "lr_scale": number("lr_scale"),
+            "clip_norm": None if saved["clip_norm"] is None else number("clip_norm", np.float64),
+            "_progress": jnp.stack([number(name) for name in PROGRESS]),
             "_scaling": saved["scaling"],
             "dynamic": bool(saved["dynamic"]),
-            "optimizers": list(saved["optimizers"]),
+            "optimizers": dict(saved["optimizers"]),
         }
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         file.fail(f"the training state in its metadata is damaged ({error!r})")
@@ -113,26 +88,32 @@ def restore(
     fields = {} if saved is None else _parse(file, saved)
     writers, was_dynamic = fields.pop("optimizers", None), fields.pop("dynamic", None)
     has_moments = saved is not None or (is_chain and blocks.has_moments(file))
-    if writers is not None and len(writers) != len(jax.tree.leaves(params)):
-        file.fail(f"its state is for {len(writers)} leaves, not {len(jax.tree.leaves(params))}")
+    names = parameter_names(params, is_chain)
+    if writers is not None and (stray := set(names).symmetric_difference(writers)):
+        file.fail(f"its state and the model differ in the leaf {min(map(str, stray))}")
 
-    def moments_of(position: int, leaf: Parameter) -> jax.Array | None:
-        was_frozen = writers is not None and writers[position] is None
+    def moments_for(position: int, leaf: Parameter) -> jax.Array | None:
+        was_frozen = writers is not None and writers[names[position]] is None
         if leaf.rule is None or not leaf.is_trained or not has_moments or was_frozen:
             return zero_moments(leaf)
-        count = leaf.rule.moment_count
-        if writers is not None and writers[position] != _OPTIMIZERS[count]:
+        if writers is not None and writers[names[position]] != leaf.rule.kind:
             file.fail(
                 f"the moments of {leaf.name} are those of another optimiser: "
-                f"{writers[position]}, not {_OPTIMIZERS[count]}. To start new ones, call "
+                f"{writers[names[position]]}, not {leaf.rule.kind}. To start new ones, call "
                 "init_state on what load returns"
             )
-        moments = np.empty((count, *leaf.value.shape), leaf.value.dtype)
-        for i, name in enumerate(_moment_names(params, is_chain, position, count)):
+        if is_chain:
+            tensors = blocks.moment_names(members_of(params), position, leaf.rule.moment_count)
+        else:
+            tensors = [
+                name + jax.tree_util.keystr(leaf.path) for name in MOMENT_NAMES[leaf.rule.kind]
+            ]
+        moments = np.empty((len(tensors), *leaf.value.shape), leaf.value.dtype)
+        for i, name in enumerate(tensors):
             moments[i] = file.read(name, leaf.value.shape)
-        return jnp.asarray(moments) if count else None
+        return jnp.asarray(moments) if tensors else None
 
-    fresh = state_around(params, optimizer, moments_of, **options)
+    fresh = state_around(params, optimizer, moments_for, **options)
     if not has_moments:
         warnings.warn(
             f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3

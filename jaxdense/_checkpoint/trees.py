@@ -1,27 +1,49 @@
 """Any pytree as tensors named by key path."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._hosts import to_host
-from .._layer import converted
+from .._base.hosts import to_host
+from .._nn.layer import converted
+from .._train.state import TrainState
 from .files import TYPES, TensorFile
+from .roles import arrays_by_name, state_like
 
 
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def names_of(prefix: str, tree: Any) -> list[str]:
-    return [prefix + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+def nodes_of(tree: Any) -> dict[str, Any]:
+    """Its leaves, and whole states, by their names."""
+    nodes: dict[str, Any] = {}
+    for path, node in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, TrainState)):
+        if (name := "params" + jax.tree_util.keystr(path)) in nodes:
+            raise ValueError(f"two leaves have the key path {name}.")
+        nodes[name] = node
+    return nodes
+
+
+def _leaves_of(tree: Any, of_state: Callable[[TrainState], dict[str, Any]]) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for name, node in nodes_of(tree).items():
+        is_state = isinstance(node, TrainState)
+        leaves |= (
+            {f"{name}.{role}": a for role, a in of_state(node).items()}
+            if is_state
+            else {name: node}
+        )
+    return leaves
 
 
 def to_tensors(tree: Any) -> dict[str, np.ndarray]:
     tensors = {}
-    for name, leaf in zip(names_of("params", tree), jax.tree.leaves(tree), strict=True):
+    for name, leaf in _leaves_of(tree, arrays_by_name).items():
         array = to_host(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         if (
             array.dtype.newbyteorder("=") not in TYPES.values()
@@ -30,8 +52,6 @@ def to_tensors(tree: Any) -> dict[str, np.ndarray]:
             raise TypeError(
                 f"{name} is a {type(leaf).__name__} of {array.dtype}, which cannot be saved."
             )
-        if name in tensors:
-            raise ValueError(f"two leaves have the key path {name}.")
         tensors[name] = array
     return tensors
 
@@ -58,8 +78,17 @@ def _read_like(file: TensorFile, name: str, like: Any) -> Any:
 
 
 def from_tensors(file: TensorFile, like: Any) -> Any:
-    names = names_of("params", like)
-    if extra := {name for name in file.names if name.startswith("params")}.difference(names):
+    shapes_of = functools.partial(jax.eval_shape, arrays_by_name)  # `like` may hold only shapes
+    wanted = _leaves_of(like, shapes_of)
+    if extra := {name for name in file.names if name.startswith("params")}.difference(wanted):
         file.fail(f"it has the tensor {min(extra)}, which like lacks")
-    leaves = [_read_like(file, *pair) for pair in zip(names, jax.tree.leaves(like), strict=True)]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    leaves = {name: _read_like(file, name, leaf) for name, leaf in wanted.items()}
+    nodes = [
+        state_like(node, {role: leaves[f"{name}.{role}"] for role in shapes_of(node)})
+        if isinstance(node, TrainState)
+        else leaves[name]
+        for name, node in nodes_of(like).items()
+    ]
+    return jax.tree.unflatten(
+        jax.tree.structure(like, lambda node: isinstance(node, TrainState)), nodes
+    )

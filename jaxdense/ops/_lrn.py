@@ -1,82 +1,11 @@
-"""Local response normalisation."""
+"""`lrn`."""
 
-import dataclasses
-from collections.abc import Collection
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._arguments import arithmetic_type, as_rows, static_flag, static_integer, static_number
-from .._ffi import Arrays, Op, Spec, like
-
-
-def _window_sums(values: Array, before: int, after: int) -> Array:
-    before, after = (min(side, values.shape[-1]) for side in (before, after))
-    padded = jax.lax.pad(
-        values, jnp.zeros((), values.dtype), [(0, 0, 0)] * (values.ndim - 1) + [(before, after, 0)]
-    )
-    return jnp.asarray(
-        sum(padded[..., i : i + values.shape[-1]] for i in range(before + after + 1))
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Lrn(Op):
-    size: int
-    alpha: float
-    beta: float
-    k: float
-    returns_factors: bool = False
-
-    target = "lrn"
-    rows = ("x", "y", "scale", "ratio")
-    keeps = ("scale", "ratio")
-
-    def results(self, x: Spec) -> dict[str, Spec]:
-        factors = dict.fromkeys(
-            self.keeps if self.returns_factors else (), like(x, arithmetic_type(x.dtype))
-        )
-        return {"y": like(x)} | factors
-
-    def reference(self, x: Array) -> Arrays:
-        h = x.astype(arithmetic_type(x.dtype))
-        base = self.k + self.alpha / self.size * _window_sums(
-            h * h, (self.size - 1) // 2, self.size // 2
-        )
-        scale = base**-self.beta
-        return {"y": (h * scale).astype(x.dtype), "scale": scale, "ratio": h * scale / base}
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_factors=True)
-
-    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
-        return (
-            {"x": LrnBackward(self)(**saved, dy=cotangents["y"])["dx"]}
-            if set(cotangents) == {"y"}
-            else None
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class LrnBackward(Op):
-    forward: Lrn
-
-    target = "lrn_backward"
-    rows = ("x", "scale", "ratio", "dy", "dx")
-
-    def attributes(self) -> dict[str, Any]:
-        return self.forward.attributes()
-
-    def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
-        return {"dx": like(x)}
-
-    def reference(self, x: Array, scale: Array, ratio: Array, dy: Array) -> Arrays:
-        op, dy = self.forward, dy.astype(scale.dtype)
-        through = x.astype(scale.dtype) * _window_sums(dy * ratio, op.size // 2, (op.size - 1) // 2)
-        return {"dx": (dy * scale - 2 * op.alpha / op.size * op.beta * through).astype(x.dtype)}
+from .._base.arguments import as_rows, static_flag, static_integer, static_number
+from .._kernels.lrn import Lrn
 
 
 def lrn(

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jaxdense as jd
-from jaxdense._ffi import modules
+from jaxdense._primitive import modules
 
 from ..support import require
 

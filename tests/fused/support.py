@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdense as jd
-from jaxdense._fused.gpu import Gpu
-from jaxdense._samples import TOLERANCES
-from jaxdense._state import moments_by_leaf
+from jaxdense._kernels.fused.gpu import Gpu
+from jaxdense._selfcheck.samples import TOLERANCES
+from jaxdense._train.state import moments_of
 
 from ..support import KEY, assert_close, kernels_in, reference
 
@@ -100,7 +100,7 @@ def assert_same_step(actual, expected, before, tolerance):
     def changes(result):
         state, value = result
         moved = jax.tree.map(jnp.subtract, state.params, jax.device_get(before.params))
-        return {"value": value, "params": moved, "moments": moments_by_leaf(state)}
+        return {"value": value, "params": moved, "moments": moments_of(state).by_leaf()}
 
     for counter in ("step", "skipped", "loss_scale", "_progress"):
         np.testing.assert_array_equal(getattr(actual[0], counter), getattr(expected[0], counter))

@@ -16,8 +16,9 @@ import pytest
 import jaxdense as jd
 from benchmarks.with_jax import jaxdense_state
 from benchmarks.workloads import GPU_WORKLOADS
-from jaxdense._ffi import modules
-from jaxdense._fused import call, compiler, gpu, nvrtc, step
+from jaxdense._kernels.fused import call, compiler, gpu, nvrtc
+from jaxdense._primitive import modules
+from jaxdense._train.gpu_step import TrainStep
 
 from ..recording import calls_of
 from ..support import KEY, assert_same, kernels_in, moved_shapes, require
@@ -93,11 +94,9 @@ def sources_of(workload, device, monkeypatch):
 
     def traced(x, targets):
         state = jaxdense_state(workload, KEY)
-        op = step.TrainStep(jax.tree.structure((state, (None,))), workload.loss, None, None)
-        batch = {"x": x, "labels" if targets.ndim == 1 else "targets": targets}
-        op._fused(
-            call.Caller(gpu.Target(device, None, ()), 1), **batch, **step._named("leaf", state)
-        )
+        caller = call.Caller(gpu.Target(device, None, ()), 1)
+        given = {"labels" if targets.ndim == 1 else "targets": targets}
+        TrainStep(workload.loss, None).on_gpu(caller, state, (None,), x, given)
 
     monkeypatch.setattr(compiler, "start", record)
     jax.eval_shape(traced, *workload.batch())

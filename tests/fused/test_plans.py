@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxdense._fused import plans, tiles
+from jaxdense._kernels.fused import plans, tiles
 
 from .support import (
     A100,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._state import moments_by_leaf
+from jaxdense._train.state import moments_of
 
 from ..support import KEY, assert_close, assert_same, compiled_text, kernels_in, reference
 from .support import Case, assert_same_step, check_forward, check_step, fused
@@ -123,7 +123,7 @@ def test_vmap(mapped):
         scaled = state.replace(params=jax.tree.map(lambda leaf: leaf * number, state.params))
         own = {"state": scaled, "batch": state, "rate": state.replace(lr_scale=number)}[mapped]
         new, value = SMALL.step(own, x * number if mapped == "batch" else x, labels)
-        return jax.tree.map(jnp.subtract, new.params, own.params), moments_by_leaf(new), value
+        return jax.tree.map(jnp.subtract, new.params, own.params), moments_of(new).by_leaf(), value
 
     numbers = jnp.array([1.0, 2.0, 0.5])
     actual, kernels = fused(jax.vmap(member), numbers)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxdense._ffi import modules
+from jaxdense._primitive import modules
 
 from ..support import ROOT, python, require
 

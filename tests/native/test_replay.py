@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._ffi import modules
-from jaxdense._samples import SAMPLES
+from jaxdense._primitive import modules
+from jaxdense._selfcheck.samples import SAMPLES
 
 from ..recording import calls_of
 from ..support import KEY, ROOT, assert_close, require

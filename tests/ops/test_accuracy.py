@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 import jaxdense as jd
-from jaxdense._samples import SAMPLES
+from jaxdense._selfcheck.samples import SAMPLES
 
 from ..support import (
     DTYPES,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense.ops._conv import problem
+from jaxdense._kernels.conv import problem
 
 from ..support import (
     assert_close,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense.ops._activations import ACTIVATIONS
+from jaxdense._kernels.activations import ACTIVATIONS
 
 from ..support import (
     DTYPES,

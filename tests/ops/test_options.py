@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxdense as jd
 from jaxdense import ops
-from jaxdense._samples import Sample
+from jaxdense._selfcheck.samples import Sample
 
 from ..support import KEY, assert_close, on_every_kernel, reference
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._ffi import modules
-from jaxdense.ops._activations import ACTIVATIONS
+from jaxdense._kernels.activations import ACTIVATIONS
+from jaxdense._primitive import modules
 
 from ..support import (
     assert_close,

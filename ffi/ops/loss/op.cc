@@ -6,7 +6,7 @@ namespace jaxdense {
 
 LossOptions LossOptions::Parse(Call& call, int64_t rows, int64_t columns, DType real) {
   LossOptions options{};
-  options.kind = call.Choice<LossKind>("kind", {"cross_entropy", "binary_cross_entropy", "mse"});
+  options.kind = call.Choice<LossKind>("kind", {JAXDENSE_LOSS_NAMES});
   options.label_smoothing = call.Number("label_smoothing");
   options.factor = call.Number("factor");
   if (options.kind == LossKind::kCrossEntropy && call.Has("labels")) {

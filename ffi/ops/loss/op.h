@@ -5,8 +5,6 @@
 
 namespace jaxdense {
 
-enum class LossKind : int32_t { kCrossEntropy, kBinaryCrossEntropy, kMse };
-
 struct LossOptions {
   LossKind kind;
   double label_smoothing, factor;

@@ -57,13 +57,17 @@ void RunPart(const NetworkGradientArgs& args, int64_t group, int64_t part) {
     Real of_tile = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t offset = (row - first) * pass.output_stride();
-      of_tile += LossOfRow(args.loss, group, row, width, ViewOf(outputs + offset),
-                           pass.output_gradient() + offset);
+      Real* const gradient = pass.output_gradient() + offset;
+      if (args.dy) {
+        Convert<Real>(args.dy[group] + row * width, ViewOf(gradient), width);
+      } else {
+        of_tile += LossOfRow(args.loss, group, row, width, ViewOf(outputs + offset), gradient);
+      }
     }
     value += of_tile;
     pass.Backward(rows, first == batch.begin);
   }
-  *place(args.value, 0) = value;
+  if (args.value || partials) *place(args.value, 0) = value;
   ForEachGradient(args, [&](const Buffer& result, int64_t offset, int layer, int which) {
     if (which == kColumnSums) return pass.StoreWeightGradient(layer, place(result, offset));
     pass.StoreColumnSum(layer, which, place(result, offset));
@@ -84,7 +88,7 @@ void SumParts(const NetworkGradientArgs& args, const Threads& threads) {
             Store(sum, Load(sum, count) + SumOfParts(partials + i, others, size, count), count);
           });
         };
-        sum_into(args.value, 0);
+        if (args.value) sum_into(args.value, 0);
         ForEachGradient(args, sum_into);
       });
 }

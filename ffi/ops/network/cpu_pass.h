@@ -22,7 +22,7 @@ inline int64_t TileRowsOf(const Network& network) {
 
 // Whether a layer has no more than a bias and an activation, which need not know of rows.
 inline bool IsPlain(const NormalizeOptions& after) {
-  return after.norm == Norm::kNone && !after.scale && !after.bias && !after.dropout.seed;
+  return after.norm == Norm::kNone && !after.norm_w && !after.norm_b && !after.dropout.seed;
 }
 
 // The tiles apply such a layer's activation themselves, in both directions.
@@ -44,10 +44,10 @@ class Pass {
       const Stage& stage = stages_[i];
       const Range in{0, layer.inputs}, out{0, layer.outputs};
       if (keeps_panels_) PackPanels(Weights(i, false).b, in, out, stage.panels[0]);
-      if (keeps_panels_ && gradients && i > 0)
+      if (keeps_panels_ && gradients && (i > 0 || network.dx))
         PackPanels(Weights(i, true).b, out, in, stage.panels[1]);
-      if (layer.after.shift)
-        CopyBlock({layer.after.shift[group], 0, false}, {0, 1}, out, stage.bias, 0);
+      if (layer.after.bias)
+        CopyBlock({layer.after.bias[group], 0, false}, {0, 1}, out, stage.bias, 0);
       if (gradients) __builtin_memset(stage.sums, 0, kColumnSums * stage.stride * sizeof(Real));
     }
   }
@@ -60,7 +60,7 @@ class Pass {
       const bool plain = IsPlain(layer.after),
                  rectifies = IsPlainRelu(layer.after) && rows.size() > 1;
       MultiplyByWeights(i, false, rows.size(), InputOf(i, rows),
-                        plain && layer.after.shift ? stage.bias : nullptr, stage.z, stage.stride,
+                        plain && layer.after.bias ? stage.bias : nullptr, stage.z, stage.stride,
                         {nullptr, rectifies});
       if (layer.measures) Measure(layer, stage);
       if (!plain) {
@@ -86,9 +86,9 @@ class Pass {
         if (layer.after.activation.kind != Activation::kIdentity && !is_done) {
           ActivateRunBackward<Real>(layer.after.activation, rows.size() * stage.stride, z, g, g);
         }
-        if (layer.after.shift) {  // a row of ones times dz
+        if (layer.after.bias) {  // a row of ones times dz
           const Real one = 1;
-          Real* const sums = stage.sums + kShiftSum * stage.stride;
+          Real* const sums = stage.sums + kBiasSum * stage.stride;
           MultiplyInCache<Real>(1, layer.outputs, rows.size(), {&one, 0, 0, 0},
                                 {dz, stage.stride, 1}, sums, 0, sums, 0);
         }
@@ -105,7 +105,7 @@ class Pass {
                             {left.data, 1, left.stride, kTileRows}, {right.data, right.stride, 1},
                             is_first ? nullptr : stage.dw, stage.dw_stride, stage.dw,
                             stage.dw_stride);
-      if (i == 0) break;
+      if (i == 0) return network_.dx ? StoreInputGradient(rows, dz) : void();
       const Stage& before = stages_[i - 1];
       const Real* const rectified = IsPlainRelu(network_.layers[i - 1].after) ? before.y : nullptr;
       MultiplyByWeights(i, true, rows.size(), RowsAt<Real>(dz, stage.stride), nullptr,
@@ -151,7 +151,7 @@ class Pass {
   // Places every buffer behind `memory`, and returns their size.
   int64_t Arrange(Real* memory, int64_t tile, Real* const* gradients) {
     const bool training = gradients;
-    int64_t used = 0, widest = 0;
+    int64_t used = 0, widest = network_.dx ? InputStride() : 0;
     const auto take = [&](int64_t size) {
       Real* const place = memory ? memory + used : nullptr;
       used += RoundUp(size, kCacheLine / sizeof(Real));
@@ -173,7 +173,7 @@ class Pass {
       stage.y = take(tile * stage.stride);
       stage.z = keeps_z ? take(tile * stage.stride) : stage.y;
       if (!training) continue;
-      if (keeps_panels_ && i > 0)
+      if (keeps_panels_ && (i > 0 || network_.dx))
         stage.panels[1] = take(layer.outputs * RoundUp(layer.inputs, kTileColumns<Real>));
       // A thin layer's outputs would fill few lanes. Tiles read whole vectors, which x may lack.
       stage.dw_is_transposed = 2 * layer.outputs <= Min<int64_t>(kLanes<Real>, layer.inputs) &&
@@ -186,6 +186,18 @@ class Pass {
     }
     for (Real*& gradient : gradients_) gradient = take(training ? tile * widest : 0);
     return used;
+  }
+
+  int64_t InputStride() const { return RoundUp(network_.layers[0].inputs, kLanes<Real>); }
+
+  void StoreInputGradient(Range rows, const Real* dz) const {
+    const int64_t width = network_.layers[0].inputs;
+    MultiplyByWeights(0, true, rows.size(), RowsAt<Real>(dz, stages_[0].stride), nullptr,
+                      gradients_[1], InputStride(), {});
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      Convert<Real>(ViewOf(gradients_[1] + row * InputStride()),
+                    network_.dx[group_] + (rows.begin + row) * width, width);
+    }
   }
 
   MatrixFactors<Real> Weights(int i, bool transposed) const {
@@ -231,28 +243,28 @@ class Pass {
 
   void Measure(const NetworkLayer& layer, const Stage& stage) const {
     ForColumns(layer, [&](int64_t j, auto count, const auto& load) {
-      Moments<Vec<Real>> all{};
+      Statistics<Vec<Real>> all{};
       for (int64_t row = 0; row < network_.rows; ++row)
         all.Merge({1, Load(stage.z + row * stage.stride + j), Vec<Real>{}});
-      Store(layer.after.mean[group_], j, all.mean + load(layer.after.shift), count);
+      Store(layer.after.mean[group_], j, all.mean + load(layer.after.bias), count);
       Store(layer.after.var[group_], j, all.squares / Real(network_.rows), count);
     });
   }
 
-  // Adds what reaches z through the moments.
+  // Adds what reaches z through the statistics.
   void MeasureBackward(const NetworkLayer& layer, const Stage& stage, Real* dz) const {
     const NormalizeOptions& after = layer.after;
     ForColumns(layer, [&](int64_t j, auto, const auto& load) {
-      Real* const dshift = stage.sums + kShiftSum * stage.stride + j;
-      const Vec<Real> dscale = Load(stage.sums + kScaleSum * stage.stride + j);
+      Real* const dbias = stage.sums + kBiasSum * stage.stride + j;
+      const Vec<Real> dnorm_w = Load(stage.sums + kNormWSum * stage.stride + j);
       const Vec<Real> dvar =
-          VarianceGradient(dscale, load(after.scale, 1), load(after.var), after.eps);
-      const Vec<Real> dmean = -Load(dshift), centre = load(after.mean) - load(after.shift);
+          VarianceGradient(dnorm_w, load(after.norm_w, 1), load(after.var), after.eps);
+      const Vec<Real> dmean = -Load(dbias), centre = load(after.mean) - load(after.bias);
       for (int64_t at = j; at < network_.rows * stage.stride; at += stage.stride) {
-        Store(dz + at, MomentsBackward(Load(dz + at), Load(stage.z + at) - centre, dmean, dvar,
-                                       Real(1) / network_.rows));
+        Store(dz + at, StatisticsBackward(Load(dz + at), Load(stage.z + at) - centre, dmean, dvar,
+                                          Real(1) / network_.rows));
       }
-      Store(dshift, Vec<Real>{});  // the mean cancels a bias
+      Store(dbias, Vec<Real>{});  // the mean cancels a bias
     });
   }
 

@@ -40,10 +40,14 @@ NetworkArgs NetworkArgs::Parse(Call& call) {
 
 NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
   NetworkGradientArgs args{ParseNetwork(call, /*training=*/true)};
-  const Network& network = args.network;
+  Network& network = args.network;
   const int64_t outputs = network.layers[network.count - 1].outputs;
-  args.loss = LossOptions::Parse(call, network.rows, outputs, network.real);
-  args.value = call.Output("value", 1, network.real);
+  network.dx = call.OptionalOutput("dx", network.x.size, network.real);
+  args.dy = call.OptionalInput("dy", network.rows * outputs, network.real);
+  if (!args.dy) {
+    args.loss = LossOptions::Parse(call, network.rows, outputs, network.real);
+    args.value = call.Output("value", 1, network.real);
+  }
   int64_t total = 1;
   for (int i = 0; i < network.count; ++i) {
     const NetworkLayer& layer = network.layers[i];
@@ -53,9 +57,9 @@ NetworkGradientArgs NetworkGradientArgs::Parse(Call& call) {
     };
     LayerGradients& gradients = args.gradients[i];
     gradients.w = gradient_of(layer.w, "dw");
-    gradients.columns[kScaleSum] = gradient_of(layer.after.scale, "dscale");
+    gradients.columns[kNormWSum] = gradient_of(layer.after.norm_w, "dnorm_w");
+    gradients.columns[kNormBSum] = gradient_of(layer.after.norm_b, "dnorm_b");
     gradients.columns[kBiasSum] = gradient_of(layer.after.bias, "dbias");
-    gradients.columns[kShiftSum] = gradient_of(layer.after.shift, "dshift");
   }
   if (call.Has("scratch") && !network.measures)
     args.scratch = call.Scratch(total, network.real, &args.parts);

@@ -1,5 +1,5 @@
-// A chain of narrow layers in one call: the forward pass, or the loss and all its gradients.
-// Operands and attributes carry their layer's number: w0, shift0, activation0, w1, ...
+// A chain of narrow layers in one call: the forward pass, or both passes.
+// Operands and attributes carry their layer's number: w0, bias0, activation0, w1, ...
 #pragma once
 
 #include "ops/loss/op.h"
@@ -12,8 +12,8 @@ inline constexpr int kMaxLayers = 16;
 struct NetworkLayer {
   int64_t inputs, outputs;
   Buffer w;
-  NormalizeOptions after;  // its shift is the product's bias
-  bool measures;           // BatchNorm by the batch's own moments, which are then results
+  NormalizeOptions after;
+  bool measures;  // BatchNorm by the batch's own statistics, which are then results
 };
 
 struct Network {
@@ -22,6 +22,7 @@ struct Network {
   int count;
   NetworkLayer layers[kMaxLayers];
   Buffer x;
+  Buffer dx;      // a result of both passes, if it is asked for
   bool measures;  // in any layer, so that the whole batch must be one tile
 };
 
@@ -38,11 +39,12 @@ struct LayerGradients {
 
 struct NetworkGradientArgs {
   Network network;
+  Buffer dy;  // the outputs' gradient, or else it comes from the loss, whose sum is `value`
   LossOptions loss;
   Buffer value;
   LayerGradients gradients[kMaxLayers];
   int64_t parts;
-  Buffer scratch;  // all results one after another, for each part of the batch but the first
+  Buffer scratch;  // the loss and the gradients, for each part of the batch but the first
 
   static NetworkGradientArgs Parse(Call& call);
 };

@@ -21,9 +21,9 @@ class RowNorm {
       : norm_(options.norm),
         eps_(options.eps),
         columns_(patch.columns),
-        shift_(options.shift[patch.group].as<Real>()),
-        scale_(options.scale[patch.group].as<Real>()),
         bias_(options.bias[patch.group].as<Real>()),
+        norm_w_(options.norm_w[patch.group].as<Real>()),
+        norm_b_(options.norm_b[patch.group].as<Real>()),
         column_mean_(options.mean[patch.group].as<Real>()),
         column_inverse_(spare) {
     if (norm_ != Norm::kColumns) return;
@@ -54,13 +54,13 @@ class RowNorm {
 
   template <class Count>
   JAXDENSE_INLINE V Scaled(V value, int64_t j, Count count) const {
-    return scale_ ? value * Load(scale_ + j, count) : value;
+    return norm_w_ ? value * Load(norm_w_ + j, count) : value;
   }
 
   template <class Count>
   JAXDENSE_INLINE V Affine(V normalized, int64_t j, Count count) const {
     const V scaled = Scaled(normalized, j, count);
-    return bias_ ? scaled + Load(bias_ + j, count) : scaled;
+    return norm_b_ ? scaled + Load(norm_b_ + j, count) : scaled;
   }
 
   JAXDENSE_INLINE V Inverse(int64_t j) const {
@@ -72,7 +72,7 @@ class RowNorm {
   template <class Count>
   JAXDENSE_INLINE V Input(int64_t j, Count count) const {
     const V x = Load<Real>(Typed{}(x_), j, count);
-    return shift_ ? x + Load(shift_ + j, count) : x;
+    return bias_ ? x + Load(bias_ + j, count) : x;
   }
 
   template <class Term>
@@ -83,7 +83,7 @@ class RowNorm {
   Norm norm_;
   double eps_;
   Range columns_;
-  const Real *shift_, *scale_, *bias_, *column_mean_, *column_inverse_;
+  const Real *bias_, *norm_w_, *norm_b_, *column_mean_, *column_inverse_;
   View x_{};
   Real mean_ = 0, inverse_ = 1;
 };
@@ -98,7 +98,7 @@ JAXDENSE_INLINE LanesOf<uint32_t, Real> ColumnNumbers(int64_t first) {
 JAXDENSE_INLINE void Prefetch(View row, int64_t index) { __builtin_prefetch((row + index).data); }
 
 bool OnlyActivates(const NormalizeOptions& options) {
-  return options.norm == Norm::kNone && !options.shift && !options.scale && !options.bias;
+  return options.norm == Norm::kNone && !options.bias && !options.norm_w && !options.norm_b;
 }
 
 // The same for values and for their gradients.
@@ -182,12 +182,12 @@ JAXDENSE_OUTLINED void Backward(const NormalizeOptions& options, const Patch& pa
   const Dropout<Real> dropout(options.dropout, patch.group);
   const bool activates = options.activation.kind != Activation::kIdentity;
   const bool normalizes = !OnlyActivates(options);
-  // Without a norm, the stages below leave only the bias gradient to do.
+  // Without a norm, the stages below leave only norm_b's gradient to do.
   const bool ends_early =
       !normalizes && !at.dpre_norm && !at.dresidual &&
       (!at.dx || ((activates || dropout.active()) && (!at.sums || at.dx.dtype == kTypeOf<Real>)));
   const bool couples_columns = IsRowNorm(options.norm), centred = options.norm == Norm::kLayer;
-  const bool has_scale = options.scale || options.var, has_shift = options.shift || options.mean;
+  const bool has_scale = options.norm_w || options.var, has_shift = options.bias || options.mean;
   Real* const sums = static_cast<Real*>(at.sums);
   const auto add_to = [&](ColumnSum which, int64_t j, V term, auto count) JAXDENSE_INLINE_LAMBDA {
     Real* const sum = sums + which * at.sums_stride + j;
@@ -200,7 +200,7 @@ JAXDENSE_OUTLINED void Backward(const NormalizeOptions& options, const Patch& pa
                dpre_norm = at.dpre_norm + offset;
     const View dx = at.dx + offset, dresidual = at.dresidual + offset;
     const auto emit = [&](int64_t j, V gradient, auto count) JAXDENSE_INLINE_LAMBDA {
-      if (sums && has_shift) add_to(kShiftSum, j, gradient, count);
+      if (sums && has_shift) add_to(kBiasSum, j, gradient, count);
       if (dpre_norm) gradient += Load<Real>(typed(dpre_norm), j, count);
       if (dx) Store(typed(dx), j, gradient, count);
       if (dresidual) Store(typed(dresidual), j, gradient, count);
@@ -230,7 +230,7 @@ JAXDENSE_OUTLINED void Backward(const NormalizeOptions& options, const Patch& pa
     if (ends_early) {
       if (!sums) continue;
       ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-        add_to(kBiasSum, j, Load<Real>(typed(from), j, count), count);
+        add_to(kNormBSum, j, Load<Real>(typed(from), j, count), count);
       });
       continue;
     }
@@ -240,8 +240,8 @@ JAXDENSE_OUTLINED void Backward(const NormalizeOptions& options, const Patch& pa
       Prefetch(dy, at.stride + j);
       if (dx) Prefetch(typed(dx), j);
       V g = Load<Real>(typed(from), j, count);
-      if (sums) add_to(kBiasSum, j, g, count);
-      if (sums && has_scale) add_to(kScaleSum, j, g * Load(normalized + j), count);
+      if (sums) add_to(kNormBSum, j, g, count);
+      if (sums && has_scale) add_to(kNormWSum, j, g * Load(normalized + j), count);
       g = norm.Scaled(g, j, count);
       if (!couples_columns) return emit(j, g * norm.Inverse(j), count);
       Store(kept + j, g);

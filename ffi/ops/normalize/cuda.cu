@@ -22,7 +22,7 @@ class RowNorm {
       : options_(options), group_(group), dropout_(options.dropout, group) {}
 
   JAXDENSE_FORMULA Quad<Real> Shifted(Quad<Real> x, Place place) const {
-    return Plus(x, options_.shift, place);
+    return Plus(x, options_.bias, place);
   }
 
   template <class Row>
@@ -53,14 +53,14 @@ class RowNorm {
   }
 
   JAXDENSE_FORMULA Quad<Real> Scaled(Quad<Real> x, Place place) const {
-    if (!options_.scale) return x;
-    const Quad<Real> scale = Column(options_.scale, place);
-    JAXDENSE_FOR_QUAD(i) x[i] *= scale[i];
+    if (!options_.norm_w) return x;
+    const Quad<Real> norm_w = Column(options_.norm_w, place);
+    JAXDENSE_FOR_QUAD(i) x[i] *= norm_w[i];
     return x;
   }
 
   JAXDENSE_FORMULA Quad<Real> Affine(const Quad<Real>& normalized, Place place) const {
-    return Plus(Scaled(normalized, place), options_.bias, place);
+    return Plus(Scaled(normalized, place), options_.norm_b, place);
   }
 
   JAXDENSE_FORMULA Quad<Real> Dropped(Quad<Real> x, int64_t row, Place place) const {
@@ -198,8 +198,8 @@ __global__ void __launch_bounds__(kThreads, Access::kStreams ? 1 : 2)
       const Quad<Real> normalized = norm.Normalized(row.At(slot, place), place);
       Quad<Real> g = gradient_at(slot, place, normalized), product;
       JAXDENSE_FOR_QUAD(i) product[i] = g[i] * normalized[i];
-      sums.Add(kBiasSum, slot, place, g, first == rows.begin);
-      sums.Add(kScaleSum, slot, place, product, first == rows.begin);
+      sums.Add(kNormBSum, slot, place, g, first == rows.begin);
+      sums.Add(kNormWSum, slot, place, product, first == rows.begin);
       g = norm.Scaled(g, place);
       if (slot != kStreamed) held[slot] = g;
       JAXDENSE_FOR_QUAD(i) {
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, Access::kStreams ? 1 : 2)
                : couples_columns ? correction.Apply(g[i], normalized[i], inverse[i])
                                  : g[i] * inverse[i];
       }
-      sums.Add(kShiftSum, slot, place, g, first == rows.begin);
+      sums.Add(kBiasSum, slot, place, g, first == rows.begin);
       g.Merge(direct.At(slot, place));
       if (args.dx) Access::Set(args.dx, group, offset, place, g);
       if (args.dresidual) Access::Set(args.dresidual, group, offset, place, g);
@@ -267,15 +267,15 @@ JAXDENSE_KERNEL(kThreads) BiasBackward(const __grid_constant__ NormalizeBackward
         return g;
       },
       [&](int64_t quad, const Quad<Real>& sums) {
-        const View partial = args.scratch[group] + (part * kColumnSums + kBiasSum) * args.columns;
-        Store(parts == 1 ? args.dbias[group] : partial, Place(4 * quad, args.columns), sums);
+        const View partial = args.scratch[group] + (part * kColumnSums + kNormBSum) * args.columns;
+        Store(parts == 1 ? args.dnorm_b[group] : partial, Place(4 * quad, args.columns), sums);
       });
 }
 
 bool IsOnlyBiasAndActivation(const NormalizeBackwardArgs& args) {
   const NormalizeOptions& o = args.options;
-  return args.dbias && !args.dpre_norm && !args.dresidual && o.norm == Norm::kNone && !o.shift &&
-         !o.scale && !o.bias && !o.dropout.seed;
+  return args.dnorm_b && !args.dpre_norm && !args.dresidual && o.norm == Norm::kNone && !o.bias &&
+         !o.norm_w && !o.norm_b && !o.dropout.seed;
 }
 
 template <class Real>
@@ -324,7 +324,7 @@ void Run(const NormalizeArgs& args, cudaStream_t stream) {
   const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);
   const Grid grid = teams.GridOf(args.groups * CeilDiv(args.rows, teams.per_block) * segments);
   WithAccess(args, segment <= teams.held_columns(), {args.x, args.residual, args.pre_norm, args.y},
-             {o.shift, o.scale, o.bias, o.mean, o.var}, [&](auto access) {
+             {o.bias, o.norm_w, o.norm_b, o.mean, o.var}, [&](auto access) {
                Launch<Normalize<decltype(access)>>(grid, stream, args, teams, segments);
              });
 }
@@ -336,7 +336,7 @@ void Run(const NormalizeBackwardArgs& args, cudaStream_t stream) {
   const int64_t segment = SegmentOf(args, teams), segments = CeilDiv(args.columns, segment);
   WithAccess(args, segment <= teams.held_columns(),
              {args.x, args.dy, args.dpre_norm, args.dx, args.dresidual},
-             {o.shift, o.scale, o.bias, o.mean, o.var}, [&](auto access) {
+             {o.bias, o.norm_w, o.norm_b, o.mean, o.var}, [&](auto access) {
                using Real = typename decltype(access)::Real;
                // Leaves out the parts that would get no row.
                const int64_t rows_per_part =

@@ -19,7 +19,7 @@ Args ParseRows(Call& call, std::string_view other) {
 template <class Args>
 void FlattenIfElementwise(Args& args) {
   const NormalizeOptions& o = args.options;
-  if (o.norm != Norm::kNone || o.shift || o.scale || o.bias || o.dropout.seed) return;
+  if (o.norm != Norm::kNone || o.bias || o.norm_w || o.norm_b || o.dropout.seed) return;
   args.columns *= args.rows;
   args.rows = 1;
 }
@@ -32,9 +32,9 @@ NormalizeOptions NormalizeOptions::Parse(Call& call, int64_t columns, DType real
   NormalizeOptions options{};
   options.norm = call.Choice<Norm>(name("norm"), {"none", "rms", "layer", "columns"});
   options.eps = call.Number(name("eps"));
-  options.shift = call.OptionalInput(name("shift"), columns, real);
-  options.scale = call.OptionalInput(name("scale"), columns, real);
   options.bias = call.OptionalInput(name("bias"), columns, real);
+  options.norm_w = call.OptionalInput(name("norm_w"), columns, real);
+  options.norm_b = call.OptionalInput(name("norm_b"), columns, real);
   if (options.norm == Norm::kColumns) {
     const auto fetch = measures ? &Call::Output : &Call::Input;
     options.mean = (call.*fetch)(name(measures ? "batch_mean" : "mean"), columns, real);
@@ -60,14 +60,14 @@ NormalizeBackwardArgs NormalizeBackwardArgs::Parse(Call& call) {
   args.dpre_norm = call.OptionalInput("dpre_norm", args.x.size, args.x.dtype);
   args.dx = call.OptionalOutput("dx", args.x.size, args.dy.dtype);
   args.dresidual = call.OptionalOutput("dresidual", args.x.size, args.x.dtype);
-  if (args.options.shift) args.dshift = call.OptionalOutput("dshift", args.columns, args.real);
-  if (args.options.scale) args.dscale = call.OptionalOutput("dscale", args.columns, args.real);
-  args.dbias = call.OptionalOutput("dbias", args.columns, args.real);
+  if (args.options.bias) args.dbias = call.OptionalOutput("dbias", args.columns, args.real);
+  if (args.options.norm_w) args.dnorm_w = call.OptionalOutput("dnorm_w", args.columns, args.real);
+  args.dnorm_b = call.OptionalOutput("dnorm_b", args.columns, args.real);
   if (args.options.norm == Norm::kColumns) {
     args.dmean = call.OptionalOutput("dmean", args.columns, args.real);
     args.dvar = call.OptionalOutput("dvar", args.columns, args.real);
   }
-  if (args.dshift || args.dscale || args.dbias || args.dmean || args.dvar) {
+  if (args.dbias || args.dnorm_w || args.dnorm_b || args.dmean || args.dvar) {
     args.scratch = call.Scratch(kColumnSums * args.columns, args.real, &args.parts);
   } else {
     FlattenIfElementwise(args);

@@ -1,5 +1,5 @@
-// y = dropout(activation(norm(x + residual + shift) * scale + bias)) in one pass, and its backward.
-// Every part is optional, so this also serves activations, dropout and fused add+norm.
+// y = dropout(activation(norm(x + residual + bias) * norm_w + norm_b)) in one pass, and its
+// backward. Every part is optional, so this also serves activations, dropout and fused add+norm.
 #pragma once
 
 #include "common/options.h"
@@ -14,7 +14,7 @@ JAXDENSE_INLINE bool IsRowNorm(Norm norm) { return norm == Norm::kRms || norm ==
 struct NormalizeOptions {
   Norm norm;
   double eps;
-  Buffer shift, scale, bias, mean, var;  // [columns], in the arithmetic type
+  Buffer bias, norm_w, norm_b, mean, var;  // [columns], in the arithmetic type
   ActivationOptions activation;
   DropoutOptions dropout;
 
@@ -34,7 +34,7 @@ struct NormalizeArgs {
 };
 
 // The column sums of the backward pass, in their order in the scratch buffer.
-enum ColumnSum { kScaleSum, kBiasSum, kShiftSum, kColumnSums };
+enum ColumnSum { kNormWSum, kNormBSum, kBiasSum, kColumnSums };
 
 struct NormalizeBackwardArgs {
   int64_t groups, rows, columns;
@@ -43,7 +43,7 @@ struct NormalizeBackwardArgs {
   Buffer x, dy;  // x is pre_norm where the forward pass had a residual
   Buffer dpre_norm;
   Buffer dx, dresidual;  // the same values in two types
-  Buffer dshift, dscale, dbias, dmean, dvar;
+  Buffer dbias, dnorm_w, dnorm_b, dmean, dvar;
   int64_t parts;
   Buffer scratch;  // [parts, kColumnSums, columns]; absent if no column sum is wanted
 

@@ -1,0 +1,37 @@
+// The activations and the losses. Their enumerations, names and switches are all made from these
+// tables, and a test holds them to those of jaxdense/_kernels. The formulas are expanded in
+// math/activation.h and math/loss.h, whose functions they may call, for a number or a vector `V`.
+#pragma once
+
+// clang-format off
+// ENTRY(enumerator, name, value at x, gradient at x given that at the value, dy)
+#define JAXDENSE_ACTIVATIONS(ENTRY)                                                            \
+  ENTRY(kIdentity, "identity", x, dy)                                                          \
+  ENTRY(kRelu, "relu", x < 0 ? V{} : x, x > 0 ? dy : V{})                                      \
+  ENTRY(kLeakyRelu, "leaky_relu", x >= 0 ? x : x * negative_slope,                             \
+        x >= 0 ? dy : dy * negative_slope)                                                     \
+  ENTRY(kSigmoid, "sigmoid", Sigmoid(x).value, Sigmoid(x).slope * dy)                          \
+  ENTRY(kTanh, "tanh", Tanh(x), 4 * Sigmoid(2 * x).slope * dy)                                 \
+  ENTRY(kSilu, "silu", Silu(x).value, Silu(x).slope * dy)                                      \
+  ENTRY(kMish, "mish", Mish(x).value, Mish(x).slope * dy)                                      \
+  ENTRY(kGelu, "gelu", Gelu(x).value, Gelu(x).slope * dy)
+
+// The losses that are a mean over features. Cross-entropy needs a whole row, and stands apart.
+// ENTRY(enumerator, name, term for one output and its target, derivative of that term)
+#define JAXDENSE_ELEMENT_LOSSES(ENTRY)                                                         \
+  ENTRY(kBinaryCrossEntropy, "binary_cross_entropy", BinaryCrossEntropy(output, target),       \
+        Sigmoid(output).value - target)                                                        \
+  ENTRY(kMse, "mse", (output - target) * (output - target), 2 * (output - target))
+// clang-format on
+
+#define JAXDENSE_ENUMERATOR(enumerator, ...) enumerator,
+#define JAXDENSE_NAME(enumerator, name, ...) name,
+#define JAXDENSE_ACTIVATION_NAMES JAXDENSE_ACTIVATIONS(JAXDENSE_NAME)
+#define JAXDENSE_LOSS_NAMES "cross_entropy", JAXDENSE_ELEMENT_LOSSES(JAXDENSE_NAME)
+
+namespace jaxdense {
+
+enum class Activation : int { JAXDENSE_ACTIVATIONS(JAXDENSE_ENUMERATOR) };
+enum class LossKind : int { kCrossEntropy, JAXDENSE_ELEMENT_LOSSES(JAXDENSE_ENUMERATOR) };
+
+}  // namespace jaxdense

@@ -1,0 +1,1 @@
+"""What every folder needs: checks of arguments, and two small helpers."""

@@ -1,0 +1,1 @@
+"""Convolution: its geometry, its algorithms and its three passes."""

@@ -1,0 +1,85 @@
+"""Inference: a launch for each layer, or for a few rows one for each large layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..layers import FusedLayer
+from . import plans
+from .call import Caller, Launch, Result, type_code
+from .layers import Sums, as_first_factor, coupling_of, options_of
+from .tiles import Problem, ceil_div, round_up, shared_layout
+
+
+def _by_layers(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
+    a = as_first_factor(x, x.dtype)
+    for position, layer in enumerate(layers):
+        columns, is_last = layer.w.shape[1], position == len(layers) - 1
+        sums = Sums.of(call, a, layer.w, columns, coupling_of(layer), is_raw=position == 0)
+        y = Result((len(a), columns), a.dtype) if is_last else sums.padded
+        options = options_of(layer.after) | {"y_pitch": y.shape[1], "y_is_factor": not is_last}
+        a = sums.finish("forward", options, layer.vectors, {"y": y})["y"]
+    return a
+
+
+def _some_rows(
+    call: Caller, layers: Sequence[FusedLayer], x: Array, dtype: Any, width: int, given: bool
+) -> Array:
+    """One launch, with `width` columns of the last layer to a block.
+
+    If `given`, `x` is the first layer's sums. The result is the last one's if it leaves them.
+    """
+    specs = [
+        options_of(layer.after)
+        | layer.operands
+        | {"depth": len(layer.w), "columns": layer.w.shape[1]}
+        for layer in layers
+    ]
+    if given:
+        del specs[0]["w"], specs[0]["depth"]
+    columns, leaves_sums = layers[-1].w.shape[1], _leaves_sums(layers[-1], width)
+    slices = ceil_div(columns, width)
+    # The row comes first in shared memory, and then a quad of sums for each thread.
+    threads, row = plans.WHOLE_ROW_THREADS, round_up(4 * max(len(layer.w) for layer in layers), 16)
+    offsets, shared_bytes = shared_layout(row, row + 16 * threads, 0, threads)
+    y = Result((len(x), columns), jnp.float32 if leaves_sums else dtype)
+    chain = {"x": x, "y": y, "layer_count": len(layers), "layers": specs}
+    chain |= {"slices": slices, "slice_columns": width, "leaves_sums": leaves_sums}
+    spec = {"type": type_code(dtype), **offsets, "chain": chain}
+    return call("whole_rows", spec, Launch(len(x) * slices, threads, shared_bytes, 1))[y]
+
+
+def _leaves_sums(layer: FusedLayer, width: int) -> bool:
+    return width < layer.w.shape[1] and coupling_of(layer) == "rows"
+
+
+def _by_rows(call: Caller, layers: Sequence[FusedLayer], x: Array, widths: Sequence[int]) -> Array:
+    dtype, first, given = x.dtype, 0, False
+    for position, (layer, width) in enumerate(zip(layers, widths, strict=True)):
+        if width < layer.w.shape[1] or position == len(layers) - 1:
+            x = _some_rows(call, layers[first : position + 1], x, dtype, width, given)
+            given = _leaves_sums(layer, width)
+            first = position + (not given)
+    return _some_rows(call, layers[-1:], x, dtype, x.shape[1], True) if given else x
+
+
+def infer(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
+    rows = x.reshape(-1, x.shape[-1])
+    problems = [
+        Problem(
+            len(rows),
+            layer.w.shape[1],
+            len(layer.w),
+            x.dtype.itemsize,
+            coupling_of(layer),
+            call.groups,
+        )
+        for layer in layers
+    ]
+    if plans.takes_whole_rows(call.device.gpu, problems):
+        y = _by_rows(call, layers, rows, plans.slices_of_rows(call.device.gpu, problems))
+    else:
+        y = _by_layers(call, layers, rows)
+    return y.reshape(*x.shape[:-1], -1)

@@ -1,0 +1,182 @@
+"""Forms gradients and steps parameters. `UpdateSpec` in ``ffi/fused/spec.h`` has the terms."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax import Array
+
+from ..._primitive import Arrays
+from ..product import dot
+from . import plans
+from .call import Caller, Launch, Operand, Result, enumerator, type_code
+from .layers import Passes
+from .plans import THREADS
+from .tiles import WARP, ceil_div, shared_layout
+
+# As in spec.h. So many members' addresses fit the arguments of a kernel.
+MAX_MEMBERS = 40
+# A block keeps the optimiser's constants where a layer's has its mail.
+_OPTIMISER_BYTES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One array that a step changes."""
+
+    action: str
+    source: Arrays  # "a" and "dz", or "parts"
+    w: Any
+    moments: Array | None = None
+    momentum: float = 0.0
+
+    @property
+    def matrix(self) -> tuple[int, ...]:
+        return (1, 1, *self.w.shape)[-2:]
+
+
+def _blocks_of(specs: Sequence[Mapping[str, Any]]) -> int:
+    return specs[-1]["first_block"] + specs[-1]["blocks"]
+
+
+def _overwritten(array: Array | None) -> Operand | None:
+    return None if array is None else Operand(array, is_overwritten=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Updater:
+    """What the launches that end one step share."""
+
+    call: Caller
+    gradients: Passes
+    shapes: Sequence[tuple[int, ...]]  # of the weight matrices
+    clips: bool  # then a launch measures the gradients before the update's
+
+    @property
+    def _x(self) -> Array:
+        return self.gradients.layers[0].a
+
+    @functools.cached_property
+    def plan(self) -> plans.GradientPlan:
+        x, call = self._x, self.call
+        return plans.plan_gradients(
+            call.device.gpu, len(x), self.shapes, x.dtype.itemsize, call.groups, self.clips
+        )
+
+    def weight_sources(self) -> list[Arrays]:
+        """Where the update finds each weight matrix's gradient."""
+        plan = self.plan
+        sources: list[Arrays] = [{"a": layer.a, "dz": layer.dz} for layer in self.gradients.layers]
+        for i, (rows, columns) in enumerate(self.shapes):
+            if plan.by_xla[i]:
+                gradient = dot(sources[i]["a"], sources[i]["dz"], ((0,), (0,)), False)
+                sources[i] = {"parts": gradient[:rows, :columns]}
+        if plan.is_stored:
+            ours = [i for i, by_xla in enumerate(plan.by_xla) if not by_xla]
+            members = [Member("store", sources[i], Result(self.shapes[i])) for i in ours]
+            specs = [
+                spec | {"parts": Result((plan.tiling.splits, *member.w.shape))}
+                for member, spec in zip(members, self._dealt(members), strict=True)
+            ]
+            stored = self._launch("weight_gradients", specs, {})
+            for i, spec in zip(ours, specs, strict=True):
+                sources[i] = {"parts": stored[spec["parts"]]}
+        return sources
+
+    def _dealt(self, members: Sequence[Member]) -> list[dict[str, Any]]:
+        """Each member's spec, with its run of blocks."""
+        tiling, specs, first_block = self.plan.tiling, [], 0
+        for member in members:
+            rows, columns = member.matrix
+            if "dz" in member.source:
+                blocks = tiling.tiles(rows, columns) * tiling.splits
+                own: dict[str, Any] = {"a_is_raw": member.source["a"] is self._x}
+                depth = tiling.stage_depth(itemsize := self._x.dtype.itemsize)
+                own |= {n: tiling.factor(a, depth, itemsize) for n, a in member.source.items()}
+            else:
+                count = member.source["parts"].size // (rows * columns)
+                # A thread adds about four parts, unless there are more than that for every warp.
+                teams = min(THREADS // WARP, 1 << max(0, (count - 1).bit_length() - 2))
+                runs = ceil_div(rows * columns, 4 * THREADS // teams)
+                repeats = ceil_div(
+                    runs * self.call.groups, 8 * self.call.device.gpu.multiprocessors
+                )
+                blocks = ceil_div(runs, min(repeats, runs))
+                own = {"part_count": count, "teams": teams, "repeats": min(repeats, runs)}
+            shape = {"rows": rows, "columns": columns, "first_block": first_block, "blocks": blocks}
+            action = {"action": enumerator("Action", member.action), "momentum": member.momentum}
+            specs.append(member.source | own | shape | action)
+            first_block += blocks
+        return specs
+
+    def _launch(
+        self, kernel: str, members: list[dict[str, Any]], options: Mapping[str, Any]
+    ) -> dict[Any, Array]:
+        plan, x = self.plan, self._x
+        has_products = any("dz" in member for member in members)
+        pipeline = plan.tiling.pipeline_bytes(len(x), x.dtype.itemsize, x.dtype.itemsize)
+        # The teams add their parts through a quad for each thread.
+        used = max(16 * THREADS, max(pipeline, plan.tiling.sums_bytes) * has_products)
+        offsets, shared_bytes = shared_layout(0, used, _OPTIMISER_BYTES, THREADS)
+        update = {"batch": len(x), "member_count": len(members), "members": members, **options}
+        spec = {
+            "type": type_code(x.dtype),
+            "tiling": plan.tiling._asdict(),
+            **offsets,
+            "update": update,
+        }
+        blocks = _blocks_of(members)
+        launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
+        return self.call(kernel, spec, launch)
+
+    def squares(self, settings: Array, members: Sequence[Member]) -> Array:
+        """Terms of the squared norm of the members' gradients, as the global clip sees them."""
+        specs = [spec | {"w": m.w} for m, spec in zip(members, self._dealt(members), strict=True)]
+        squares = Result((_blocks_of(specs),))
+        options = {"settings": settings, "counters": self.gradients.counters, "squares": squares}
+        return self._launch("update", specs, options | {"only_measures": True})[squares]
+
+    def step(
+        self,
+        members: Sequence[Member],
+        options: Mapping[str, Any],
+        pack: Array | None,
+        counters: Arrays,
+    ) -> tuple[list[Member], Array | None, Arrays]:
+        """The members, the pack and the counters after the step.
+
+        The `pack` has the moments of the first members. The launch that is given the `counters`
+        also adds up the loss, and returns it among them as "value".
+        """
+        total = Member("store", {"parts": self.gradients.losses}, Result(()))
+        specs = self._dealt([*members, total] if counters else members)
+        shared, packed = _overwritten(pack), 0
+        for member, spec in zip(members, specs, strict=False):
+            spec |= {"w": _overwritten(member.w), "moments": _overwritten(member.moments)}
+            spec["moment_gap"] = member.w.size
+            if pack is not None and packed < pack.shape[1]:
+                spec |= {"moments": shared, "first_moment": packed, "moment_gap": pack.shape[1]}
+                packed += member.w.size
+        counted = {name: _overwritten(array) for name, array in counters.items()}
+        if counters:
+            specs[-1]["w"] = total.w
+
+        squares, bounds = options.get("squares"), self.gradients.bounds
+        known = {
+            "counters": self.gradients.counters,
+            "square_count": 0 if squares is None else squares.size,
+            "bound_count": len(bounds),
+            "bounds": [
+                b | {"count_a": b["of_a"].size, "count_dz": b["of_dz"].size} for b in bounds
+            ],
+        }
+        new = self._launch("update", specs, {**options, **known, **counted})
+        stepped = [
+            dataclasses.replace(
+                m, w=new[spec["w"]], moments=None if m.moments is None else new[spec["moments"]]
+            )
+            for m, spec in zip(members, specs, strict=False)
+        ]
+        totals = counted | {"value": total.w} if counters else {}
+        return stepped, new.get(shared), {name: new[buffer] for name, buffer in totals.items()}

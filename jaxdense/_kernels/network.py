@@ -1,0 +1,176 @@
+"""A whole narrow network as one op: a tile of rows goes through every layer while it is in cache.
+
+The kernel exists on the CPU. Elsewhere these ops expand to one call for each layer.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from .._base.arguments import arithmetic_type
+from .._primitive import Arrays, Op, Shaped, Site, Spec, use_backend
+from . import masks
+from .layers import FusedLayer, run_in_turn
+from .loss import Loss
+from .normalize import Normalize
+from .parts import matrix_shape
+
+MAX_LAYERS = 16
+MAX_WIDTH = 4096
+# Every tile of rows reads all weights, and in training adds to all their gradients. That stops
+# paying when they are a few times the size of a second-level cache: sooner for a small batch,
+# whose step is mostly the optimiser's pass over memory.
+_MAX_WEIGHT_BYTES = 1280 << 10
+_SMALL_BATCH = 256
+# BatchNorm needs all rows at once, and so runs on one thread. Past this many rows times weights,
+# a second thread gains more than the calls of single layers cost.
+_MAX_MEASURED_WORK = 1 << 21
+
+_LOSS_OPERANDS = ("labels", "targets", "weights")
+_MASK_OPERANDS = ("seed", "first_row")
+_TRAINED = ("w", "bias", "norm_w", "norm_b")
+
+
+def is_narrow(layers: Sequence[FusedLayer], x: Shaped, training: bool) -> bool:
+    dtype = layers[0].dtype
+    if not all("w" in layer.operands and layer.w.dtype == layer.dtype == dtype for layer in layers):
+        return False
+    shapes = [layer.w.shape for layer in layers]
+    size, (rows, _) = sum(map(math.prod, shapes)), matrix_shape(x)
+    fits_one_tile = 1 < rows < _SMALL_BATCH and rows * size <= _MAX_MEASURED_WORK
+    return (
+        dtype == arithmetic_type(dtype)
+        and 1 < len(layers) <= MAX_LAYERS
+        and max(map(max, shapes)) <= MAX_WIDTH
+        and size * dtype.itemsize
+        <= _MAX_WEIGHT_BYTES // (2 if training and rows < _SMALL_BATCH else 1)
+        and (fits_one_tile or not any(layer.measures for layer in layers))
+    )
+
+
+def picked(names: Sequence[str], operands: Arrays) -> Arrays:
+    return {name: operands[name] for name in names if name in operands}
+
+
+@dataclasses.dataclass(frozen=True)
+class Network(Op):
+    """The forward pass. The operand `layers` has the operands of each `FusedLayer`."""
+
+    passes: tuple[Normalize, ...]  # after each product
+    exact: bool
+
+    target = "network"
+    rows = ("x", "y", *_LOSS_OPERANDS)
+
+    @property
+    def numbers_rows(self) -> bool:
+        return any(after.numbers_rows for after in self.passes)
+
+    def attributes(self) -> dict[str, Any]:
+        each = enumerate(after.attributes() for after in self.passes)
+        return {f"{name}{i}": value for i, options in each for name, value in options.items()}
+
+    def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
+        return {"y": Spec((*x.shape[:-1], layers[-1]["w"].shape[1]), x.dtype)}
+
+    def fused_layers(self, x: Shaped, layers: list[Arrays]) -> list[FusedLayer]:
+        return [FusedLayer(x.dtype, *pair, {}) for pair in zip(self.passes, layers, strict=True)]
+
+    def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
+        mask = picked(_MASK_OPERANDS, given)
+        y, measured = run_in_turn(self.fused_layers(x, layers), x, mask, self.exact)
+        batch = [{f"batch_{name}": array for name, array in own.items()} for own in measured]
+        return {"y": y, "measured": batch}
+
+    @property
+    def composition(self) -> Callable[..., Arrays] | None:
+        return self.in_turn
+
+    def reference(self, **operands: Any) -> Arrays:
+        with use_backend("reference"):
+            return self.in_turn(**operands)
+
+    def expansion(
+        self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
+    ) -> Callable[..., Arrays] | None:
+        measures = any(layer.measures for layer in self.fused_layers(x, layers))
+        return (
+            None if site.kernels == "cpu" and not (site.devices > 1 and measures) else self.in_turn
+        )
+
+    def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
+        return self, masks.numbered_from(operands, first_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkLoss(Network):
+    """The sum of the rows' losses as `value`, and what each layer has `measured`.
+
+    Under differentiation the same pass forms the layers' `gradients`, so no second one is needed.
+    """
+
+    loss: Loss
+    returns_gradients: bool = False
+
+    target = "network_gradient"
+    keeps = ("gradients",)
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | self.loss.attributes()
+
+    def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
+        names = ("batch_mean", "batch_var")
+        measured = [
+            dict.fromkeys(names * layer.measures, Spec(layer.w.shape[1:], x.dtype))
+            for layer in self.fused_layers(x, layers)
+        ]
+        gradients = {"gradients": _as_gradients(layers)} if self.returns_gradients else {}
+        return {"value": Spec((), x.dtype), "measured": measured} | gradients
+
+    def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
+        def value_at(layers: list[Arrays]) -> tuple[Array, Any]:
+            results = Network.in_turn(self, x, layers, **given)
+            losses = self.loss(outputs=results["y"], **picked(_LOSS_OPERANDS, given))["losses"]
+            return losses.sum(), results["measured"]
+
+        if not self.returns_gradients:
+            return dict(zip(("value", "measured"), value_at(layers), strict=True))
+        (value, measured), gradients = jax.value_and_grad(value_at, has_aux=True)(layers)
+        return {"value": value, "measured": measured, "gradients": _as_gradients(gradients)}
+
+    @property
+    def composition(self) -> Callable[..., Arrays] | None:
+        return self.in_turn if self.returns_gradients else None
+
+    def expansion(
+        self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
+    ) -> Callable[..., Arrays] | None:
+        return super().expansion(site, x, layers) if self.returns_gradients else self.in_turn
+
+    def for_gradient(self) -> Op:
+        return dataclasses.replace(self, returns_gradients=True)
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
+        if set(wanted) != {"layers"} or set(cotangents) != {"value"}:
+            return None
+        scaled = jax.tree.map(lambda gradient: gradient * cotangents["value"], saved["gradients"])
+        return {"layers": [{name: own.get(f"d{name}") for name in _TRAINED} for own in scaled]}
+
+    def scratch(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Spec | None:
+        """The loss and the gradients of each part of the batch but the first."""
+        if any(layer.measures for layer in self.fused_layers(x, layers)):
+            return None
+        size = sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.results(x, layers)))
+        rows = matrix_shape(x)[0]
+        # A second thread pays early. Each further part costs a pass over the gradients.
+        parts = max(min(2, rows // 12), 2 * (rows // 768))
+        parts = min(parts, math.ceil(16 / site.groups))
+        return Spec((parts - 1, size), x.dtype) if parts > 1 else None
+
+
+def _as_gradients(layers: list[Arrays]) -> list[Arrays]:
+    return [{f"d{name}": a for name, a in picked(_TRAINED, own).items()} for own in layers]

@@ -1,0 +1,251 @@
+"""One direction of one recurrent layer, over a whole sequence."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.arguments import arithmetic_type
+from .._primitive import Arrays, Op, Site, Spec, like, nominal
+from .normalize import rounded
+from .product import Epilogue, WeightGradient, dot, rounded_factor, wants_exact_products
+
+GATES = {"relu": 1, "tanh": 1, "lstm": 4, "gru": 3}
+
+# On a CPU, packed weights that stay in a core's share of the last cache.
+_CPU_RESIDENT_BYTES = 4 << 20
+
+
+def _fits_on_chip(kernels: str, cell: str, hidden: int, dtype: Any) -> bool:
+    gates = GATES[cell]
+    if kernels == "cpu":
+        return gates * hidden**2 * arithmetic_type(dtype).itemsize <= _CPU_RESIDENT_BYTES
+    # In stages of shared memory, each 64 columns by 128 bytes; see ffi/ops/recurrence/cuda.cu.
+    depth = 128 // dtype.itemsize
+    forward = math.ceil(hidden / (64 if gates == 1 else 16)) * math.ceil(hidden / depth)
+    backward = math.ceil(hidden / 64) * math.ceil(gates * hidden / depth)
+    return max(forward, backward) <= (7 if dtype.itemsize == 8 else 8)
+
+
+def largest_persistent(kernels: str, cell: str, dtype: Any) -> int:
+    return max(n for n in range(1, 1025) if _fits_on_chip(kernels, cell, n, dtype))
+
+
+def _cell(
+    cell: str, inputs: list[Array], products: list[Array], h: Array, c: Array
+) -> tuple[Array, Array, list[Array]]:
+    """The new h and c, and what the backward pass keeps."""
+    sums = [a + b for a, b in zip(inputs, products, strict=True)]
+    if cell == "lstm":
+        i, f, o = (jax.nn.sigmoid(sums[gate]) for gate in (0, 1, 3))
+        g = jnp.tanh(sums[2])
+        return o * jnp.tanh(f * c + i * g), f * c + i * g, [i, f, g, o, c]
+    if cell == "gru":
+        reset, z = map(jax.nn.sigmoid, sums[:2])
+        fresh = jnp.tanh(inputs[2] + reset * products[2])
+        return fresh + z * (h - fresh), c, [reset, z, fresh, products[2]]
+    h = jnp.tanh(sums[0]) if cell == "tanh" else jax.nn.relu(sums[0])
+    return h, c, [h]
+
+
+def _cell_backward(
+    cell: str, kept: list[Array], h: Array, dh: Array, dc: Array
+) -> tuple[list[Array], list[Array], Array, Array]:
+    """The gradients of the inputs and of the products, and those of h and c that pass them by."""
+    if cell == "lstm":
+        i, f, g, o, c = kept
+        squashed = jnp.tanh(f * c + i * g)
+        dc += dh * o * (1 - squashed**2)
+        gates = [
+            dc * g * i * (1 - i),
+            dc * c * f * (1 - f),
+            dc * i * (1 - g**2),
+            dh * squashed * o * (1 - o),
+        ]
+        return gates, gates, jnp.zeros_like(dh), dc * f
+    if cell == "gru":
+        reset, z, fresh, product = kept
+        dfresh = dh * (1 - z) * (1 - fresh**2)
+        gates = [dfresh * product * reset * (1 - reset), dh * (h - fresh) * z * (1 - z)]
+        return [*gates, dfresh], [*gates, dfresh * reset], dh * z, dc
+    gates = [dh * (1 - kept[0] ** 2) if cell == "tanh" else jnp.where(kept[0] > 0, dh, 0)]
+    return gates, gates, jnp.zeros_like(dh), dc
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sequence(Op):
+    cell: str
+    reverse: bool
+    algorithm: str
+    exact: bool = dataclasses.field(default_factory=wants_exact_products)
+
+    feature_axes = 2
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {"persistent": self.algorithm == "persistent"}
+
+    def expansion(self, site: Site, w: Spec, **operands: Spec) -> Callable[..., Arrays] | None:
+        lead, hidden, algorithm = operands[self.rows[0]], w.shape[0], self.algorithm
+        fits = _fits_on_chip(site.kernels, self.cell, hidden, lead.dtype)
+        if algorithm == "persistent" and not fits:
+            largest = largest_persistent(site.kernels, self.cell, lead.dtype)
+            raise ValueError(
+                "the algorithm 'persistent' keeps the weights on chip, and they do not fit: "
+                f"hidden_size is {hidden}, but a {lead.dtype} {self.cell} on {site.kernels} allows "
+                f"{largest}. Use 'standard'."
+            )
+        if algorithm == "auto":
+            # A CPU's threads need rows of their own, or else they share each step.
+            rows = math.prod(map(nominal, lead.shape[:-2])) * site.groups
+            algorithm = (
+                "persistent" if fits and (site.kernels == "cuda" or rows >= 8) else "standard"
+            )
+        if algorithm == self.algorithm and w.dtype == lead.dtype:
+            return None
+        op = dataclasses.replace(self, algorithm=algorithm)
+        return lambda w, **rest: op(w=w.astype(lead.dtype), **rest)
+
+    def scratch(self, site: Site, w: Spec, **operands: Spec) -> Spec:
+        rows = operands[self.rows[0]].shape[:-2]
+        return Spec((3, *rows, w.shape[0]), arithmetic_type(w.dtype))
+
+    def _scan(
+        self, step: Any, state: Any, sequences: list[Array], lengths: Array | None, reverse: bool
+    ) -> Any:
+        """``step(state, active, *slices)`` along the time axis, the last but one."""
+
+        def at_time(state: Any, now: Any) -> Any:
+            return step(state, True if lengths is None else (now[0] < lengths)[..., None], *now[1:])
+
+        timed = [jnp.arange(sequences[0].shape[-2]), *(jnp.moveaxis(s, -2, 0) for s in sequences)]
+        state, results = jax.lax.scan(at_time, state, timed, reverse=reverse)
+        return state, [jnp.moveaxis(result, 0, -2) for result in results]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence(_Sequence):
+    """From `inputs`, which is ``x @ w_ih`` with the biases, and the state `h` (and `c`).
+
+    h is rounded to the inputs' type at each step; c is not. Only the GRU has a second `bias`.
+    """
+
+    returns_kept: bool = False
+
+    target = "recurrence"
+    rows = ("inputs", "h", "c", "lengths", "y", "final_h", "final_c", "kept", "previous")
+    keeps = ("kept", "previous")
+
+    def results(self, inputs: Spec, h: Spec, **_: Spec) -> dict[str, Spec]:
+        y = Spec((*inputs.shape[:-1], h.shape[-1]), h.dtype)
+        results = {"y": y, "final_h": like(h)} | (
+            {"final_c": like(h)} if self.cell == "lstm" else {}
+        )
+        if not self.returns_kept:
+            return results
+        width = inputs.shape[-1] + h.shape[-1] * (GATES[self.cell] > 1)
+        return results | {
+            "kept": Spec((*inputs.shape[:-1], width), arithmetic_type(h.dtype)),
+            "previous": y,
+        }
+
+    def reference(self, inputs: Array, w: Array, h: Array, **given: Array) -> Arrays:
+        dtype, real, gates = h.dtype, arithmetic_type(h.dtype), GATES[self.cell]
+        w = rounded_factor(w, dtype)
+
+        def step(state: Any, active: Any, now: Array) -> Any:
+            h, c = state
+            products = dot(h, w, ((h.ndim - 1,), (0,)), self.exact) + given.get("bias", 0)
+            parts = (jnp.split(array, gates, -1) for array in (jnp.where(active, now, 0), products))
+            new_h, new_c, kept = _cell(self.cell, next(parts), next(parts), h, c)
+            new_h += jax.lax.stop_gradient(rounded(new_h, dtype).astype(real) - new_h)
+            state = jnp.where(active, new_h, h), jnp.where(active, new_c, c)
+            return state, (
+                jnp.where(active, new_h, 0),
+                jnp.where(active, jnp.concatenate(kept, -1), 0),
+                h,
+            )
+
+        state = h.astype(real), given.get("c", h).astype(real)
+        (h, c), (y, kept, previous) = self._scan(
+            step, state, [inputs.astype(real)], given.get("lengths"), self.reverse
+        )
+        results = {"y": y, "final_h": h, "final_c": c, "previous": previous}
+        return {name: array.astype(dtype) for name, array in results.items()} | {"kept": kept}
+
+    def for_gradient(self) -> Op:
+        return dataclasses.replace(self, returns_kept=True)
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
+        if not set(self.keeps).isdisjoint(cotangents):
+            return None
+        forms = {"y": saved["previous"], "final_h": saved["h"]} | (
+            {"final_c": saved["c"]} if "c" in saved else {}
+        )
+        given = {
+            f"d{name}": cotangents[name] if name in cotangents else jnp.zeros_like(form)
+            for name, form in forms.items()
+        }
+        results = RecurrenceBackward(self.cell, self.reverse, self.algorithm, self.exact)(
+            **given, **{name: saved.get(name) for name in ("w", "lengths", *self.keeps)}
+        )
+        gradients = {name: results[f"d{name}"] for name in ("inputs", "h", "c") if name in wanted}
+        dproducts = results["dproducts" if "dproducts" in results else "dinputs"]
+        if "w" in wanted:
+            product = WeightGradient(saved["w"].dtype, self.exact)
+            gradients["w"] = product(a=saved["previous"], b=dproducts)["y"]
+        if "bias" in wanted:
+            gradients["bias"] = Epilogue().back_to_sums({}, dproducts, wanted)["bias"]
+        return gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrenceBackward(_Sequence):
+    target = "recurrence_backward"
+    rows = (
+        "dy",
+        "dfinal_h",
+        "dfinal_c",
+        "lengths",
+        "kept",
+        "previous",
+        "dinputs",
+        "dproducts",
+        "dh",
+        "dc",
+    )
+
+    def results(self, dy: Spec, dfinal_h: Spec, w: Spec, **_: Spec) -> dict[str, Spec]:
+        gates = Spec((*dy.shape[:-1], w.shape[1]), dy.dtype)
+        extra = {"lstm": {"dc": like(dfinal_h)}, "gru": {"dproducts": gates}}.get(self.cell, {})
+        return {"dinputs": gates, "dh": like(dfinal_h)} | extra
+
+    def reference(
+        self, dy: Array, dfinal_h: Array, w: Array, kept: Array, previous: Array, **given: Array
+    ) -> Arrays:
+        real, w = kept.dtype, rounded_factor(w, dy.dtype)
+
+        def step(state: Any, active: Any, dy: Array, kept: Array, h: Array) -> Any:
+            parts = jnp.split(kept, kept.shape[-1] // h.shape[-1], -1)
+            of_inputs, of_products, dh, dc = _cell_backward(
+                self.cell, parts, h, state[0] + dy, state[1]
+            )
+            gates = [
+                jnp.where(active, jnp.concatenate(of, -1), 0) for of in (of_inputs, of_products)
+            ]
+            dh += dot(gates[1], w, ((h.ndim - 1,), (1,)), self.exact)
+            return (jnp.where(active, dh, state[0]), jnp.where(active, dc, state[1])), gates
+
+        state = dfinal_h.astype(real), given.get("dfinal_c", dfinal_h).astype(real)
+        sequences = [array.astype(real) for array in (dy, kept, previous)]
+        (dh, dc), (dinputs, dproducts) = self._scan(
+            step, state, sequences, given.get("lengths"), not self.reverse
+        )
+        results = {"dinputs": dinputs, "dproducts": dproducts, "dh": dh, "dc": dc}
+        return {
+            name: results[name].astype(dy.dtype)
+            for name in self.results(like(dy), like(dfinal_h), like(w))
+        }

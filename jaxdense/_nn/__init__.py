@@ -1,0 +1,1 @@
+"""Layers as pytrees, and their forward passes."""

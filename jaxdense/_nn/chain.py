@@ -1,0 +1,123 @@
+"""A chain: one layer, or a list or tuple of them. It is lowered to stages, and those are fused."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._base.arguments import as_rows
+from .._kernels import masks, stages
+from .._kernels.batch_norm import running
+from .._kernels.chain import infer
+from .._kernels.layers import FusedLayer, fuse
+from .._kernels.stages import Stage
+from .._primitive import Arrays, Spec
+from .layer import Layer
+
+
+class ChainLayer(Layer):
+    """A layer that maps ``[..., in_features]`` to ``[..., out_features]`` by its `_stages`."""
+
+    @property
+    def in_features(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def out_features(self) -> int:
+        raise NotImplementedError
+
+    def _stages(self, training: bool) -> Sequence[Stage]:
+        """It may only pass its leaves on: it is called on a copy whose leaves are numbers."""
+        raise NotImplementedError
+
+    def __call__(self, x: ArrayLike) -> Array:
+        return Chain(self, training=False).infer(x)
+
+
+def is_chain(tree: Any, kind: type = ChainLayer) -> bool:
+    members = tree if isinstance(tree, list | tuple) and tree else [tree]
+    return all(isinstance(member, kind) for member in members)
+
+
+def members_of(chain: Any, name: str = "blocks", remedy: str = "") -> tuple[Any, ...]:
+    if isinstance(chain, list | tuple) and not chain:
+        raise ValueError(f"{name} is empty, expected at least one DenseBlock.")
+    if not is_chain(chain):
+        if hasattr(chain, "params"):
+            remedy = " Pass state.params."
+        raise TypeError(
+            f"{name} is a {type(chain).__name__} that is not made of blocks, "
+            f"expected a DenseBlock, or a list or tuple of them.{remedy}"
+        )
+    return (chain,) if isinstance(chain, ChainLayer) else tuple(chain)
+
+
+class Chain:
+    """A user's layers as the kernels see them, for training or for inference."""
+
+    def __init__(self, model: Any, training: bool) -> None:
+        self._members = members_of(model)
+        self._leaves, self._structure = jax.tree.flatten(model)
+        numbered = members_of(jax.tree.unflatten(self._structure, range(len(self._leaves))))
+        self._stages = [[stages.Cast(layer.dtype), *layer._stages(training)] for layer in numbered]
+        # In place of each array, these hold its position among the model's leaves.
+        self.numbered = fuse(itertools.chain(*self._stages))
+
+    @functools.cached_property
+    def layers(self) -> list[FusedLayer]:
+        return [layer.with_arrays(self._leaves) for layer in self.numbered]
+
+    @property
+    def drops(self) -> bool:
+        return any(layer.after.dropout for layer in self.numbered)
+
+    def checked_input(self, x: Any) -> Array:
+        x = as_rows("x", x)
+        features = x.shape[-1]
+        for position, (member, own) in enumerate(zip(self._members, self._stages, strict=True)):
+            shapes = (self._leaves[s.w].shape for s in own if isinstance(s, stages.Product))
+            if stacked := [shape for shape in shapes if len(shape) != 2]:
+                raise ValueError(
+                    f"block {position} has w of shape {stacked[0]}, expected [in, out]. "
+                    "Use jax.vmap or jax.lax.scan for stacked blocks."
+                )
+            if member.in_features != features:
+                source = f"block {position - 1} gives" if position else "x has"
+                images = position == 0 and x.ndim > 2 and x[:1].size == member.in_features
+                remedy = " Flatten the images: x.reshape(len(x), -1)." if images else ""
+                raise ValueError(
+                    f"{source} {features} features, but block {position} takes "
+                    f"{member.in_features}.{remedy}"
+                )
+            features = member.out_features
+        return x
+
+    def outputs_for(self, x: Array) -> Spec:
+        return Spec((*x.shape[:-1], self._members[-1].out_features), self.numbered[-1].dtype)
+
+    def mask(self, x: Array, key: Any) -> Arrays:
+        """What dropout needs."""
+        if self.drops and key is None:
+            first = next(i for i, layer in enumerate(self.numbered) if layer.after.dropout)
+            raise ValueError(
+                f"key is None, but block {first} has dropout. "
+                "Give a PRNG key to forward_train, or to init_state for train_step and fit."
+            )
+        return masks.operands(x, key, *self._leaves[:1]) if self.drops else {}
+
+    def after_batch(self, measured: Sequence[Arrays], x: Array) -> Any:
+        """The model with its running statistics moved toward those that x gave."""
+        leaves = list(self._leaves)
+        for layer, statistics in zip(self.numbered, measured, strict=True):
+            for name, position in layer.running.items():
+                moved = running(leaves[position], statistics[name], layer.momentum, x)
+                leaves[position] = jax.lax.stop_gradient(moved)
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def infer(self, x: Any) -> Array:
+        x = self.checked_input(x)
+        return infer(self.layers, x)

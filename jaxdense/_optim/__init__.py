@@ -1,0 +1,1 @@
+"""Optimisers: what a state asks of one, and our own."""

@@ -1,0 +1,87 @@
+"""What a training state asks of an optimiser."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+from jax import Array
+
+from .._nn.layer import Role
+from .moments import MOMENT_NAMES, Moments
+
+# By the position of the leaf among the model's.
+Gradients = dict[int, Any]
+
+
+class Step(NamedTuple):
+    """What is known of a step before any parameter moves. None stands for a factor of 1."""
+
+    finite: Array  # if false, everything must stay as it is
+    step: Array
+    skipped: Array
+    loss_scale: Array | None  # gradients are divided by it first,
+    clip_scale: Array | None  # and multiplied by this last
+    lr_scale: Array
+    learning_rate: Array | None  # from `Rule.scheduled_rate`
+
+
+class Rule(abc.ABC):
+    """An optimiser as a state holds it: a frozen pytree, which may hold arrays of its own.
+
+    The state keeps the moments for it, since they outlive a change of optimiser. Whatever else it
+    needs, such as Optax's state or accumulated gradients, it keeps in itself.
+    """
+
+    # Whether a gradient may come to `apply` as `Factors`.
+    takes_factors: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def kind(self) -> str:
+        """Its name in checkpoints, and in `MOMENT_NAMES` if it has moments."""
+
+    @property
+    @abc.abstractmethod
+    def optimizer(self) -> Any:
+        """As the user gave it."""
+
+    @property
+    def moment_count(self) -> int:
+        return len(MOMENT_NAMES.get(self.kind, ()))
+
+    def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
+        return None
+
+    def init(self, parameters: dict[int, "Parameter"]) -> "Rule":
+        """The rule as it is before the first step of these parameters."""
+        return self
+
+    @abc.abstractmethod
+    def squares(
+        self, parameters: dict[int, "Parameter"], gradients: Gradients, loss_scale: Array | None
+    ) -> Array:
+        """The sum of the squares of their gradients, for the global clip."""
+
+    @abc.abstractmethod
+    def apply(
+        self, parameters: dict[int, "Parameter"], gradients: Gradients, moments: Moments, step: Step
+    ) -> tuple[dict[int, Array], Moments, "Rule"]:
+        """The parameters' new values, all moments, and the rule for the next step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    path: Any
+    value: Any
+    role: Role
+    is_bare: bool  # not part of a layer
+    rule: Rule | None  # None if the leaf is frozen
+
+    @property
+    def name(self) -> str:
+        return "params" + jax.tree_util.keystr(self.path)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.rule is not None and self.role is not Role.STATISTIC

@@ -1,0 +1,22 @@
+"""The mechanism that makes a JAX op of a reference and a native kernel."""
+
+from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
+from .backend import current_backend, use_backend
+from .op import Arrays, Op, Shaped, Site, Spec, like, nominal
+from .trees import Path, by_path
+from .varying import varying_axes
+
+__all__ = [
+    "Arrays",
+    "Op",
+    "Path",
+    "Shaped",
+    "Site",
+    "Spec",
+    "by_path",
+    "current_backend",
+    "like",
+    "nominal",
+    "use_backend",
+    "varying_axes",
+]

@@ -1,0 +1,142 @@
+"""Loads the native modules and registers their handlers with XLA."""
+
+import functools
+import importlib
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+
+import jax
+
+from .._base.arguments import one_of
+
+# From narrow to wide vectors. A cap admits every set up to its own.
+INSTRUCTION_SETS = ("baseline", "neon", "avx2", "avx512")
+
+# The prefix of each module's targets, and the platform that they are registered for.
+_TARGETS = {
+    "_cpu": ("jaxdense_", "cpu"),
+    "_cuda": ("jaxdense_", "CUDA"),
+    "_cuda_emulated": ("jaxdense_emulated_", "cpu"),
+}
+
+
+def target_name(module: str, kernel: str) -> str:
+    return _TARGETS[module][0] + kernel
+
+
+def jaxlib_ffi_version() -> tuple[int, int] | None:
+    """The version of the FFI that the installed jaxlib speaks, if its headers say."""
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    text = header.read_text(encoding="utf-8") if header.exists() else ""
+    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", text))
+    return (int(found["MAJOR"]), int(found["MINOR"])) if len(found) == 2 else None
+
+
+def check_ffi_version(built: tuple[int, int], installed: tuple[int, int] | None) -> None:
+    """Refuse a jaxlib that would reject the handlers, or misread them."""
+    if installed is None or (built[0] == installed[0] and built[1] <= installed[1]):
+        return
+    remedy = "Upgrade jax" if built > installed else "Upgrade jaxdense, or install an older jax"
+    raise ImportError(
+        f"jaxdense was built for version {built[0]}.{built[1]} of XLA's FFI, but jaxlib "
+        f"{jax.lib.__version__} has {installed[0]}.{installed[1]}. {remedy}."
+    )
+
+
+@functools.cache
+def load(name: str) -> ModuleType | None:
+    """The native module of that name with its handlers registered, or None if it was not built."""
+    try:
+        module = importlib.import_module(f"jaxdense.{name}")
+    except ModuleNotFoundError:
+        return None
+    check_ffi_version(module.ffi_version, jaxlib_ffi_version())
+    for kernel, handler in module.handlers.items():
+        target = target_name(name, kernel)
+        jax.ffi.register_ffi_target(target, handler, platform=_TARGETS[name][1])
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    return module
+
+
+def _load_cpu() -> ModuleType:
+    module = load("_cpu")
+    if module is None:
+        raise ImportError(
+            "jaxdense's native module is missing: this is a source tree that has not been built. "
+            "Run `make build` in it, or `pip install` it and import from another folder."
+        )
+    if cap := os.environ.get("JAXDENSE_CPU_ISA"):
+        widest = INSTRUCTION_SETS.index(one_of("JAXDENSE_CPU_ISA", cap, INSTRUCTION_SETS))
+        usable = module.available_instruction_sets()
+        module.select_instruction_set(
+            [name for name in usable if INSTRUCTION_SETS.index(name) <= widest][-1]
+        )
+    return module
+
+
+cpu = _load_cpu()
+# An exported or cached program names its targets without being lowered again.
+cuda = load("_cuda")
+
+
+def ffi_targets() -> tuple[str, ...]:
+    """The names of this build's custom calls, which ``jax.export`` must be told to allow.
+
+    Their signatures are private: an exported program needs the release that exported it.
+    """
+    built = {name: module for name in _TARGETS if (module := load(name))}
+    return tuple(sorted({target_name(name, k) for name, m in built.items() for k in m.handlers}))
+
+
+def cuda_release(version: int) -> str:
+    """CUDA numbers its release 12.9 as 12090."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def why_unusable(runtime: int, driver: int, capability: tuple[int, int]) -> str | None:
+    """Why a GPU cannot run the CUDA module."""
+    built, has = cuda_release(runtime), cuda_release(driver)
+    # Machine code runs on any driver of its major version, but PTX needs one at least as new.
+    needs_ptx = capability[0] > 9
+    if driver < (runtime if needs_ptx else runtime // 1000 * 1000):
+        return (
+            f"the kernels were built with CUDA {built}, but the driver has CUDA {has}. "
+            f"Upgrade the driver, or install jaxdense again with nvcc {has} or older"
+        )
+    if capability < (8, 0):
+        return (
+            f"the GPU has compute capability {capability[0]}.{capability[1]}, but the kernels need "
+            "8.0. Use an Ampere or newer GPU, or set JAXDENSE_BACKEND=reference"
+        )
+    return None
+
+
+def local_gpus() -> tuple[int, ...]:
+    """Their CUDA ordinals. There are none when compiling for a GPU that another machine has."""
+    try:
+        return tuple(device.local_hardware_id for device in jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return ()
+
+
+@functools.cache
+def load_beside_other_gpus() -> None:
+    """Loads the general kernels ahead if collectives are possible; see ``ffi/cuda/loading.h``."""
+    if cuda and local_gpus() and jax.device_count("cuda") > 1:
+        for ordinal in local_gpus():
+            cuda.load_general_kernels(ordinal)
+
+
+@functools.cache
+def why_not_native(platform: str) -> str | None:
+    """Why the platform has no kernels here, and the remedy; None if it has."""
+    if platform == "cpu":
+        return None
+    if platform != "cuda":
+        return f"there are no kernels for the platform {platform!r}"
+    if cuda is None:
+        return "this build has no CUDA kernels. Put nvcc on the PATH and install jaxdense again"
+    problems = (why_unusable(cuda.runtime_version, *cuda.describe_device(i)) for i in local_gpus())
+    return next(filter(None, problems), None)

@@ -1,0 +1,1 @@
+"""The training state, its step, and the loop around that."""

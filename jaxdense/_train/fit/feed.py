@@ -1,0 +1,117 @@
+"""Hands a data set to compiled calls, many batches to each."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..._nn.layer import size_of
+from ..state import TrainState
+from .data import PIECE_BYTES, Dataset
+from .placement import Placement
+
+# On the CPU a resident data set is a second copy in the same memory.
+_RESIDENT_CPU_BYTES = 512 << 20
+# Parameters times rows for one call: about a tenth of a second, so that Ctrl-C answers soon.
+_WORK_PER_CALL = {"cpu": 1e9, "gpu": 3e11}
+# With fewer rows than this, a step's time goes to its pass over the parameters.
+_LEAST_ROWS = {"cpu": 32, "gpu": 256}
+_MOST_BATCHES = 1024
+# The cost of an `apply` is not known: a convolution uses each parameter many times a row.
+_MOST_BATCHES_WITH_APPLY = 16
+
+
+class Batches(NamedTuple):
+    """``(x, targets, weights)`` for one call."""
+
+    arrays: Any  # the whole data set, or else the batches themselves, stacked
+    rows: Any  # [batches, rows] of the whole data set; None if they are stacked
+    used: int | None  # how many of the batches count; None for all
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.arrays if self.rows is None else self.rows)[0])
+
+    def at(self, index: Array) -> Any:
+        if self.rows is None:
+            return jax.tree.map(lambda stacked: stacked[index], self.arrays)
+        rows = self.rows[index]
+        return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), self.arrays)
+
+
+def _kind_of(device: Any) -> str:
+    return "cpu" if device.platform == "cpu" else "gpu"
+
+
+def resident_bytes(device: Any) -> int:
+    """How large a data set may stay on the device. The rest is for the steps."""
+    memory = device.memory_stats()
+    if not memory or "bytes_limit" not in memory:
+        return _RESIDENT_CPU_BYTES
+    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 4
+
+
+class Feed:
+    """Data that fits stays on the device and is gathered there. Other data goes piece by piece."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        state: TrainState,
+        placement: Placement,
+        batch_size: int,
+        has_apply: bool,
+    ) -> None:
+        self.rows, self._data, self._placement = data.rows, data, placement
+        self._batch_size = batch_size
+        self._resident: Any = None
+        self._device = state.step.addressable_shards[0].device
+        self._kind = _kind_of(self._device)
+        fits = data.rows * data.row_bytes <= resident_bytes(self._device) and data.rows < 1 << 31
+        self._is_resident = placement.is_one_device and fits
+        work = sum(map(size_of, jax.tree.leaves(state.params))) * max(
+            batch_size, _LEAST_ROWS[self._kind]
+        )
+        limits = [
+            _WORK_PER_CALL[self._kind] // max(1, work),
+            _MOST_BATCHES_WITH_APPLY if has_apply else _MOST_BATCHES,
+        ]
+        if not self._is_resident:
+            limits.append(PIECE_BYTES // (data.row_bytes * batch_size))
+        self._most = max(1, int(min(limits)))
+
+    def forget(self) -> None:
+        """Drop the device's copy, after something may have changed the data on the host."""
+        self._resident = None
+
+    def send(self) -> None:
+        """Start to copy the data to the device, if it is to stay there and is not there yet."""
+        if self._is_resident and self._resident is None:
+            with jax.default_device(self._device):
+                self._resident = jax.device_put(self._data.take(slice(None)))
+
+    def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
+        if self._is_resident:
+            self.send()
+            return Batches(self._resident, rows.astype(np.int32), count)
+        with jax.default_device(self._device):
+            return Batches(self._placement.batches(self._data.take(rows)), None, count)
+
+    def calls(self, order: np.ndarray, full: int) -> Iterator[tuple[Batches, int]]:
+        """Each call's batches and their number: `full` whole batches, then the rest as one."""
+        whole, rest = np.split(order, [full * self._batch_size])
+        whole, most = whole.reshape(full, self._batch_size), max(1, min(full, self._most))
+        if self._kind == "gpu":
+            # A loop whose length is an argument makes the host wait for the GPU at every step. So
+            # each length is compiled, and it is best if all calls have the same.
+            most = next((n for n in range(most, most // 4, -1) if full % n == 0), most)
+        for first in range(0, full, most):
+            rows = whole[first : first + most]
+            if self._kind == "gpu":
+                yield self._batches(rows, None), len(rows)
+            else:
+                yield self._batches(np.resize(rows, (most, self._batch_size)), len(rows)), len(rows)
+        if len(rest):
+            yield self._batches(rest[None], None), 1

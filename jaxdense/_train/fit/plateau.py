@@ -1,0 +1,45 @@
+"""Lowers the learning rate when progress stops."""
+
+import dataclasses
+
+import numpy as np
+
+from ..._base.arguments import one_of, static_integer, static_number
+from ..state import PLATEAU_BEST, PLATEAU_COUNT, TrainState
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plateau:
+    """Multiplies ``state.lr_scale`` by ``factor`` after ``patience`` epochs without a new best.
+
+    The best value and the count live in the state, so they survive a checkpoint.
+
+    Args:
+        min_learning_rate: the rate is never lowered past this.
+        monitor: ``"val_loss"``, ``"val_accuracy"`` or ``"loss"``.
+    """
+
+    patience: int
+    factor: float = 0.1
+    min_learning_rate: float = 0.0
+    monitor: str = "val_loss"
+
+    def __post_init__(self) -> None:
+        static_integer("patience", self.patience, 0)
+        static_number("factor", self.factor, 0, 1, ends="()")
+        static_number("min_learning_rate", self.min_learning_rate, 0)
+        one_of("monitor", self.monitor, ("val_loss", "val_accuracy", "loss"))
+
+
+def after_epoch(plateau: Plateau, state: TrainState, measured: dict[str, float]) -> TrainState:
+    progress, scale = np.array(state._progress), np.float32(state.lr_scale)
+    cost = np.float32(measured[plateau.monitor]) * (-1 if plateau.monitor == "val_accuracy" else 1)
+    if cost < progress[PLATEAU_BEST]:
+        progress[[PLATEAU_BEST, PLATEAU_COUNT]] = cost, 0
+    elif progress[PLATEAU_COUNT] + 1 < plateau.patience:
+        progress[PLATEAU_COUNT] += 1
+    else:
+        progress[PLATEAU_COUNT] = 0
+        if (rate := measured["learning_rate"]) > plateau.min_learning_rate:
+            scale *= np.float32(max(plateau.factor, plateau.min_learning_rate / rate))
+    return dataclasses.replace(state, lr_scale=np.asarray(scale), _progress=progress)  # type: ignore[arg-type]

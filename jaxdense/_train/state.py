@@ -1,0 +1,312 @@
+"""`TrainState`: everything that a training run carries from step to step."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._base.arguments import arithmetic_type, as_array, as_key, one_of
+from .._base.record import Record
+from .._nn.layer import check_option_names, layers_in, size_of
+from .._optim.moments import Layout, Moments
+from .._optim.optimizers import as_setting
+from .._optim.parameters import (
+    as_rules,
+    by_rule,
+    layout_for,
+    map_rules,
+    parameters_of,
+    zero_moments,
+)
+from .._optim.protocol import Parameter, Rule
+
+_FIRST_DYNAMIC_SCALE = 2.0**15
+# Steps since the dynamic loss scale last changed; the best monitored value, and the epochs since.
+GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT = range(3)
+
+_RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
+class TrainState(Record):
+    """A frozen pytree, made by `init_state`. A step keeps its structure, and it can be donated.
+
+    Attributes:
+        params: the model.
+        optimizer: as given to `init_state`, like ``norm_optimizer``, ``clip_norm`` and ``key``.
+        step: the number of steps so far.
+        skipped: how many of them were not finite, and so changed nothing.
+        loss_scale: the current factor on the loss.
+        lr_scale: a factor on every learning rate, 1 at first.
+    """
+
+    params: Any
+    clip_norm: Array | None
+    step: Array
+    skipped: Array
+    loss_scale: Array
+    lr_scale: Array
+
+    _rules: Any
+    _norm_rules: Any
+    _moments: tuple[Any, ...]  # these two are the fields of `Moments`
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+    _progress: Array  # at GOOD_STEPS, PLATEAU_BEST and PLATEAU_COUNT
+    # A typed key costs every jitted call as much as eight arrays do.
+    _key_data: Array | None
+    _key_impl: Any = dataclasses.field(metadata={"static": True})  # None for a raw key
+    _scaling: str = dataclasses.field(metadata={"static": True})  # "default", "fixed", "dynamic"
+
+    @property
+    def optimizer(self) -> Any:
+        return map_rules(lambda rule: rule.optimizer, self._rules)
+
+    @property
+    def norm_optimizer(self) -> Any:
+        return map_rules(lambda rule: rule.optimizer, self._norm_rules)
+
+    @property
+    def key(self) -> Array | None:
+        if self._key_impl is None or not isinstance(self._key_data, np.ndarray | Array):
+            return self._key_data
+        return jax.random.wrap_key_data(self._key_data, impl=self._key_impl)
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A checked copy with other attributes.
+
+        New ``params`` may differ in ``dtype``, ``dropout`` or ``activation``, but not in their
+        leaves' shapes. The moments and the step stay, and a default loss scale follows the type.
+        """
+        plain = ("params", "clip_norm", "step", "skipped", "loss_scale", "lr_scale")
+        check_option_names("TrainState.replace", changes, (*plain, *_RULE_FIELDS, "key"))
+        fields = {name: value for name, value in changes.items() if name in plain}
+        if "key" in changes:
+            fields |= key_fields(changes["key"])
+        for name in changes.keys() & {"step", "skipped", "lr_scale"}:
+            old = getattr(self, name)
+            value = as_setting(name, changes[name]) if name == "lr_scale" else changes[name]
+            fields[name] = jnp.broadcast_to(jnp.array(value, old.dtype), old.shape)
+        for name in changes.keys() & _RULE_FIELDS:
+            fields[_RULE_FIELDS[name]] = as_rules(name, changes[name])
+        if changes.get("clip_norm") is not None:
+            fields["clip_norm"] = jnp.array(as_setting("clip_norm", changes["clip_norm"]))
+        state = dataclasses.replace(self, **fields)
+        if changes.keys() & {"params", "optimizer", "norm_optimizer"}:
+            _check_moments(state, self)
+        if "loss_scale" in changes:
+            scale = _scale_fields(changes["loss_scale"], state.params)
+            if scale["_scaling"] == "fixed" and is_dynamic(self):
+                scale["_scaling"] = self._scaling  # a new value, from which the scale moves on
+            return dataclasses.replace(state, **scale)
+        if is_dynamic(state) != is_dynamic(self):
+            return dataclasses.replace(state, **_scale_fields(None, state.params))
+        return state
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            is_known = isinstance(value, np.ndarray | Array) and not isinstance(
+                value, jax.core.Tracer
+            )
+            return f"{value.item():.10g}" if is_known and value.ndim == 0 else repr(value)
+
+        def summary(node: Any) -> str:
+            return f"{node.dtype}{list(node.shape)}" if hasattr(node, "shape") else repr(node)
+
+        nodes = jax.tree_util.tree_leaves_with_path(
+            self.params, is_leaf=lambda n: layers_in(n) == [n]
+        )
+        total = sum(getattr(node, "num_params", size_of(node)) for _, node in nodes)
+        counters = ("step", "skipped", "loss_scale", "lr_scale")
+        lines = [", ".join(f"{name}={shown(getattr(self, name))}" for name in counters)]
+        lines.append(f"optimizer={self.optimizer!r}")
+        if self.norm_optimizer is not None:
+            lines.append(f"norm_optimizer={self.norm_optimizer!r}")
+        if self.clip_norm is not None:
+            lines.append(f"clip_norm={shown(self.clip_norm)}")
+        lines += [f"params{jax.tree_util.keystr(path)}: {summary(node)}" for path, node in nodes]
+        return "\n  ".join(["TrainState(", *lines, f"{total:,} parameters in all"]) + "\n)"
+
+
+jax.tree_util.register_dataclass(TrainState)
+
+
+def as_state(state: Any) -> TrainState:
+    if not isinstance(state, TrainState):
+        raise TypeError(
+            f"state is a {type(state).__name__}, expected a TrainState from jd.init_state."
+        )
+    return state
+
+
+def parameters(state: TrainState) -> list[Parameter]:
+    return parameters_of(state.params, state._rules, state._norm_rules)
+
+
+def moments_of(state: TrainState) -> Moments:
+    return Moments(state._moments, state._layout)
+
+
+def with_rules(state: TrainState, new: Mapping[Rule, Rule]) -> TrainState:
+    rules, norm_rules = map_rules(
+        lambda rule: new.get(rule, rule), (state._rules, state._norm_rules)
+    )
+    return dataclasses.replace(state, _rules=rules, _norm_rules=norm_rules)
+
+
+def step_key(state: TrainState) -> Array | None:
+    key = state.key
+    return None if key is None else jax.random.fold_in(key, state.step)
+
+
+def _computes_in_float16(params: Any) -> bool:
+    return any(layer.dtype == np.float16 for layer in layers_in(params))
+
+
+def is_dynamic(state: TrainState) -> bool:
+    if state._scaling == "default":
+        return _computes_in_float16(state.params)
+    return state._scaling == "dynamic"
+
+
+def active_loss_scale(state: TrainState) -> Array | None:
+    """The loss scale, or None where it is known to be 1."""
+    return state.loss_scale if state._scaling == "fixed" or is_dynamic(state) else None
+
+
+def _scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
+    if loss_scale is None:
+        scaling, value = "default", _FIRST_DYNAMIC_SCALE if _computes_in_float16(params) else 1
+    elif isinstance(loss_scale, str):
+        scaling, value = one_of("loss_scale", loss_scale, ("dynamic",)), _FIRST_DYNAMIC_SCALE
+    else:
+        scaling, value = "fixed", as_setting("loss_scale", loss_scale)
+    return {"_scaling": scaling, "loss_scale": jnp.array(value, jnp.float32)}
+
+
+def key_fields(key: Any) -> dict[str, Any]:
+    if key is None:
+        return {"_key_data": None, "_key_impl": None}
+    is_typed = jax.dtypes.issubdtype(as_key("key", key).dtype, jax.dtypes.prng_key)
+    impl = jax.random.key_impl(key) if is_typed else None
+    return {"_key_data": jnp.array(jax.random.key_data(key)), "_key_impl": impl}
+
+
+def _own_copy(tree: Any) -> Any:
+    """Each leaf in a buffer of its own, so that donating the state harms nothing else."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Array):
+            return leaf.copy() if not jax.typeof(leaf).weak_type else jnp.array(leaf, leaf.dtype)
+        return jnp.array(as_array("each leaf", np.asarray(leaf)))
+
+    return jax.tree.map(copy, tree)
+
+
+def _check_trainable(parameter: Parameter) -> None:
+    dtype = parameter.value.dtype
+    if dtype != arithmetic_type(dtype):
+        remedy = (
+            "array.astype(jnp.float32)"
+            if parameter.is_bare
+            else f"astype(jnp.{dtype}, param_dtype=jnp.float32)"
+        )
+        raise TypeError(
+            f"{parameter.name} is {dtype}, too coarse for small steps; expected float32 or "
+            f"float64. Convert it with {remedy}."
+        )
+
+
+def _check_moments(state: TrainState, before: TrainState) -> None:
+    new, old = parameters(state), jax.tree.leaves(before.params)
+    if len(new) != len(old):
+        raise ValueError(
+            f"params has {len(new)} leaves, but the state's moments are for {len(old)}. "
+            "Call jd.init_state for another architecture."
+        )
+    for parameter, leaf, moments in zip(new, old, moments_of(state).by_leaf(), strict=True):
+        if jnp.shape(parameter.value) != leaf.shape:
+            came = jnp.shape(parameter.value)
+            raise ValueError(f"{parameter.name} has shape {came}, expected {leaf.shape}.")
+        if parameter.rule is None or not parameter.is_trained:
+            continue
+        _check_trainable(parameter)
+        count = 0 if moments is None else moments.shape[state.step.ndim]
+        if parameter.rule.moment_count != count:
+            raise ValueError(
+                f"{parameter.name} has {count} moments, but {parameter.rule.optimizer} keeps "
+                f"{parameter.rule.moment_count}. Call jd.init_state to start new ones."
+            )
+
+
+def state_around(
+    params: Any,
+    optimizer: Any,
+    moments_for: Callable[[int, Parameter], Array | None],
+    key: Array | None = None,
+    norm_optimizer: Any = None,
+    clip_norm: Any = None,
+    loss_scale: Any = None,
+) -> TrainState:
+    """A state at step 0 that owns `params`."""
+    rules, norm_rules = as_rules("optimizer", optimizer), as_rules("norm_optimizer", norm_optimizer)
+    if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
+        key = jax.random.key(0)
+    leaves = parameters_of(params, rules, norm_rules)
+    for leaf in leaves:
+        if leaf.is_trained:
+            _check_trainable(leaf)
+    moments = Moments.of(
+        list(itertools.starmap(moments_for, enumerate(leaves))), layout_for(leaves)
+    )
+    state = TrainState(
+        params=params,
+        clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
+        step=jnp.zeros((), jnp.int32),
+        skipped=jnp.zeros((), jnp.int32),
+        lr_scale=jnp.ones((), jnp.float32),
+        _rules=rules,
+        _norm_rules=norm_rules,
+        _moments=moments.arrays,
+        _layout=moments.layout,
+        _progress=jnp.array([0, np.inf, 0], jnp.float32),
+        **key_fields(key),
+        **_scale_fields(loss_scale, params),
+    )
+    return with_rules(state, {rule: rule.init(own) for rule, own in by_rule(leaves).items()})
+
+
+def init_state(
+    params: Any,
+    optimizer: Any,
+    key: Array | None = None,
+    *,
+    norm_optimizer: Any = None,
+    clip_norm: float | None = None,
+    loss_scale: float | str | None = None,
+) -> TrainState:
+    """The state before the first step. It holds copies, so donating it leaves ``params`` usable.
+
+    Args:
+        params: any pytree of blocks, RNNs and arrays, with float32 or float64 leaves.
+        optimizer: one optimiser, or a prefix tree of ``params``, such as a list with one entry a
+            block. None freezes that part, its running statistics included.
+        key: for dropout and shuffling. A model without dropout gets a fixed one by default.
+        norm_optimizer: in the same form; takes over ``norm_w`` and ``norm_b`` of the blocks that
+            are not frozen. None there means the block's own optimiser.
+        clip_norm: scales all gradients together down to this L2 norm.
+        loss_scale: a number fixes it. ``"dynamic"`` starts at 2**15, halves on a skipped step (down
+            to 1) and doubles after 2,000 good ones. The default is dynamic with float16, else 1.
+    """
+    if isinstance(params, TrainState):
+        raise TypeError("params is a TrainState, expected a model. Pass state.params.")
+    if not jax.tree.leaves(params):
+        raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
+    options = {"norm_optimizer": norm_optimizer, "clip_norm": clip_norm, "loss_scale": loss_scale}
+    return state_around(
+        _own_copy(params), optimizer, lambda _, leaf: zero_moments(leaf), key=key, **options
+    )

@@ -1,0 +1,137 @@
+"""Applies gradients to a state: one flag for the whole step, then updates in place."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.arguments import as_floating
+from .._kernels.finite import all_finite
+from .._kernels.product import Factors
+from .._kernels.update import safe_sqrt
+from .._nn.layer import Role
+from .._optim.parameters import by_rule
+from .._optim.protocol import Gradients, Parameter, Step
+from .state import GOOD_STEPS, TrainState, as_state, is_dynamic, moments_of, parameters, with_rules
+
+GOOD_STEPS_TO_DOUBLE = 2000
+# Far above what float16 can use, and far from overflowing float32.
+LARGEST_DYNAMIC_SCALE = 2.0**64
+
+# For each rule, its schedule's rate for this step, or None if it has no schedule.
+Rates = tuple[Array | None, ...]
+
+
+def scheduled_rates(state: TrainState) -> Rates:
+    rules = by_rule(parameters(state))
+    return tuple(rule.scheduled_rate(state.step, state.skipped) for rule in rules)
+
+
+def matching_leaves(name: str, tree: Any, leaves: Sequence[Parameter]) -> list[Any]:
+    given = jax.tree.leaves(tree)
+    if len(given) != len(leaves):
+        raise ValueError(f"{name} has {len(given)} leaves, expected state.params' {len(leaves)}.")
+    for (path, array), leaf in zip(jax.tree_util.tree_leaves_with_path(tree), leaves, strict=True):
+        if path != leaf.path or jnp.shape(array) != leaf.value.shape:
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(array)}, "
+                f"expected that of {leaf.name}, {leaf.value.shape}."
+            )
+    return given
+
+
+def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array]:
+    """The leaves that the forward pass may have changed. A bare array may be a statistic too."""
+    return {
+        position: jnp.asarray(new, leaf.value.dtype)
+        for position, (leaf, new) in enumerate(zip(leaves, jax.tree.leaves(params), strict=True))
+        if (leaf.role is Role.STATISTIC or leaf.is_bare)
+        and leaf.rule is not None
+        and new is not leaf.value
+    }
+
+
+def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
+    counters = {"step": state.step + 1, "skipped": state.skipped + ~finite}
+    if not is_dynamic(state):
+        return counters
+    good_steps = state._progress[GOOD_STEPS] + 1
+    doubles = good_steps >= GOOD_STEPS_TO_DOUBLE
+    scale = state.loss_scale * jnp.where(finite, jnp.where(doubles, 2, 1), 0.5)
+    return counters | {
+        "loss_scale": jnp.clip(scale, 1, LARGEST_DYNAMIC_SCALE).astype(jnp.float32),
+        "_progress": state._progress.at[GOOD_STEPS].set(
+            jnp.where(finite & ~doubles, good_steps, 0)
+        ),
+    }
+
+
+def take_step(
+    state: TrainState,
+    leaves: Sequence[Parameter],
+    gradients: Gradients,
+    params: Any,
+    rates: Rates,
+    loss_scale: Array | None = None,
+) -> TrainState:
+    """The next state. `params` has the new statistics; `gradients` still carry `loss_scale`."""
+    statistics = _new_statistics(leaves, params)
+    products = [g for g in gradients.values() if isinstance(g, Factors)]
+    stored = [g for g in gradients.values() if not isinstance(g, Factors)]
+    floating = [a for a in statistics.values() if jnp.issubdtype(a.dtype, jnp.floating)]
+    # Every update waits for this flag, and so for every reader of its weights. That is also what
+    # lets XLA update them without a copy.
+    finite = all_finite(products, [*stored, *floating])
+
+    trained = {
+        rule: {p: leaf for p, leaf in own.items() if leaf.value.size}
+        for rule, own in by_rule(leaves).items()
+    }
+    clip_scale = None
+    if state.clip_norm is not None:
+        squares = sum(
+            rule.squares(own, gradients, loss_scale) for rule, own in trained.items() if own
+        )
+        clip_scale = state.clip_norm / jnp.maximum(safe_sqrt(jnp.asarray(squares)), state.clip_norm)
+
+    values = {p: leaf.value for p, leaf in enumerate(leaves)}
+    values |= {p: jnp.where(finite, new, values[p]) for p, new in statistics.items()}
+    moments, rules = moments_of(state).in_types_of(list(values.values())), {}
+    for (rule, own), rate in zip(trained.items(), rates, strict=True):
+        step = Step(finite, state.step, state.skipped, loss_scale, clip_scale, state.lr_scale, rate)
+        own = {p: dataclasses.replace(leaf, value=values[p]) for p, leaf in own.items()}
+        stepped, moments, rules[rule] = rule.apply(own, gradients, moments, step)
+        values |= stepped
+    return dataclasses.replace(
+        with_rules(state, rules),
+        params=jax.tree.unflatten(jax.tree.structure(state.params), values.values()),
+        _moments=moments.arrays,
+        **_counted(state, finite),
+    )
+
+
+def update(state: TrainState, grads: Any, *, params: Any = None) -> TrainState:
+    """One optimiser step.
+
+    In order: add ``l1 * sign(w) + 2 * l2 * w``; clamp to ``clip_value``; scale to ``clip_norm``;
+    step; subtract ``learning_rate * weight_decay * w``. If a gradient or a new statistic is not
+    finite, nothing changes but the counters and a dynamic loss scale.
+
+    Args:
+        grads: unscaled, in the form of ``state.params``.
+        params: ``state.params`` with new running statistics, as `forward_train` returns them.
+    """
+    leaves = parameters(as_state(state))
+    given = matching_leaves("grads", grads, leaves)
+    if params is not None:
+        matching_leaves("params", params, leaves)
+    gradients: Gradients = {
+        position: as_floating("each of grads", given[position]).astype(leaf.value.dtype)
+        for position, leaf in enumerate(leaves)
+        if leaf.is_trained
+    }
+    params = state.params if params is None else params
+    return take_step(state, leaves, gradients, params, scheduled_rates(state))

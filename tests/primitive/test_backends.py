@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxdense as jd
+from jaxdense._primitive import lowering, modules
+from jaxdense._selfcheck import commands as command_line
+
+from ..support import compiled_text, kernels_in, normal, python
+
+
+def test_a_jitted_function_follows_the_choice():
+    softmax = jax.jit(jd.ops.softmax)
+    for name, kernels in (("native", ["softmax"]), ("reference", []), ("auto", ["softmax"])):
+        with jd.use_backend(name):
+            assert kernels_in(compiled_text(softmax, normal(3))) == kernels
+
+
+def test_an_unknown_back_end_lists_the_valid_ones():
+    with pytest.raises(ValueError, match=r"'gpu'.*'auto', 'native', 'reference', 'cuda-emulated'"):
+        jd.use_backend("gpu")
+
+
+def test_a_platform_without_kernels_warns_once_or_raises():
+    def export(width):
+        return jax.export.export(jax.jit(jd.ops.softmax), platforms=["tpu"])(normal(width))
+
+    lowering._warn_once.cache_clear()
+    with jd.use_backend("auto"), pytest.warns(UserWarning, match="no kernels for.*tpu") as caught:
+        programs = [export(width).mlir_module() for width in (3, 4)]
+    assert len(caught) == 1
+    assert not any("custom_call" in program for program in programs)
+    with jd.use_backend("native"), pytest.raises(RuntimeError, match=r"'native'.*tpu"):
+        export(5)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "driver", "capability", "reason"),
+    [
+        (12090, 12000, (8, 6), None),
+        (12090, 13000, (12, 0), None),
+        (13000, 12080, (9, 0), "nvcc 12.8 or older"),
+        (12090, 12080, (10, 0), "Upgrade the driver"),
+        (12090, 12090, (7, 5), "capability 7.5"),
+    ],
+)
+def test_which_gpus_the_binary_serves(runtime, driver, capability, reason):
+    found = modules.why_unusable(runtime, driver, capability)
+    assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(
+    ("installed", "remedy"), [((0, 0), "Upgrade jax\\."), ((1, 0), "Upgrade jaxdense")]
+)
+def test_a_jaxlib_that_cannot_work_is_refused(installed, remedy):
+    assert modules.jaxlib_ffi_version() is not None
+    with pytest.raises(ImportError, match=remedy):
+        modules.check_ffi_version((0, 1), installed)
+
+
+@pytest.mark.extended
+def test_info_follows_the_environment():
+    def info(**environment):
+        return python("-m", "jaxdense", "info", check=False, **environment)
+
+    assert (
+        "runs native baseline kernels"
+        in info(JAXDENSE_CPU_ISA="baseline", JAXDENSE_BACKEND="auto").stdout
+    )
+    assert "reference, as chosen" in info(JAXDENSE_BACKEND="reference").stdout
+    assert "JAXDENSE_CPU_ISA is 'sse'" in info(JAXDENSE_CPU_ISA="sse").stderr
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, 0), (1e-3, 1)])
+def test_check_reports_a_mismatch(monkeypatch, capsys, offset, status):
+    def trial(x):
+        return jd.ops.softmax(x) + offset * (command_line.current_backend() != "reference")
+
+    monkeypatch.setattr(
+        command_line, "_trials", lambda: [("softmax float32", trial, [np.ones(3, np.float32)])]
+    )
+    assert command_line.main(["check"]) == status
+    assert ("MISMATCH: softmax" in capsys.readouterr().out) == bool(status)
