@@ -10,6 +10,7 @@ from ._optim.optimizers import SGD, Adam
 from ._optim.parameters import trainable_mask
 from ._primitive.backend import describe_backend, use_backend
 from ._primitive.modules import ffi_targets
+from ._selfcheck.explain import explain
 from ._train.fit import History, Plateau, fit
 from ._train.gradients import value_and_grad
 from ._train.state import TrainState, init_state
@@ -29,6 +30,7 @@ __all__ = [
     "Plateau",
     "TrainState",
     "describe_backend",
+    "explain",
     "ffi_targets",
     "fit",
     "forward",

@@ -49,6 +49,13 @@ SUBJECTS = (
     *SAMPLES,
     Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, ("product",)),
     Sample("forward_train", forward_train, _SHAPES, ("product", "statistics_backward"), False),
+    Sample(
+        "forward_train-narrow",
+        lambda x, w: jd.forward_train(model(w, "rms"), x, KEY)[0],
+        _SHAPES,
+        (),  # a CPU has one kernel for it, and a GPU at this precision several
+        False,
+    ),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),
     Sample(
         "train_step-narrow",

@@ -78,7 +78,11 @@ JAXDENSE_FORMULA float MaxOrNan(float a, float b) {
 }
 
 JAXDENSE_FORMULA uint32_t RoundToTf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900  // one instruction, where the other takes three. They differ on ties
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 

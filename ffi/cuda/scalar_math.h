@@ -33,10 +33,15 @@ JAXDENSE_FROM_LIBM(Sqrt, sqrt)
 #ifdef __CUDACC_RTC__
 // Generated kernels round their factors to 11 bits, so the hardware's 21 are plenty.
 JAXDENSE_FORMULA float Exp(float x) { return __expf(x); }
+JAXDENSE_FORMULA float Expm1(float x) {
+  const float series =
+      x * (1 + x * (1.0f / 2 + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120)))));
+  return Abs(x) < 0.125f ? series : Exp(x) - 1;
+}
 #else
 JAXDENSE_FROM_LIBM(Exp, exp)
-#endif
 JAXDENSE_FROM_LIBM(Expm1, expm1)
+#endif
 JAXDENSE_FROM_LIBM(Log, log)
 JAXDENSE_FROM_LIBM(Log1p, log1p)
 #undef JAXDENSE_FROM_LIBM

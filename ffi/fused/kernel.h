@@ -4,6 +4,7 @@
 #include <cuda/hopper.h>
 
 #include "cuda/quad.h"
+#include "math/threefry.h"
 #include "ops/generated/tensor.h"
 
 #ifdef __CUDACC__
@@ -22,6 +23,7 @@ namespace jaxdense::cuda {
 
 inline constexpr int kWarp = 32, kThreads = kSpec.threads;
 inline constexpr DType kType = kSpec.type;
+inline constexpr UpdateSpec kUpdate = kSpec.update;
 
 JAXDENSE_FORMULA uint32_t Group() { return kSpec.has_groups ? blockIdx.x / kSpec.blocks : 0; }
 JAXDENSE_FORMULA uint32_t Block() { return blockIdx.x - Group() * kSpec.blocks; }
@@ -34,6 +36,20 @@ JAXDENSE_FORMULA uint32_t Thread() {
 }
 
 JAXDENSE_FORMULA uint32_t Lane() { return Thread() % kWarp; }
+
+template <int kIndex>
+struct Number {
+  static constexpr int kValue = kIndex;
+};
+
+// Calls visit(Number<i>) for each i below kEnd.
+template <int kEnd, int kFirst = 0, class Visit>
+JAXDENSE_FORMULA void ForNumbers(const Visit& visit) {
+  if constexpr (kFirst < kEnd) {
+    visit(Number<kFirst>{});
+    ForNumbers<kEnd, kFirst + 1>(visit);
+  }
+}
 
 template <int kCount>
 struct TensorMaps {
@@ -74,6 +90,11 @@ struct Buffers : TensorMaps<kSpec.maps> {
   }
 };
 
+// Folding the step into dropout's seed here saves the launches that XLA would need for it.
+JAXDENSE_FORMULA Seed AtStep(const Buffers& buffers, Slot step, Seed key) {
+  return step ? FoldIn(key, *buffers.As<uint32_t>(step)) : key;
+}
+
 template <class T = float>
 JAXDENSE_FORMULA T* Shared(int byte) {
   return reinterpret_cast<T*>(SharedMemory() + byte);
@@ -82,6 +103,11 @@ JAXDENSE_FORMULA T* Shared(int byte) {
 struct Add {
   JAXDENSE_FORMULA float operator()(float a, float b) const { return a + b; }
 };
+
+// One instruction, where the table's formula takes two.
+JAXDENSE_FORMULA float Activate(ActivationTag<Activation::kRelu>, float x, float) {
+  return MaxOrNan(x, 0);
+}
 
 struct Largest {
   JAXDENSE_FORMULA float operator()(float a, float b) const { return MaxOrNan(a, b); }

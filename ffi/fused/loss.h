@@ -2,14 +2,11 @@
 #pragma once
 
 #include "fused/column_sums.h"
-#include "math/loss.h"
+#include "fused/loss_operands.h"
 
 namespace jaxdense::cuda {
 
-// Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
-inline constexpr float kLowest = -3.4028235e38f;
-
-// A peer's largest output, the sum of their exponentials below that, and the sum of its targets.
+// A peer's `Softmax` of its own columns.
 using SoftmaxTerms = RowOffers<4>;
 
 JAXDENSE_FORMULA void OfferSoftmax(const Tile& tile, const TileRow& row, int repeat,
@@ -25,35 +22,23 @@ JAXDENSE_FORMULA void OfferSoftmax(const Tile& tile, const TileRow& row, int rep
                       {top, AlongRow(total_exp), kLayer.labels ? 0 : AlongRow(total_target), 0});
 }
 
-struct Softmax {
-  float top = kLowest, total_exp = 0, total_target = kLayer.labels ? 1 : 0;
-
-  JAXDENSE_FORMULA explicit Softmax(const float* offers) {
-    JAXDENSE_FOR(peer, kPeers) top = MaxOrNan(top, offers[4 * peer]);
-    JAXDENSE_FOR(peer, kPeers) {
-      total_exp += offers[4 * peer + 1] * Exp(offers[4 * peer] - top);
-      total_target += offers[4 * peer + 2];
-    }
+JAXDENSE_FORMULA Softmax Merged(const float* offers) {
+  Softmax all;
+  JAXDENSE_FOR(peer, kPeers) all.top = MaxOrNan(all.top, offers[4 * peer]);
+  JAXDENSE_FOR(peer, kPeers) {
+    all.total_exp += offers[4 * peer + 1] * Exp(offers[4 * peer] - all.top);
+    all.total_target += offers[4 * peer + 2];
   }
-};
+  return all;
+}
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Tile tile(buffers);
   SoftmaxTerms::Prepare();
-  const LossOptions options{kLayer.loss,
-                            0,
-                            kLayer.loss_factor,
-                            buffers.AsBuffer(kLayer.labels),
-                            buffers.AsBuffer(kLayer.targets),
-                            buffers.AsBuffer(kLayer.weights)};
+  const LossOptions options = LossOptionsFrom(buffers);
   const Strip bias = tile.LoadVector(kLayer.bias, 0);
-  const float loss_scale = ScalarOr<float>(buffers.AsBuffer(kLayer.loss_scale), 0, 1);
-  if (Block() == 0 && Thread() == kThreads - 1) {
-    int32_t* const counters = buffers.As<int32_t>(kLayer.counters);
-    const int32_t step = *buffers.As<int32_t>(kLayer.step),
-                  skipped = *buffers.As<int32_t>(kLayer.skipped);
-    counters[0] = step, counters[1] = skipped, counters[2] = BitCast<int32_t>(loss_scale);
-  }
+  const float loss_scale = LossScaleFrom(buffers);
+  CopyCounters(buffers);
   SumsGradient gradient;
   float loss = 0;
 
@@ -82,7 +67,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       Curve<float> terms[kStrip];
       float sum = 0;
       if (kCouplesRows) {
-        const Softmax all(SoftmaxTerms::Of(row, repeat));
+        const Softmax all = Merged(SoftmaxTerms::Of(row, repeat));
         JAXDENSE_FOR_STRIP(i)
           terms[i] = CategoricalLoss(z[i] - all.top, t[i], all.total_target / all.total_exp);
         if (tile.Column(0) == 0) sum = all.total_target * Log(all.total_exp);

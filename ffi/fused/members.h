@@ -5,13 +5,6 @@
 
 namespace jaxdense::cuda {
 
-inline constexpr UpdateSpec kUpdate = kSpec.update;
-
-template <int kIndex>
-struct Number {
-  static constexpr int kValue = kIndex;
-};
-
 // Calls visit(Number<i>) for the member i that this block belongs to.
 template <int kFirst = 0, int kEnd = kUpdate.member_count, class Visit>
 JAXDENSE_FORMULA void WithOwnMember(const Visit& visit) {

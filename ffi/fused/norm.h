@@ -3,7 +3,6 @@
 
 #include "fused/column_sums.h"
 #include "math/norm.h"
-#include "math/threefry.h"
 
 namespace jaxdense::cuda {
 
@@ -61,12 +60,9 @@ struct ColumnTerms {
 // drawn while they are on their way.
 class Mask {
  public:
-  // Folding the step into the seed here saves the launches that XLA would need for it.
   JAXDENSE_FORMULA explicit Mask(const Buffers& buffers)
       : dropout_({buffers.AsBuffer(kLayer.seed), {}, kLayer.stream, kLayer.dropout}, 0,
-                 [&](Seed key) {
-                   return kLayer.step ? FoldIn(key, *buffers.As<uint32_t>(kLayer.step)) : key;
-                 }) {}
+                 [&](Seed key) { return AtStep(buffers, kLayer.step, key); }) {}
 
   JAXDENSE_FORMULA void Draw(const Tile& tile) {
     if (!kLayer.seed) return;

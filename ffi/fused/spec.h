@@ -74,6 +74,7 @@ struct LayerSpec {
 
   Slot dz;                       // [rows, pitch]
   Slot dbias, dnorm_w, dnorm_b;  // [blocks down, columns]
+  Slot dw;                       // [blocks, depth, columns], in a narrow network
   // [blocks], of |y| or of |dz|. It is not finite if a vector's gradient or statistic may not be.
   Slot largest;
 
@@ -109,6 +110,7 @@ struct Member {
 
 // Each block's largest magnitude in two factors. No element of their product exceeds the product of
 // the maxima and the batch, so a step is known to be finite before any gradient is formed.
+// Without `of_a`, `of_dz` bounds the parts of the gradients themselves.
 struct Bound {
   Slot of_a, of_dz;
   int count_a, count_dz;
@@ -141,6 +143,39 @@ struct ChainSpec {
   LayerSpec layers[17];
 };
 
+// Where a narrow network's layer keeps things, in bytes into shared memory.
+struct Places {
+  int w, bias, norm_w, norm_b, var;
+  int a, z, dbias, dnorm_w, dnorm_b;  // from the start of a warp's strip
+};
+
+// Some squares of a layer's weight gradient, and the warp that forms them.
+struct Rectangle {
+  int warp, layer;
+  int top, left, down, across;
+  int first_held;  // among the warp's squares
+  // Rectangles that differ only in their warp and place follow each other. The first has their
+  // count.
+  int of_its_kind;
+};
+
+inline constexpr int kMaxRectangles = 96;
+
+// How narrow.h runs a `ChainSpec`. Without its `y`, it goes back: from `dy`, or else from the loss
+// of `Spec::layer`. It also takes the step if `Spec::update` has members.
+struct NarrowSpec {
+  int rows;
+  int row_warps;  // that carry rows
+  Slot dy, dx;
+  int strips_at, strip_bytes;  // each of those has a strip of shared memory,
+  int sums_at;                 // which ends with the sums for the vectors' gradients
+  Places places[17];
+  bool holds;  // the weights' gradients in registers. Else each tile adds to them in memory
+  int held;    // the most squares that a warp has in registers
+  int rectangle_count;
+  Rectangle rectangles[kMaxRectangles];
+};
+
 struct Spec {
   bool has_groups;
   int buffers, maps;
@@ -152,6 +187,7 @@ struct Spec {
   LayerSpec layer;
   UpdateSpec update;
   ChainSpec chain;
+  NarrowSpec narrow;
 };
 
 }  // namespace jaxdense

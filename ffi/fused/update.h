@@ -2,6 +2,7 @@
 // tile of a weight matrix, or one run of an array whose gradient comes in parts.
 #pragma once
 
+#include "fused/members.h"
 #include "fused/verdict.h"
 
 namespace jaxdense::cuda {

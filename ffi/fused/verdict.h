@@ -2,7 +2,7 @@
 // out for itself, so that none waits for another.
 #pragma once
 
-#include "fused/members.h"
+#include "fused/kernel.h"
 #include "math/optimizer.h"
 
 namespace jaxdense::cuda {
@@ -18,14 +18,13 @@ JAXDENSE_FORMULA float ShareOf(const float* values, const Combine& combine) {
   return share;
 }
 
-template <int kIndex = 0, class Visit>
+template <class Visit>
 JAXDENSE_FORMULA void ForBounds(const Buffers& buffers, const Visit& visit) {
-  if constexpr (kIndex < kUpdate.bound_count) {
-    constexpr Bound kBound = kUpdate.bounds[kIndex];
-    visit(ShareOf<kBound.count_a>(buffers.As<float>(kBound.of_a), Largest{}),
+  ForNumbers<kUpdate.bound_count>([&](auto index) {
+    constexpr Bound kBound = kUpdate.bounds[index.kValue];
+    visit(kBound.of_a ? ShareOf<kBound.count_a>(buffers.As<float>(kBound.of_a), Largest{}) : 1,
           ShareOf<kBound.count_dz>(buffers.As<float>(kBound.of_dz), Largest{}));
-    ForBounds<kIndex + 1>(buffers, visit);
-  }
+  });
 }
 
 JAXDENSE_FORMULA bool IsBounded(float largest_a, float largest_dz) {
@@ -79,8 +78,15 @@ JAXDENSE_FORMULA OptimizerStep<float>& SharedStep() {
   return *Shared<OptimizerStep<float>>(kSpec.mail_at);
 }
 
+// Ends the reduction of the gradients' squares.
+JAXDENSE_FORMULA float ClipScale(const Buffers& buffers) {
+  const float limit = ScalarAt<float>(buffers[kUpdate.clip_norm]);
+  return limit / MaxOrNan(Sqrt(EndReduction<2>(Add{})), limit);
+}
+
 // Returns whether the step is finite. SharedStep() is ready after the block's next barrier.
 JAXDENSE_FORMULA bool ReachVerdict(const Buffers& buffers, bool is_decayed) {
+  if (!kUpdate.settings) return true;  // the launch only adds up parts
   float largest = 0;
   ForBounds(buffers, [&](float a, float dz) { largest = MaxOrNan(largest, MaxOrNan(a, dz)); });
   const bool is_keeper = Thread() == kThreads - 1;
@@ -91,10 +97,7 @@ JAXDENSE_FORMULA bool ReachVerdict(const Buffers& buffers, bool is_decayed) {
                       Add{});
   const bool is_finite =
       !__syncthreads_or(!IsBounded(largest, largest)) || IsEachPairBounded(buffers);
-  if (kUpdate.clip_norm && is_keeper) {
-    const float limit = ScalarAt<float>(buffers[kUpdate.clip_norm]);
-    SharedStep().ClipBy(limit / MaxOrNan(Sqrt(EndReduction<2>(Add{})), limit));
-  }
+  if (kUpdate.clip_norm && is_keeper) SharedStep().ClipBy(ClipScale(buffers));
   if (kUpdate.step && Block() == 0 && Thread() == 0) Count(buffers, is_finite);
   return is_finite;
 }

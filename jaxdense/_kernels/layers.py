@@ -41,6 +41,10 @@ class FusedLayer(NamedTuple):
     def vectors(self) -> Arrays:
         return {name: array for name, array in self.operands.items() if name != "w"}
 
+    @property
+    def trained_vectors(self) -> list[str]:
+        return [name for name in ("bias", "norm_w", "norm_b") if name in self.operands]
+
     def with_arrays(self, leaves: Sequence[Array]) -> "FusedLayer":
         """For a layer that holds the positions of its arrays among `leaves`."""
 

@@ -1,6 +1,7 @@
 """A whole narrow network as one op: a tile of rows goes through every layer while it is in cache.
 
-The kernel exists on the CPU. Elsewhere these ops expand to one call for each layer.
+These ops have a kernel on the CPU. Elsewhere they expand to one call for each layer, unless those
+of `chain` find a plan on a GPU.
 """
 
 import dataclasses
@@ -61,10 +62,11 @@ class Network(Op):
     """The forward pass. The operand `layers` has the operands of each `FusedLayer`."""
 
     passes: tuple[Normalize, ...]  # after each product
+    dtype: Any  # of the layers. It may be narrower than that of x and the weights
     exact: bool
 
     target = "network"
-    rows = ("x", "y", *_LOSS_OPERANDS)
+    rows = ("x", "y", "dx", "dy", *_LOSS_OPERANDS)
 
     @property
     def numbers_rows(self) -> bool:
@@ -75,14 +77,14 @@ class Network(Op):
         return {f"{name}{i}": value for i, options in each for name, value in options.items()}
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
-        return {"y": Spec((*x.shape[:-1], layers[-1]["w"].shape[1]), x.dtype)}
+        return {"y": Spec((*x.shape[:-1], layers[-1]["w"].shape[1]), self.dtype)}
 
-    def fused_layers(self, x: Shaped, layers: list[Arrays]) -> list[FusedLayer]:
-        return [FusedLayer(x.dtype, *pair, {}) for pair in zip(self.passes, layers, strict=True)]
+    def fused_layers(self, layers: list[Arrays]) -> list[FusedLayer]:
+        return [FusedLayer(self.dtype, *pair, {}) for pair in zip(self.passes, layers, strict=True)]
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
         mask = picked(_MASK_OPERANDS, given)
-        y, measured = run_in_turn(self.fused_layers(x, layers), x, mask, self.exact)
+        y, measured = run_in_turn(self.fused_layers(layers), x, mask, self.exact)
         batch = [{f"batch_{name}": array for name, array in own.items()} for own in measured]
         return {"y": y, "measured": batch}
 
@@ -97,17 +99,52 @@ class Network(Op):
     def expansion(
         self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
     ) -> Callable[..., Arrays] | None:
-        measures = any(layer.measures for layer in self.fused_layers(x, layers))
-        return (
-            None if site.kernels == "cpu" and not (site.devices > 1 and measures) else self.in_turn
-        )
+        chain = self.fused_layers(layers)
+        is_split = site.devices > 1 and any(layer.measures for layer in chain)
+        fits = site.kernels == "cpu" and is_narrow(chain, x, training=False) and not is_split
+        return None if fits else self.in_turn
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
         return self, masks.numbered_from(operands, first_rows)
 
 
 @dataclasses.dataclass(frozen=True)
-class NetworkLoss(Network):
+class _WithGradients(Network):
+    target = "network_gradient"
+
+    def scratch(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Spec | None:
+        """The loss and the gradients of each part of the batch but the first."""
+        if any(layer.measures for layer in self.fused_layers(layers)):
+            return None
+        size = 1 + sum(math.prod(spec.shape) for spec in jax.tree.leaves(as_gradients(layers)))
+        rows = matrix_shape(x)[0]
+        # A second thread pays early. Each further part costs a pass over the gradients.
+        parts = max(min(2, rows // 12), 2 * (rows // 768))
+        parts = min(parts, math.ceil(16 / site.groups))
+        return Spec((parts - 1, size), x.dtype) if parts > 1 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkBackward(_WithGradients):
+    """The layers' `gradients` from `dy`, and `dx` if wanted. It runs the forward pass again."""
+
+    wants_dx: bool
+
+    def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
+        return {"gradients": as_gradients(layers)} | ({"dx": x} if self.wants_dx else {})
+
+    def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
+        def outputs(x: Array, layers: list[Arrays]) -> Array:
+            return Network.in_turn(self, x, layers, **given)["y"]
+
+        dx, gradients = jax.vjp(outputs, x, layers)[1](given["dy"])
+        return {"gradients": as_gradients(gradients), "dx": dx}
+
+    composition = None
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkLoss(_WithGradients):
     """The sum of the rows' losses as `value`, and what each layer has `measured`.
 
     Under differentiation the same pass forms the layers' `gradients`, so no second one is needed.
@@ -116,7 +153,6 @@ class NetworkLoss(Network):
     loss: Loss
     returns_gradients: bool = False
 
-    target = "network_gradient"
     keeps = ("gradients",)
 
     def attributes(self) -> dict[str, Any]:
@@ -126,9 +162,9 @@ class NetworkLoss(Network):
         names = ("batch_mean", "batch_var")
         measured = [
             dict.fromkeys(names * layer.measures, Spec(layer.w.shape[1:], x.dtype))
-            for layer in self.fused_layers(x, layers)
+            for layer in self.fused_layers(layers)
         ]
-        gradients = {"gradients": _as_gradients(layers)} if self.returns_gradients else {}
+        gradients = {"gradients": as_gradients(layers)} if self.returns_gradients else {}
         return {"value": Spec((), x.dtype), "measured": measured} | gradients
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
@@ -140,7 +176,7 @@ class NetworkLoss(Network):
         if not self.returns_gradients:
             return dict(zip(("value", "measured"), value_at(layers), strict=True))
         (value, measured), gradients = jax.value_and_grad(value_at, has_aux=True)(layers)
-        return {"value": value, "measured": measured, "gradients": _as_gradients(gradients)}
+        return {"value": value, "measured": measured, "gradients": as_gradients(gradients)}
 
     @property
     def composition(self) -> Callable[..., Arrays] | None:
@@ -158,19 +194,13 @@ class NetworkLoss(Network):
         if set(wanted) != {"layers"} or set(cotangents) != {"value"}:
             return None
         scaled = jax.tree.map(lambda gradient: gradient * cotangents["value"], saved["gradients"])
-        return {"layers": [{name: own.get(f"d{name}") for name in _TRAINED} for own in scaled]}
-
-    def scratch(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Spec | None:
-        """The loss and the gradients of each part of the batch but the first."""
-        if any(layer.measures for layer in self.fused_layers(x, layers)):
-            return None
-        size = sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.results(x, layers)))
-        rows = matrix_shape(x)[0]
-        # A second thread pays early. Each further part costs a pass over the gradients.
-        parts = max(min(2, rows // 12), 2 * (rows // 768))
-        parts = min(parts, math.ceil(16 / site.groups))
-        return Spec((parts - 1, size), x.dtype) if parts > 1 else None
+        return {"layers": by_operand(scaled)}
 
 
-def _as_gradients(layers: list[Arrays]) -> list[Arrays]:
+def as_gradients(layers: list[Arrays]) -> list[Arrays]:
     return [{f"d{name}": a for name, a in picked(_TRAINED, own).items()} for own in layers]
+
+
+def by_operand(gradients: list[Arrays]) -> list[Arrays]:
+    """The inverse of `as_gradients`."""
+    return [{name[1:]: gradient for name, gradient in own.items()} for own in gradients]

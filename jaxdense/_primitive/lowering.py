@@ -10,6 +10,7 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
+from .._base.misses import missing
 from . import modules
 from .backend import use_backend
 from .batching import over_groups
@@ -64,7 +65,8 @@ def _execute(
     has_work = op.target is not None and not any(0 in array.shape for array in shapes)
     module = native_module(backend, platform) if has_work else None
     if module is None:
-        return over_groups(op.reference, operands, groups)
+        with missing("device" if has_work else "derivative" if op.target is None else None):
+            return over_groups(op.reference, operands, groups)
     count = math.prod(map(nominal, group_shape(operands, groups)))
     site = Site(
         "cpu" if module == "_cpu" else "cuda",

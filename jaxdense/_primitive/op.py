@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import xla
 
+from .._base.misses import missing
 from .backend import current_backend
 from .trees import Path, by_path
 from .varying import vary_together
@@ -147,7 +148,8 @@ class Op:
         operands = {name: array for name, array in given.items() if array is not None}
         backend = current_backend()
         if backend == "reference":
-            return self.reference(**jax.tree.map(jax.numpy.asarray, operands))
+            with missing("backend"):
+                return self.reference(**jax.tree.map(jax.numpy.asarray, operands))
         return bind(self, vary_together(operands), groups=0, backend=backend)
 
 

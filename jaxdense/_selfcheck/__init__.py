@@ -1,1 +1,1 @@
-"""What ``python -m jaxdense`` runs."""
+"""What tells a user what runs: ``python -m jaxdense``, and `explain`."""

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._base.misses import missing
 from .._kernels import masks
-from .._kernels.chain import can_fuse
-from .._kernels.fused import layers
+from .._kernels.chain import obstacle as obstacle_of_layers
+from .._kernels.fused import layers, narrow
 from .._kernels.fused.call import Caller
 from .._kernels.fused.gpu import target_at
 from .._kernels.fused.layers import NoPlanError
@@ -35,21 +36,25 @@ _CHANGED_IF_DYNAMIC = ("loss_scale", "_progress")
 _ROLES = {"w": {Role.WEIGHT}, "mean": {Role.STATISTIC}, "var": {Role.STATISTIC}}
 
 
-def fits(state: TrainState, chain: Chain, x: Array, given: Arrays) -> bool:
-    """Whether a GPU's plan could take this step."""
+def obstacle(state: TrainState, chain: Chain, x: Array, given: Arrays) -> str | None:
+    """The key in `MISSES` of what keeps any GPU's plan from taking this step."""
     leaves, moments = parameters(state), moments_of(state)
     used = [pair for layer in chain.numbered for pair in (layer.operands | layer.running).items()]
-    # The step by gradients says what is wrong with these two.
+    # The step by gradients raises an error for these two.
     lacks_key = state.key is None and chain.drops
     lacks_rows = x.size == x.shape[-1] and any(layer.measures for layer in chain.numbered)
-    return (
-        can_fuse(chain.layers, x, *jax.tree.leaves((given, state)))
-        and not (lacks_key or lacks_rows)
+    trains_all = (
+        not (lacks_key or lacks_rows)
         and sorted(position for _, position in used) == list(range(len(leaves)))
         and all(leaves[p].role in _ROLES.get(name, {Role.BIAS, Role.NORM}) for name, p in used)
         and all(isinstance(leaf.rule, NativeRule) for leaf in leaves)
         and len({leaves[position].rule for position in moments.packed}) <= 1
-        and all(a.dtype == jnp.float32 for a in jax.tree.leaves((state.params, moments.arrays)))
+    )
+    is_float32 = all(
+        a.dtype == jnp.float32 for a in jax.tree.leaves((state.params, moments.arrays))
+    )
+    return obstacle_of_layers(chain.layers, x, *jax.tree.leaves((given, state))) or (
+        "types" if not is_float32 else None if trains_all else "optimizer"
     )
 
 
@@ -85,6 +90,13 @@ def _members(state: TrainState, chain: Chain, updater: Updater) -> dict[int, Mem
     return {position: members[position] for position in (*packed, *others)}
 
 
+def _is_one_launch(state: TrainState) -> bool:
+    """Whether one launch can step every leaf, and only trained ones."""
+    leaves = parameters(state)
+    trains_all = all(leaf.is_trained for leaf in leaves)
+    return trains_all and len(by_rule(leaves)) == 1 and len(leaves) < MAX_MEMBERS
+
+
 def _update(
     call: Caller, state: TrainState, chain: Chain, gradients: layers.Passes, rates: Rates
 ) -> Arrays:
@@ -101,7 +113,7 @@ def _update(
         ]
 
     scalars = {"lr_scale": state.lr_scale, "clip_norm": state.clip_norm}
-    if state.clip_norm is not None:
+    if state.clip_norm is not None and not gradients.launch:
         trained = [
             (rule, [members[p] for p in own if leaves[p].is_trained]) for rule, _, own in launches
         ]
@@ -170,10 +182,15 @@ class TrainStep(Op):
         if (scale := active_loss_scale(state)) is not None:
             of_loss["loss_scale"] = scale
         mask, loss = _mask_operands(state) if chain.drops else {}, Loss(self.loss, factor=factor)
+        clips = state.clip_norm is not None
         with contextlib.suppress(NoPlanError):
-            gradients = layers.differentiate(call, chain.layers, x, mask, loss, of_loss)
+            problem = call, chain.layers, x, mask, loss, of_loss
+            gradients = narrow.differentiate(*problem, _is_one_launch(state), clips)
+            if gradients is None:
+                with missing(narrow.obstacle(chain.layers)):
+                    gradients = layers.differentiate(*problem)
             return _update(call, state, chain, gradients, rates)
-        return self._by_gradients(state, rates, x, given)
+        return missing("plan")(self._by_gradients)(state, rates, x, given)
 
     @property
     def composition(self) -> Callable[..., Arrays]:
@@ -188,7 +205,7 @@ class TrainStep(Op):
         return (
             functools.partial(self.on_gpu, Caller(target, site.groups))
             if target
-            else self._by_gradients
+            else missing("sharding")(self._by_gradients)
         )
 
 

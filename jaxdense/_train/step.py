@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from .._base.misses import missing
 from .._kernels.loss import checked_targets
 from .._nn.chain import Chain
 from . import gpu_step
@@ -46,11 +47,12 @@ def train_step(
     for shape in map(jnp.shape, jax.tree.leaves(x)[:1]):
         if 0 in shape:
             raise ValueError(f"x has shape {shape}, but a step needs at least one row.")
-    rates = scheduled_rates(state)
+    rates, obstacle = scheduled_rates(state), None
     if apply is None and isinstance(loss, str):
         chain = Chain(state.params, training=True)
         x = chain.checked_input(x)
         given = checked_targets(loss, chain.outputs_for(x), targets, weights)
-        if gpu_step.fits(state, chain, x, given):
+        if not (obstacle := gpu_step.obstacle(state, chain, x, given)):
             return gpu_step.train_step(state, x, given, loss, rates)
-    return step_by_gradients(state, Objective(x, targets, loss, weights, apply), rates)
+    with missing(obstacle):
+        return step_by_gradients(state, Objective(x, targets, loss, weights, apply), rates)

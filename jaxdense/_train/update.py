@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import as_floating
+from .._base.misses import missing
 from .._kernels.finite import all_finite
 from .._kernels.product import Factors
 from .._kernels.update import safe_sqrt
@@ -69,6 +70,7 @@ def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
     }
 
 
+@missing("update")
 def take_step(
     state: TrainState,
     leaves: Sequence[Parameter],

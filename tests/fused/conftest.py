@@ -2,6 +2,7 @@ import jax
 import pytest
 
 import jaxdense as jd
+from jaxdense._kernels.fused import narrow_plans
 from jaxdense._primitive import modules
 
 from ..support import require
@@ -15,3 +16,9 @@ def _on_cuda_kernels():
     backend = jd.use_backend("native" if on_gpu else "cuda-emulated")
     with backend, jax.default_matmul_precision("default"):
         yield
+
+
+@pytest.fixture
+def layer_by_layer(monkeypatch):
+    """Also for networks that would stay on the chip."""
+    monkeypatch.setattr(narrow_plans, "plan_narrow", lambda *_: None)

@@ -22,6 +22,8 @@ TYPES = ("float32", "float16", "bfloat16")
 NORMS = (None, "rms", "layer", "batch")
 LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")
 SMOOTH = ("sigmoid", "tanh", "silu", "mish", "gelu")
+# With this eps a step is a smooth function of the gradient.
+ADAM = jd.Adam(0.5, eps=0.1, weight_decay=0.01)
 
 
 def coarse(array):
@@ -124,6 +126,6 @@ def check_step(case, state=None, step=None, batch=None):
 def check_forward(case):
     args = case.blocks(), case.batch()[0]
     actual, kernels = fused(jd.forward, *args)
-    assert set(kernels) == {"whole_rows"} or kernels.count("forward") == len(args[0])
+    assert set(kernels) in ({"whole_rows"}, {"narrow"}) or kernels.count("forward") == len(args[0])
     assert_close(actual, reference(jd.forward, *args), case.tolerance)
     return kernels

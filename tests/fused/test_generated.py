@@ -27,6 +27,7 @@ from .support import A100, H100, RTX_5090, Case
 ONE_LAYER = Case(4, (8, 8))
 
 
+@pytest.mark.usefixtures("layer_by_layer")
 def test_the_handler_refuses_buffers_that_its_kernel_was_not_compiled_for():
     (good,) = calls_of([(jd.forward, (ONE_LAYER.blocks(), ONE_LAYER.batch()[0]))])
     operands = [np.ones(*spec) for spec in good.shapes]
@@ -109,6 +110,7 @@ def sources_of(workload, device, monkeypatch):
     [
         ("sm_90a", H100, "tabular", ["HGMMA.64x64x16.F32.BF16", "STAS", "UTMALDG.3D"]),
         ("sm_90a", H100, "wide", ["HGMMA.64x64x8.F32.TF32", "HMMA.1688.F32.TF32"]),
+        ("sm_90a", H100, "field", ["HMMA.1688.F32.TF32", "LDS.128"]),
         ("sm_80", A100, "policy", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
         ("sm_120", RTX_5090, "policy", ["HMMA.1688.F32.TF32", "STAS"]),
     ],

@@ -21,6 +21,8 @@ from .support import (
     check_step,
 )
 
+pytestmark = pytest.mark.usefixtures("layer_by_layer")
+
 COUPLINGS = {None: "none", "rms": "rows", "layer": "rows", "batch": "columns"}
 # A tile's rows and columns, and the splits of the depth. With none, one kernel does everything.
 ROUTES = [

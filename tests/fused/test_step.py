@@ -11,11 +11,11 @@ import jaxdense as jd
 from jaxdense._train.state import moments_of
 
 from ..support import KEY, assert_close, assert_same, compiled_text, kernels_in, reference
-from .support import Case, assert_same_step, check_forward, check_step, fused
+from .support import ADAM, Case, assert_same_step, check_forward, check_step, fused
+
+pytestmark = pytest.mark.usefixtures("layer_by_layer")
 
 SMALL = Case(12, (9, 16, 12, 3))
-# With this eps a step is a smooth function of the gradient.
-ADAM = jd.Adam(0.5, eps=0.1, weight_decay=0.01)
 
 
 def test_a_step_is_one_launch_for_each_layer_and_direction_and_one_for_all_updates():

@@ -66,6 +66,10 @@ class Result:
     shape: tuple[int, ...]
     dtype: Any = np.float32
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 def _spec_of(buffer: Operand | Result) -> Spec:
     return like(buffer.array if isinstance(buffer, Operand) else buffer)
@@ -171,7 +175,15 @@ class Caller(NamedTuple):
         `spec` has the fields of the struct in ``ffi/fused/spec.h``. A `Slot` is an array, an
         `Operand`, a `Result` or None, and a string is C++.
         """
-        spec = jax.tree.map(lambda leaf: Operand(leaf) if isinstance(leaf, Array) else leaf, spec)
+        changed = [leaf for leaf in jax.tree.leaves(spec) if getattr(leaf, "is_overwritten", False)]
+
+        def as_operand(array: Array) -> Operand:
+            # If a buffer were both overwritten and read as another operand, XLA would copy it.
+            return next((each for each in changed if each.array is array), Operand(array))
+
+        spec = jax.tree.map(
+            lambda leaf: as_operand(leaf) if isinstance(leaf, Array) else leaf, spec
+        )
         leaves = jax.tree.leaves(spec)
         operands = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Operand)))
         results = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Result)))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..layers import FusedLayer
-from . import plans
+from . import narrow, plans
 from .call import Caller, Launch, Result, type_code
-from .layers import Sums, as_first_factor, coupling_of, options_of
-from .tiles import Problem, ceil_div, round_up, shared_layout
+from .layers import Sums, as_first_factor, coupling_of, options_of, problems_of
+from .tiles import ceil_div, round_up, shared_layout
 
 
 def _by_layers(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
@@ -66,20 +66,13 @@ def _by_rows(call: Caller, layers: Sequence[FusedLayer], x: Array, widths: Seque
 
 
 def infer(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
-    rows = x.reshape(-1, x.shape[-1])
-    problems = [
-        Problem(
-            len(rows),
-            layer.w.shape[1],
-            len(layer.w),
-            x.dtype.itemsize,
-            coupling_of(layer),
-            call.groups,
-        )
-        for layer in layers
-    ]
-    if plans.takes_whole_rows(call.device.gpu, problems):
-        y = _by_rows(call, layers, rows, plans.slices_of_rows(call.device.gpu, problems))
+    rows, gpu = x.reshape(-1, x.shape[-1]), call.device.gpu
+    problems = problems_of(call, layers, len(rows))
+    if narrow.infers_sooner(call, layers, x):
+        return narrow.forward(call, layers, x, {})
+    rows = rows.astype(layers[0].dtype)
+    if plans.takes_whole_rows(gpu, problems):
+        y = _by_rows(call, layers, rows, plans.slices_of_rows(gpu, problems))
     else:
         y = _by_layers(call, layers, rows)
     return y.reshape(*x.shape[:-1], -1)

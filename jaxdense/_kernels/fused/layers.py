@@ -1,7 +1,7 @@
 """The two passes through a chain. `LayerSpec` in ``ffi/fused/spec.h`` has the terms."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,21 +28,33 @@ def coupling_of(layer: FusedLayer) -> Coupling:
     )
 
 
+def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[Problem]:
+    """The forward pass's."""
+    return [
+        Problem(rows, *layer.w.shape[::-1], layer.dtype.itemsize, coupling_of(layer), call.groups)
+        for layer in layers
+    ]
+
+
 class LayerGradients(NamedTuple):
     """What a layer leaves for the update."""
 
-    a: Array  # its input and
-    dz: Array  # the gradient of its sums, whose product is the gradient of w
+    # The "parts" of its weights' gradient, or the two factors: its input "a", and "dz".
+    of_w: Arrays
     parts: Arrays  # for each of its vectors, rows that add up to its gradient or its statistic
 
 
 class Passes(NamedTuple):
     """What the two passes leave for the update."""
 
+    x: Array  # [rows, inputs]
     layers: list[LayerGradients]
     bounds: list[Arrays]  # the largest magnitudes in pairs of factors
-    losses: Array  # they add up to the loss
-    counters: Array  # the step, the skipped steps and the loss scale, as they were
+    losses: Any  # they add up to the loss
+    counters: Any  # the step, the skipped steps and the loss scale, as they were
+    # If their launch is to take the step too, it waits here for an `UpdateSpec`, and each of the
+    # above is only a `Result`.
+    launch: Callable[[Mapping[str, Any]], dict[Any, Array]] | None = None
 
 
 def _floats(*shape: int) -> Result:
@@ -166,6 +178,10 @@ def options_of(after: Normalize) -> dict[str, Any]:
     }
 
 
+def options_of_loss(loss: Loss) -> dict[str, Any]:
+    return {"loss": enumerator("LossKind", loss.kind), "loss_factor": loss.factor}
+
+
 def _result_tells_slope(layer: FusedLayer) -> bool:
     """Whether the backward pass can read y in place of the sums, which then need not be stored."""
     return layer.after.norm == "none" and layer.after.activation in ("identity", "relu")
@@ -199,8 +215,8 @@ def _backward(
         operands.pop("bias", None)
     operands["z"] = saved["y" if _result_tells_slope(layer) else "z"]
     operands |= {name: saved[name] for name in ("statistics", "mean", "var") if name in saved}
-    trained = [name for name in ("bias", "norm_w", "norm_b") if name in layer.vectors]
-    return sums.finish("backward", options_of(layer.after), operands, sums.gradient_specs(trained))
+    results = sums.gradient_specs(layer.trained_vectors)
+    return sums.finish("backward", options_of(layer.after), operands, results)
 
 
 def _loss(
@@ -218,8 +234,9 @@ def _loss(
     vectors = layer.vectors if layer else {}
     results = sums.gradient_specs(list(vectors))
     results |= {"losses": sums.of_blocks, "counters": Result((3,), jnp.int32)}
-    options = {"loss": enumerator("LossKind", loss.kind), "loss_factor": loss.factor}
-    return sums.finish("loss", options, operands | vectors, results, measures_a=is_first)
+    return sums.finish(
+        "loss", options_of_loss(loss), operands | vectors, results, measures_a=is_first
+    )
 
 
 def differentiate(
@@ -250,10 +267,10 @@ def differentiate(
         parts = {name: found[f"d{name}"] for name in layer.vectors if f"d{name}" in found}
         if layer.measures:
             parts |= {name: saved[position][name] for name in ("mean", "var")}
-        gradients.append(LayerGradients(inputs[position], found["dz"], parts))
+        gradients.append(LayerGradients({"a": inputs[position], "dz": found["dz"]}, parts))
     of_inputs = [(saved or chain)[0]["largest_a"], *(each["largest"] for each in saved)]
     bounds = [
         {"of_a": of_input, "of_dz": found["largest"]}
         for of_input, found in zip(of_inputs, chain, strict=True)
     ]
-    return Passes(gradients, bounds, head["losses"], head["counters"])
+    return Passes(inputs[0], gradients, bounds, head["losses"], head["counters"])

@@ -7,6 +7,7 @@ time, so a plan, and with it the order of every sum, is the same in every run.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -88,7 +89,7 @@ def plan_pass(gpu: Gpu, problem: Problem) -> LayerKernel | None:
     return kernel if kernel and kernel.launch.shared_bytes <= gpu.shared_bytes else None
 
 
-def _room(gpu: Gpu, blocks_at_once: int) -> int:
+def room(gpu: Gpu, blocks_at_once: int) -> int:
     return (gpu.shared_bytes + _RESERVED_BYTES) // blocks_at_once - _RESERVED_BYTES
 
 
@@ -126,7 +127,7 @@ def product_kernel(
             kernel = dataclasses.replace(
                 kernel, tiling=tiling._replace(stages=stages), blocks_at_once=at_once
             )
-            if kernel.launch.shared_bytes <= _room(gpu, at_once):
+            if kernel.launch.shared_bytes <= room(gpu, at_once):
                 return kernel
     return None
 
@@ -184,17 +185,39 @@ def slices_of_rows(gpu: Gpu, problems: Sequence[Problem]) -> list[int]:
     return [quickest(p) for p in problems]
 
 
-def takes_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> bool:
-    """Whether inference is quicker with blocks for each row than on tensor cores."""
+def _time_by_rows(gpu: Gpu, problems: Sequence[Problem]) -> float:
     if any(max(p.columns, p.depth) > _MAX_WHOLE_ROW for p in problems):
-        return False
-    layered = [plan for p in problems if (plan := plan_layer(gpu, p))]
-    each = (max(estimates.microseconds(gpu, *plan), estimates.LEAST_CALL) for plan in layered)
-    by_rows = (
+        return math.inf
+    return sum(
         estimates.of_slices(gpu, p, width, p is problems[-1])
         for p, width in zip(problems, slices_of_rows(gpu, problems), strict=True)
     )
-    return sum(by_rows) < sum(each)
+
+
+def _time_by_layers(gpu: Gpu, problems: Sequence[Problem], least: float) -> float:
+    layered = [plan for p in problems if (plan := plan_layer(gpu, p))]
+    return sum(max(estimates.microseconds(gpu, *plan), least) for plan in layered)
+
+
+def takes_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> bool:
+    """Whether inference is quicker with blocks for each row than on tensor cores."""
+    return _time_by_rows(gpu, problems) < _time_by_layers(gpu, problems, estimates.LEAST_CALL)
+
+
+def time_of_inference(gpu: Gpu, problems: Sequence[Problem]) -> float:
+    return min(_time_by_rows(gpu, problems), _time_by_layers(gpu, problems, estimates.LEAST_CALL))
+
+
+def time_of_step(gpu: Gpu, problems: Sequence[Problem], clips: bool) -> float:
+    """Layer by layer, from the forward pass's problems."""
+    backward = [
+        p._replace(depth=following.columns, is_backward=True)
+        for p, following in itertools.pairwise(problems)
+    ]
+    first, shapes = problems[0], [(p.depth, p.columns) for p in problems]
+    sizes = first.rows, shapes, first.itemsize, first.groups, clips
+    gradients = _time_of_gradients(gpu, plan_gradients(gpu, *sizes), *sizes)
+    return _time_by_layers(gpu, [*problems, *backward], 0) + gradients
 
 
 class GradientPlan(NamedTuple):
@@ -220,13 +243,30 @@ def gradient_plan(
     # wgmma cannot read TF32 factors whose depth runs down their rows.
     tiling = Tiling(*tile, parts, 1, max(1, splits), gpu.warpgroups and itemsize == 2, False)
     tiling = _with_engine(gpu, tiling, batch, itemsize)
-    stages = (_room(gpu, at_once) - 512) // tiling.stage_bytes(itemsize, itemsize)
+    stages = (room(gpu, at_once) - 512) // tiling.stage_bytes(itemsize, itemsize)
     return GradientPlan(
         by_xla,
         splits > 0,
         tiling._replace(stages=max(2, min(stages, MAX_STAGES))),
         at_once,
     )
+
+
+def _time_of_gradients(
+    gpu: Gpu,
+    plan: GradientPlan,
+    batch: int,
+    shapes: Sequence[tuple[int, ...]],
+    itemsize: int,
+    groups: int,
+    clips: bool,
+) -> float:
+    by_xla, is_stored, tiling, _ = plan
+    own = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
+    theirs = list(itertools.compress(shapes, by_xla))
+    return estimates.of_gradients(
+        gpu, batch, own, itemsize, groups, tiling, is_stored, clips
+    ) + estimates.of_xla_gradients(gpu, batch, theirs, itemsize, groups, clips)
 
 
 def plan_gradients(
@@ -247,13 +287,5 @@ def plan_gradients(
     if gpu.warpgroups and itemsize == 2 and any(by_xla):
         # With this tile our product is nearly as quick as cuBLAS, and no gradient is stored.
         candidates.append(gradient_plan(gpu, (False,) * len(shapes), batch, 2, (256, 128), 0, 1))
-
-    def estimate(candidate: GradientPlan) -> float:
-        by_xla, is_stored, tiling, _ = candidate
-        own = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
-        theirs = list(itertools.compress(shapes, by_xla))
-        return estimates.of_gradients(
-            gpu, batch, own, itemsize, groups, tiling, is_stored, clips
-        ) + estimates.of_xla_gradients(gpu, batch, theirs, itemsize, groups, clips)
-
-    return min(candidates, key=estimate)
+    sizes = batch, shapes, itemsize, groups, clips
+    return min(candidates, key=lambda candidate: _time_of_gradients(gpu, candidate, *sizes))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,25 +54,21 @@ class Updater:
     shapes: Sequence[tuple[int, ...]]  # of the weight matrices
     clips: bool  # then a launch measures the gradients before the update's
 
-    @property
-    def _x(self) -> Array:
-        return self.gradients.layers[0].a
-
     @functools.cached_property
     def plan(self) -> plans.GradientPlan:
-        x, call = self._x, self.call
+        x, call = self.gradients.x, self.call
+        shapes = self.shapes if any("dz" in own.of_w for own in self.gradients.layers) else []
         return plans.plan_gradients(
-            call.device.gpu, len(x), self.shapes, x.dtype.itemsize, call.groups, self.clips
+            call.device.gpu, len(x), shapes, x.dtype.itemsize, call.groups, self.clips
         )
 
     def weight_sources(self) -> list[Arrays]:
         """Where the update finds each weight matrix's gradient."""
         plan = self.plan
-        sources: list[Arrays] = [{"a": layer.a, "dz": layer.dz} for layer in self.gradients.layers]
-        for i, (rows, columns) in enumerate(self.shapes):
-            if plan.by_xla[i]:
-                gradient = dot(sources[i]["a"], sources[i]["dz"], ((0,), (0,)), False)
-                sources[i] = {"parts": gradient[:rows, :columns]}
+        sources = [layer.of_w for layer in self.gradients.layers]
+        for i, (rows, columns) in itertools.compress(enumerate(self.shapes), plan.by_xla):
+            gradient = dot(sources[i]["a"], sources[i]["dz"], ((0,), (0,)), False)
+            sources[i] = {"parts": gradient[:rows, :columns]}
         if plan.is_stored:
             ours = [i for i, by_xla in enumerate(plan.by_xla) if not by_xla]
             members = [Member("store", sources[i], Result(self.shapes[i])) for i in ours]
@@ -91,8 +88,8 @@ class Updater:
             rows, columns = member.matrix
             if "dz" in member.source:
                 blocks = tiling.tiles(rows, columns) * tiling.splits
-                own: dict[str, Any] = {"a_is_raw": member.source["a"] is self._x}
-                depth = tiling.stage_depth(itemsize := self._x.dtype.itemsize)
+                own: dict[str, Any] = {"a_is_raw": member.source["a"] is self.gradients.x}
+                depth = tiling.stage_depth(itemsize := self.gradients.x.dtype.itemsize)
                 own |= {n: tiling.factor(a, depth, itemsize) for n, a in member.source.items()}
             else:
                 count = member.source["parts"].size // (rows * columns)
@@ -113,13 +110,15 @@ class Updater:
     def _launch(
         self, kernel: str, members: list[dict[str, Any]], options: Mapping[str, Any]
     ) -> dict[Any, Array]:
-        plan, x = self.plan, self._x
+        plan, x = self.plan, self.gradients.x
         has_products = any("dz" in member for member in members)
         pipeline = plan.tiling.pipeline_bytes(len(x), x.dtype.itemsize, x.dtype.itemsize)
         # The teams add their parts through a quad for each thread.
         used = max(16 * THREADS, max(pipeline, plan.tiling.sums_bytes) * has_products)
         offsets, shared_bytes = shared_layout(0, used, _OPTIMISER_BYTES, THREADS)
         update = {"batch": len(x), "member_count": len(members), "members": members, **options}
+        if self.gradients.launch:
+            return self.gradients.launch(update)
         spec = {
             "type": type_code(x.dtype),
             "tiling": plan.tiling._asdict(),
@@ -129,6 +128,13 @@ class Updater:
         blocks = _blocks_of(members)
         launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
         return self.call(kernel, spec, launch)
+
+    def totals(self, parts: Sequence[Array]) -> list[Array]:
+        """The sum of each array's parts."""
+        members = [Member("store", {"parts": own}, Result(own.shape[1:])) for own in parts]
+        specs = [spec | {"w": m.w} for m, spec in zip(members, self._dealt(members), strict=True)]
+        made = self._launch("update", specs, {})
+        return [made[member.w] for member in members]
 
     def squares(self, settings: Array, members: Sequence[Member]) -> Array:
         """Terms of the squared norm of the members' gradients, as the global clip sees them."""
@@ -150,7 +156,8 @@ class Updater:
         also adds up the loss, and returns it among them as "value".
         """
         total = Member("store", {"parts": self.gradients.losses}, Result(()))
-        specs = self._dealt([*members, total] if counters else members)
+        adds_loss = bool(counters) and not self.gradients.launch
+        specs = self._dealt([*members, total] if adds_loss else members)
         shared, packed = _overwritten(pack), 0
         for member, spec in zip(members, specs, strict=False):
             spec |= {"w": _overwritten(member.w), "moments": _overwritten(member.moments)}
@@ -159,7 +166,7 @@ class Updater:
                 spec |= {"moments": shared, "first_moment": packed, "moment_gap": pack.shape[1]}
                 packed += member.w.size
         counted = {name: _overwritten(array) for name, array in counters.items()}
-        if counters:
+        if adds_loss:
             specs[-1]["w"] = total.w
 
         squares, bounds = options.get("squares"), self.gradients.bounds
@@ -168,7 +175,8 @@ class Updater:
             "square_count": 0 if squares is None else squares.size,
             "bound_count": len(bounds),
             "bounds": [
-                b | {"count_a": b["of_a"].size, "count_dz": b["of_dz"].size} for b in bounds
+                bound | {name.replace("of", "count"): own.size for name, own in bound.items()}
+                for bound in bounds
             ],
         }
         new = self._launch("update", specs, {**options, **known, **counted})
@@ -178,5 +186,6 @@ class Updater:
             )
             for m, spec in zip(members, specs, strict=False)
         ]
-        totals = counted | {"value": total.w} if counters else {}
+        value = total.w if adds_loss else self.gradients.losses
+        totals = counted | {"value": value} if counters else {}
         return stepped, new.get(shared), {name: new[buffer] for name, buffer in totals.items()}

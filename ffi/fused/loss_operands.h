@@ -1,0 +1,41 @@
+// What the kernels that hold a loss share. `kSpec.layer` describes it.
+#pragma once
+
+#include "fused/kernel.h"
+#include "math/loss.h"
+
+namespace jaxdense::cuda {
+
+inline constexpr LayerSpec kLoss = kSpec.layer;
+
+// Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
+inline constexpr float kLowest = -3.4028235e38f;
+
+// A row's largest output, the sum of their exponentials below that, and the sum of its targets.
+struct Softmax {
+  float top = kLowest, total_exp = 0, total_target = kLoss.labels ? 1 : 0;
+};
+
+JAXDENSE_FORMULA LossOptions LossOptionsFrom(const Buffers& buffers) {
+  return {kLoss.loss,
+          0,
+          kLoss.loss_factor,
+          buffers.AsBuffer(kLoss.labels),
+          buffers.AsBuffer(kLoss.targets),
+          buffers.AsBuffer(kLoss.weights)};
+}
+
+JAXDENSE_FORMULA float LossScaleFrom(const Buffers& buffers) {
+  return ScalarOr<float>(buffers.AsBuffer(kLoss.loss_scale), 0, 1);
+}
+
+JAXDENSE_FORMULA void CopyCounters(const Buffers& buffers) {
+  if (Block() != 0 || Thread() != kThreads - 1) return;
+  const int32_t step = *buffers.As<int32_t>(kLoss.step),
+                skipped = *buffers.As<int32_t>(kLoss.skipped),
+                loss_scale = BitCast<int32_t>(LossScaleFrom(buffers));
+  int32_t* const counters = buffers.As<int32_t>(kLoss.counters);
+  counters[0] = step, counters[1] = skipped, counters[2] = loss_scale;
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,106 @@
+// A whole narrow network: the forward pass, or both passes.
+//
+// A block keeps all weights in shared memory, and takes tiles of the batch in turn. Each of its
+// first warps carries sixteen rows through every layer in its registers, and back again, without
+// waiting for another. On the way it leaves each layer's input and dz in shared memory. Then all
+// warps form the weights' gradients from those. A later launch adds up the blocks' parts.
+#pragma once
+
+#include "fused/narrow/gradients.h"
+#include "fused/narrow/head.h"
+#include "fused/narrow/step.h"
+
+namespace jaxdense::cuda {
+
+// One warp's way through the layers.
+class Journey {
+ public:
+  JAXDENSE_FORMULA explicit Journey(const Buffers& buffers)
+      : buffers_(buffers), loss_scale_(LossScaleFrom(buffers)) {
+    ForNumbers<kChain.layer_count>([&](auto index) {
+      constexpr LayerSpec kLayer = kChain.layers[index.kValue];
+      if (kLayer.seed) seed_ = AtStep(buffers, kLayer.step, *buffers.As<Seed>(kLayer.seed));
+    });
+  }
+
+  JAXDENSE_FORMULA void Take(const Strip<kInputs>& x, Rows rows) {
+    From<0>(x, rows, Head(buffers_, rows));
+  }
+
+  JAXDENSE_FORMULA float loss() const { return loss_; }
+
+ private:
+  // Returns the gradient of the inputs, if there is a backward pass and a use for it.
+  template <int kIndex, class Inputs>
+  JAXDENSE_FORMULA Inputs From(Inputs inputs, Rows rows, const Head& head) {
+    if constexpr (kIndex < kChain.layer_count) {
+      NarrowLayer<kIndex> layer;
+      const auto g = From<kIndex + 1>(layer.Forward(buffers_, inputs, rows, seed_), rows, head);
+      if constexpr (kGoesBack) {
+        const auto dz = layer.Backward(g);
+        if (kIndex > 0 || kNarrow.dx) inputs = layer.InputsGradient(dz);
+        if (kIndex == 0 && kNarrow.dx) rows.Store(buffers_[kNarrow.dx], inputs);
+      }
+    } else if constexpr (kGoesBack) {
+      loss_ += head.Turn(inputs, loss_scale_);
+      __syncwarp();  // the lanes read each other's stores from here on
+    } else {
+      rows.Store(buffers_[kChain.y], inputs);
+    }
+    return inputs;
+  }
+
+  const Buffers& buffers_;
+  const float loss_scale_;
+  Seed seed_{};
+  float loss_ = 0;
+};
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  constexpr int kTiles = CeilDiv(kNarrow.rows, kSide * kNarrow.row_warps);
+  const bool has_rows = kNarrow.row_warps == kWarps || Uniform(Warp()) < kNarrow.row_warps;
+  const auto rows_of = [](int tile) { return Rows{tile * kNarrow.row_warps + int(Warp())}; };
+  Strip<kInputs> x{};
+  if (has_rows) x = rows_of(Block()).Load<kInputs>(buffers[kChain.x]);
+  Journey journey(buffers);
+  ForNumbers<kChain.layer_count>([&](auto index) { NarrowLayer<index.kValue>::Stage(buffers); });
+  if (kLoss.counters) CopyCounters(buffers);
+  PrefetchMoments(buffers);
+  if (kGoesBack && has_rows) {
+    JAXDENSE_FOR(i, (kNarrow.strip_bytes - kNarrow.sums_at) / (4 * kWarp))
+      Shared(StripAt() + kNarrow.sums_at)[i * kWarp + Lane()] = 0;
+  }
+  Gradients gradients(buffers);
+  __syncthreads();
+
+#pragma unroll 1
+  for (int tile = Block(); tile < kTiles; tile += kSpec.blocks) {
+    if (has_rows) {
+      if (!kGoesBack) rows_of(tile + kSpec.blocks).Prefetch<kInputs>(buffers, kChain.x);
+      journey.Take(x, rows_of(tile));
+      // They arrive while the gradients are formed.
+      if (kSpec.blocks < kTiles && tile + kSpec.blocks < kTiles)
+        x = rows_of(tile + kSpec.blocks).Load<kInputs>(buffers[kChain.x]);
+    }
+    if constexpr (kGoesBack) {
+      __syncthreads();
+      gradients.AddTile(kSpec.blocks == kTiles || tile == Block());
+      __syncthreads();
+    }
+  }
+  if constexpr (kGoesBack) {
+    const float magnitudes = gradients.Finish();
+    if (kNarrow.dy) return;
+    BeginReduction<0>(magnitudes, Largest{});
+    BeginReduction<1>(journey.loss(), Add{});
+    __syncthreads();
+    Report<1>(buffers[kLoss.losses], Add{});
+    if constexpr (kUpdate.member_count > 0) {
+      StepAll(buffers, EndReduction<0>(Largest{}) < kInfinity<float>);
+    } else {
+      Report<0>(buffers[kLoss.largest], Largest{});
+    }
+  }
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,122 @@
+// A block's part of every parameter's gradient, from what its warps have left in shared memory.
+#pragma once
+
+#include "fused/narrow/layer.h"
+
+namespace jaxdense::cuda {
+
+class Gradients {
+ public:
+  JAXDENSE_FORMULA explicit Gradients(const Buffers& buffers) : buffers_(buffers) {}
+
+  // Each warp adds a^T dz over all of the tile's rows to its own rectangles.
+  JAXDENSE_FORMULA void AddTile(bool is_first) {
+    ForOwn([&](auto kind, const Own& own) {
+      constexpr Rectangle kKind = kNarrow.rectangles[kind.kValue];
+      Square* const sums = held_ + kKind.first_held;
+      if (!kNarrow.holds) Resume(kind, own, is_first);
+#pragma unroll 2
+      for (int warp = 0; warp < kNarrow.row_warps; ++warp) {
+        Factor dz[kKind.across];
+        JAXDENSE_FOR(n, kKind.across)
+          dz[n] = Factor::Load<true>(StripAt(warp) + own.dz_at + n * kSquareBytes);
+        JAXDENSE_FOR(k, kKind.down) {
+          const Factor a = Factor::Load<true, true>(StripAt(warp) + own.a_at + k * kSquareBytes);
+          JAXDENSE_FOR(n, kKind.across) a.AddProductTo(sums[k * kKind.across + n], dz[n]);
+        }
+      }
+      if (!kNarrow.holds) Store(kind, own);
+    });
+  }
+
+  // Stores the rest. Returns the sum of the magnitudes of all that this thread has stored.
+  JAXDENSE_FORMULA float Finish() {
+    if (kNarrow.holds) ForOwn([&](auto kind, const Own& own) { Store(kind, own); });
+    ForNumbers<kChain.layer_count>([&](auto index) {
+      using Layer = NarrowLayer<index.kValue>;
+      StoreVector<Layer::kColumns>(Layer::kLayer.dbias, Layer::kAt.dbias);
+      StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_w, Layer::kAt.dnorm_w);
+      StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_b, Layer::kAt.dnorm_b);
+    });
+    return magnitudes_;
+  }
+
+ private:
+  // What tells apart the rectangles of one kind.
+  struct Own {
+    float* part;  // the block's, of the whole matrix
+    int top, left, a_at, dz_at;
+  };
+
+  // Calls visit(the first rectangle of its kind, the rest) for each of this warp's rectangles.
+  // Those of one kind share their code, which runs too seldom to repay the fetching of copies.
+  template <class Visit>
+  JAXDENSE_FORMULA void ForOwn(const Visit& visit) {
+    const uint32_t warp = Uniform(Warp());
+    ForNumbers<kNarrow.rectangle_count>([&](auto kind) {
+      constexpr int kFirst = kind.kValue, kCount = kNarrow.rectangles[kFirst].of_its_kind;
+      if constexpr (kCount > 0) {
+        Own own{nullptr, -1};
+        ForNumbers<kFirst + kCount, kFirst>([&](auto index) {
+          constexpr Rectangle kEach = kNarrow.rectangles[index.kValue];
+          constexpr LayerSpec kLayer = kChain.layers[kEach.layer];
+          constexpr Places kAt = kNarrow.places[kEach.layer];
+          if (warp != kEach.warp) return;
+          own = {buffers_.As<float>(kLayer.dw) + Block() * kLayer.depth * kLayer.columns, kEach.top,
+                 kEach.left, kAt.a + kEach.top * kSquareBytes, kAt.z + kEach.left * kSquareBytes};
+        });
+        if (own.top >= 0) visit(kind, own);
+      }
+    });
+  }
+
+  // Calls visit(a quad of sums, its row in the block's part, its column, that row's length).
+  template <int kFirst, class Visit>
+  JAXDENSE_FORMULA void ForQuads(Number<kFirst>, const Own& own, const Visit& visit) {
+    constexpr Rectangle kKind = kNarrow.rectangles[kFirst];
+    constexpr LayerSpec kLayer = kChain.layers[kKind.layer];
+    JAXDENSE_FOR(k, kKind.down) {
+      JAXDENSE_FOR(h, 2) {
+        const int row = RowOf(own.top + k, h);
+        if (kSide * (kKind.top + k + 1) > kLayer.depth && row >= kLayer.depth) continue;
+        JAXDENSE_FOR(n, kKind.across) {
+          visit(held_[kKind.first_held + k * kKind.across + n][h],
+                ViewOf(own.part + row * kLayer.columns), ColumnOf(own.left + n),
+                Number<kLayer.columns>{});
+        }
+      }
+    }
+  }
+
+  template <class Kind>
+  JAXDENSE_FORMULA void Resume(Kind kind, const Own& own, bool is_first) {
+    JAXDENSE_FOR(i, kNarrow.held) held_[i] = {};
+    if (is_first) return;
+    ForQuads(kind, own, [&](Quad<float>& sums, View row, int column, auto length) {
+      sums = LoadQuad<length.kValue, length.kValue % kSide == 0>(row, column);
+    });
+  }
+
+  template <class Kind>
+  JAXDENSE_FORMULA void Store(Kind kind, const Own& own) {
+    ForQuads(kind, own, [&](const Quad<float>& sums, View row, int column, auto length) {
+      StoreQuad<length.kValue, length.kValue % kSide == 0>(row, column, sums);
+      magnitudes_ += Abs(sums[0]) + Abs(sums[1]) + (Abs(sums[2]) + Abs(sums[3]));
+    });
+  }
+
+  template <int kColumns>
+  JAXDENSE_FORMULA void StoreVector(Slot gradient, int sums_at) {
+    for (int column = Thread(); gradient && column < kColumns; column += kThreads) {
+      const float total = TotalOfColumn(sums_at, column);
+      buffers_.As<float>(gradient)[Block() * kColumns + column] = total;
+      magnitudes_ += Abs(total);
+    }
+  }
+
+  const Buffers& buffers_;
+  Square held_[Max(kNarrow.held, 1)] = {};
+  float magnitudes_ = 0;
+};
+
+}  // namespace jaxdense::cuda

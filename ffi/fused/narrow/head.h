@@ -1,0 +1,93 @@
+// Where the backward pass starts: from a given gradient of the outputs, or from a loss.
+#pragma once
+
+#include "fused/loss_operands.h"
+#include "fused/narrow/rows.h"
+
+namespace jaxdense::cuda {
+
+class Head {
+ public:
+  // It is made before the forward pass, so that what it reads can arrive during that.
+  JAXDENSE_FORMULA Head(const Buffers& buffers, Rows rows)
+      : buffers_(buffers),
+        rows_(rows),
+        of_rows_{{LossOptionsFrom(buffers), 0, rows.Index(0), kOutputs},
+                 {LossOptionsFrom(buffers), 0, rows.Index(1), kOutputs}},
+        first_(Fetch(0)) {
+    if (kGiven && kSquares > 1) rows.Prefetch<kOutputs>(buffers, kGiven);
+  }
+
+  // Replaces the outputs by their gradient. Returns this thread's share of the loss.
+  JAXDENSE_FORMULA float Turn(Strip<kOutputs>& y, float loss_scale) const {
+    if (kNarrow.dy) {
+      JAXDENSE_FOR(n, kSquares) {
+        const Square dy = Given(n);
+        JAXDENSE_FOR_SQUARE(h, i) y[n][h][i] = rows_.IsLive(h) ? dy[h][i] : 0;
+      }
+      return 0;
+    }
+    JAXDENSE_FOR(n, kSquares) y[n] = Factor(y[n], /*rounds=*/false).Widened();
+    float loss = 0;
+    JAXDENSE_FOR(h, 2) {
+      const RowLoss<float>& of_row = of_rows_[h];
+      const bool counts = rows_.IsLive(h) && !of_row.ignored;
+      const Softmax all = kIsCategorical ? SoftmaxOf(y, h) : Softmax{};
+      float sum = kIsCategorical && ColumnOf(0) == 0 ? all.total_target * Log(all.total_exp) : 0;
+      JAXDENSE_FOR(n, kSquares) {
+        const Quad<float> targets = Given(n)[h];
+        JAXDENSE_FOR(i, 4) {
+          float& own = y[n][h][i];
+          const Curve<float> term =
+              kIsCategorical
+                  ? CategoricalLoss(own - all.top, targets[i], all.total_target / all.total_exp)
+                  : ElementLoss(kLoss.loss, own, targets[i]);
+          sum += y.IsLive(n, i) ? term.value : 0;
+          own = counts && y.IsLive(n, i) ? term.slope * of_row.factor * loss_scale : 0;
+        }
+      }
+      loss += counts ? sum * of_row.factor : 0;
+    }
+    return loss;
+  }
+
+ private:
+  static constexpr Slot kGiven = kNarrow.dy ? kNarrow.dy : kLoss.targets;
+  static constexpr int kSquares = Strip<kOutputs>::kSquares;
+  static constexpr bool kIsCategorical = kLoss.loss == LossKind::kCrossEntropy;
+
+  JAXDENSE_FORMULA Square Fetch(int n) const {
+    if (kGiven) return rows_.LoadSquare<kOutputs>(buffers_[kGiven], n);
+    Square targets;
+    JAXDENSE_FOR_SQUARE(h, i) targets[h][i] = ColumnOf(n) + i == of_rows_[h].label;
+    return targets;
+  }
+
+  // The targets, or the outputs' gradient.
+  JAXDENSE_FORMULA Square Given(int n) const { return n == 0 ? first_ : Fetch(n); }
+
+  JAXDENSE_FORMULA Softmax SoftmaxOf(const Strip<kOutputs>& y, int h) const {
+    Softmax all;
+    JAXDENSE_FOR(n, kSquares) {
+      JAXDENSE_FOR(i, 4) all.top = y.IsLive(n, i) ? MaxOrNan(all.top, y[n][h][i]) : all.top;
+    }
+    all.top = AlongRow(all.top, Largest{});
+    float total_exp = 0, total_target = 0;
+    JAXDENSE_FOR(n, kSquares) {
+      JAXDENSE_FOR(i, 4) {
+        total_exp += y.IsLive(n, i) ? Exp(y[n][h][i] - all.top) : 0;
+        total_target += Given(n)[h][i];
+      }
+    }
+    all.total_exp = AlongRow(total_exp);
+    if (!kLoss.labels) all.total_target = AlongRow(total_target);
+    return all;
+  }
+
+  const Buffers& buffers_;
+  const Rows rows_;
+  const RowLoss<float> of_rows_[2];
+  const Square first_;
+};
+
+}  // namespace jaxdense::cuda

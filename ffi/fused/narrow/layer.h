@@ -1,0 +1,243 @@
+// One layer for one warp's rows, there and back.
+#pragma once
+
+#include "fused/narrow/rows.h"
+#include "math/dropout.h"
+#include "math/norm.h"
+
+namespace jaxdense::cuda {
+
+// Adds a square's rows to the warp's sums for a vector's gradient, one number for each lane. Two
+// exchanges each halve the columns that a lane holds.
+JAXDENSE_FORMULA void AddRows(int sums_at, int n, const Square& square) {
+  Quad<float> sums = square[0];
+  sums.Merge(square[1]);
+  JAXDENSE_FOR(round, 2) {
+    const int half = 2 >> round, distance = 8 * half;
+    JAXDENSE_FOR(i, half) {
+      const bool is_upper = Lane() & distance;
+      const float kept = is_upper ? sums[i + half] : sums[i];
+      sums[i] = kept + __shfl_xor_sync(~0u, is_upper ? sums[i] : sums[i + half], distance);
+    }
+  }
+  Shared(StripAt() + sums_at)[n * kWarp + Lane()] += sums[0];
+}
+
+// The block's total of those sums for one column.
+JAXDENSE_FORMULA float TotalOfColumn(int sums_at, uint32_t column) {
+  const int first = column / kSide * kWarp + column % 4 * 8 + column % kSide / 4;
+  float total = 0;
+  JAXDENSE_FOR(warp, kNarrow.row_warps) {
+    const float* const sums = Shared(StripAt(warp) + sums_at);
+    total += sums[first] + sums[first + 4];
+  }
+  return total;
+}
+
+template <int kIndex>
+class NarrowLayer {
+ public:
+  static constexpr LayerSpec kLayer = kChain.layers[kIndex];
+  static constexpr Places kAt = kNarrow.places[kIndex];
+  static constexpr int kDepth = kLayer.depth, kColumns = kLayer.columns;
+  static constexpr int kDown = CeilDiv(kDepth, kSide), kAcross = CeilDiv(kColumns, kSide);
+
+  // The whole block copies the parameters to shared memory, with zeros for padding.
+  static JAXDENSE_FORMULA void Stage(const Buffers& buffers) {
+    JAXDENSE_FOR(round, CeilDiv(kDown * kAcross, kWarps)) {
+      const uint32_t number = round * kWarps + Warp();
+      Square square;
+      JAXDENSE_FOR(h, 2) {
+        const int row = RowOf(number / kAcross, h);
+        square[h] = LoadQuad<kColumns, kColumns % kSide == 0>(
+            buffers[kLayer.w] + Min(row, kDepth - 1) * kColumns, ColumnOf(number % kAcross));
+        if (kDepth % kSide && row >= kDepth) square[h] = {};
+      }
+      if (number < kDown * kAcross) Factor(square).Store(kAt.w + number * kSquareBytes);
+    }
+    JAXDENSE_FOR(round, CeilDiv(kSide * kAcross, kThreads)) {
+      const int column = round * kThreads + Thread();
+      const auto of = [&](Slot vector) {
+        return vector && column < kColumns ? buffers.As<float>(vector)[column] : 0;
+      };
+      const auto put = [&](int at, float value) {
+        if (column < kSide * kAcross) Shared(at)[column] = value;
+      };
+      if (kShifts) put(kAt.bias, of(kLayer.bias) - of(kLayer.mean));
+      if (kLayer.norm_w) put(kAt.norm_w, of(kLayer.norm_w));
+      if (kLayer.norm_b) put(kAt.norm_b, of(kLayer.norm_b));
+      if (kLayer.var)
+        put(kAt.var, column < kColumns ? InverseDeviation(of(kLayer.var), kLayer.eps) : 0);
+    }
+  }
+
+  JAXDENSE_FORMULA Strip<kColumns> Forward(const Buffers& buffers, const Strip<kDepth>& inputs,
+                                           Rows rows, Seed seed) {
+    Strip<kColumns> z{};
+    JAXDENSE_FOR(k, kDown) {
+      const Factor a(inputs[k]);
+      if (kGoesBack) a.Store(StripAt() + kAt.a + k * kSquareBytes);
+      JAXDENSE_FOR(n, kAcross) a.AddProductTo(z[n], Factor::Load<true>(WeightsAt(k, n)));
+    }
+    JAXDENSE_FOR(n, kAcross) {
+      const Factor sums(z[n], /*rounds=*/false);
+      if (kGoesBack && !kResultTellsSlope) sums.Store(SumsAt(n));
+      if (kLayer.norm != Norm::kNone || kLayer.seed) z[n] = sums.Widened();
+      z[n] = Shifted(n, z[n]);
+    }
+    if (kCouplesRows) Measure(z);
+    if (kLayer.seed) Draw(buffers, rows, seed);
+    JAXDENSE_FOR(n, kAcross) {
+      Square y = Scaled(n, Normalized(n, z[n]));
+      JAXDENSE_FOR_SQUARE(h, i) y[h][i] = Activate(kActivation, y[h][i], kSlope);
+      z[n] = Masked(n, y);
+    }
+    return z;
+  }
+
+  // From the gradient of the result to that of the sums, which takes their place in shared memory.
+  JAXDENSE_FORMULA Factors<kColumns> Backward(Strip<kColumns> g) const {
+    RowCorrection<float> corrections[2] = {};
+    JAXDENSE_FOR(n, kAcross) {
+      const Square normalized = Recalled(n), before = Scaled(n, normalized);
+      Square &own = g[n] = Masked(n, g[n]), weighted;
+      JAXDENSE_FOR_SQUARE(h, i) {
+        own[h][i] = ActivateBackward(kActivation, before[h][i], own[h][i], kSlope);
+        weighted[h][i] = own[h][i] * normalized[h][i];
+      }
+      if (kLayer.dnorm_w) AddRows(kAt.dnorm_w, n, weighted);
+      if (kLayer.dnorm_b) AddRows(kAt.dnorm_b, n, own);
+      JAXDENSE_FOR_SQUARE(h, i) {
+        if (kLayer.norm_w) own[h][i] *= Vector(kAt.norm_w, n)[i];
+        if (kLayer.var) own[h][i] *= Vector(kAt.var, n)[i];
+        corrections[h].mean_g += own[h][i];
+        corrections[h].mean_g_normalized += own[h][i] * normalized[h][i];
+      }
+    }
+    JAXDENSE_FOR(h, kCouplesRows ? 2 : 0) {
+      auto& [mean_g, mean_g_normalized] = corrections[h];
+      mean_g = kLayer.norm == Norm::kLayer ? AlongRow(mean_g) * kShare : 0;
+      mean_g_normalized = AlongRow(mean_g_normalized) * kShare;
+    }
+    Factors<kColumns> dz;
+    JAXDENSE_FOR(n, kAcross) {
+      if (kCouplesRows) {
+        const Square normalized = Recalled(n);  // reading it again saves registers
+        JAXDENSE_FOR_SQUARE(h, i)
+        g[n][h][i] = corrections[h].Apply(g[n][h][i], normalized[h][i], inverse_deviation_[h]);
+      }
+      if (kLayer.dbias) AddRows(kAt.dbias, n, g[n]);
+      dz[n] = Factor(g[n]);
+    }
+    __syncwarp();
+    JAXDENSE_FOR(n, kAcross) dz[n].Store(SumsAt(n));
+    return dz;
+  }
+
+  static JAXDENSE_FORMULA Strip<kDepth> InputsGradient(const Factors<kColumns>& dz) {
+    Strip<kDepth> g{};
+    JAXDENSE_FOR(n, kAcross) {
+      JAXDENSE_FOR(k, kDown) dz[n].AddProductTo(g[k], Factor::Load<false>(WeightsAt(k, n)));
+    }
+    return g;
+  }
+
+ private:
+  static constexpr ActivationTag<kLayer.activation> kActivation{};
+  static constexpr float kSlope = kLayer.negative_slope, kShare = 1.0 / kColumns;
+  static constexpr bool kShifts = kLayer.bias || kLayer.mean;
+  static constexpr bool kCouplesRows = kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms;
+  // Then the backward pass reads the next layer's input, if anything, and the sums are not stored.
+  static constexpr bool kResultTellsSlope =
+      kLayer.norm == Norm::kNone &&
+      (kLayer.activation == Activation::kIdentity ||
+       (kLayer.activation == Activation::kRelu && kIndex + 1 < kChain.layer_count));
+
+  static JAXDENSE_FORMULA int WeightsAt(int k, int n) {
+    return kAt.w + (k * kAcross + n) * kSquareBytes;
+  }
+  static JAXDENSE_FORMULA int SumsAt(int n) { return StripAt() + kAt.z + n * kSquareBytes; }
+
+  static JAXDENSE_FORMULA Quad<float> Vector(int at, int n) {
+    return LoadWhole<float>(ViewOf(Shared(at) + ColumnOf(n)));
+  }
+
+  static JAXDENSE_FORMULA Square Shifted(int n, Square z) {
+    JAXDENSE_FOR(h, kShifts ? 2 : 0) z[h].Merge(Vector(kAt.bias, n));
+    return z;
+  }
+
+  JAXDENSE_FORMULA void Measure(const Strip<kColumns>& z) {
+    JAXDENSE_FOR(h, 2) {
+      float sum = 0, squares = 0;
+      JAXDENSE_FOR(n, kAcross)
+        JAXDENSE_FOR(i, 4) sum += z[n][h][i];
+      mean_[h] = kLayer.norm == Norm::kLayer ? AlongRow(sum) * kShare : 0;
+      JAXDENSE_FOR(n, kAcross) {
+        JAXDENSE_FOR(i, 4) {
+          const float gap = z.IsLive(n, i) ? z[n][h][i] - mean_[h] : 0;
+          squares += gap * gap;
+        }
+      }
+      inverse_deviation_[h] = InverseDeviation(AlongRow(squares) * kShare, kLayer.eps);
+    }
+  }
+
+  JAXDENSE_FORMULA Square Normalized(int n, Square z) const {
+    JAXDENSE_FOR_SQUARE(h, i) {
+      if (kLayer.var) z[h][i] *= Vector(kAt.var, n)[i];
+      if (kCouplesRows)
+        z[h][i] = Strip<kColumns>::IsLive(n, i) ? (z[h][i] - mean_[h]) * inverse_deviation_[h] : 0;
+    }
+    return z;
+  }
+
+  static JAXDENSE_FORMULA Square Scaled(int n, Square z) {
+    JAXDENSE_FOR_SQUARE(h, i) {
+      const float norm_w = kLayer.norm_w ? Vector(kAt.norm_w, n)[i] : 1;
+      z[h][i] = kLayer.norm_b ? fmaf(z[h][i], norm_w, Vector(kAt.norm_b, n)[i]) : z[h][i] * norm_w;
+    }
+    return z;
+  }
+
+  // What Normalized gave on the way there, or a result that has the same slope.
+  JAXDENSE_FORMULA Square Recalled(int n) const {
+    if constexpr (!kResultTellsSlope) {
+      return Normalized(n, Shifted(n, Factor::Load<false>(SumsAt(n)).Widened()));
+    } else if constexpr (kLayer.activation == Activation::kRelu) {
+      constexpr int kResultAt = kNarrow.places[kIndex + 1].a;
+      return Factor::Load<false>(StripAt() + kResultAt + n * kSquareBytes).Widened();
+    } else {
+      return {};
+    }
+  }
+
+  JAXDENSE_FORMULA void Draw(const Buffers& buffers, Rows rows, Seed seed) {
+    const Dropout<float> dropout({buffers.AsBuffer(kLayer.seed), {}, kLayer.stream, kLayer.dropout},
+                                 0, [&](Seed) { return seed; });
+    scale_ = dropout.scale();
+    JAXDENSE_FOR(h, 2) {
+      const auto key = dropout.Row(rows.Index(h));
+      JAXDENSE_FOR(n, kAcross) {
+        JAXDENSE_FOR(i, 4)
+          kept_[n / 4] |= uint32_t{dropout.Keeps(key, ColumnOf(n) + i)} << Bit(n, h, i);
+      }
+    }
+    JAXDENSE_FOR(word, CeilDiv(kAcross, 4)) Pin(kept_[word]);
+  }
+
+  static JAXDENSE_FORMULA int Bit(int n, int h, int i) { return n % 4 * 8 + 4 * h + i; }
+
+  JAXDENSE_FORMULA Square Masked(int n, Square values) const {
+    if (!kLayer.seed) return values;
+    JAXDENSE_FOR_SQUARE(h, i)
+    values[h][i] = kept_[n / 4] >> Bit(n, h, i) & 1 ? values[h][i] * scale_ : 0;
+    return values;
+  }
+
+  float mean_[2] = {}, inverse_deviation_[2] = {};
+  uint32_t kept_[CeilDiv(kAcross, 4)] = {};
+  float scale_ = 1;
+};
+
+}  // namespace jaxdense::cuda

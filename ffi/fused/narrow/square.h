@@ -1,0 +1,152 @@
+// Squares of 16 x 16 numbers, which a warp holds, stores and multiplies.
+//
+// Lane 4 g + t holds rows 2 g and 2 g + 1, and of each the quad of columns from 4 t on. The tensor
+// cores number rows and columns otherwise, but a product does not mind as long as its factors
+// agree. So one product's result is the next one's left factor, and no lane trades anything.
+#pragma once
+
+#include "fused/kernel.h"
+
+// Through a thread's eight elements of a square.
+#define JAXDENSE_FOR_SQUARE(h, i) \
+  JAXDENSE_FOR(h, 2)              \
+    JAXDENSE_FOR(i, 4)
+
+namespace jaxdense::cuda {
+
+inline constexpr int kSide = 16, kSquareBytes = kSide * kSide * ByteWidth(kType);
+
+JAXDENSE_FORMULA int RowOf(int square, int h) { return kSide * square + Lane() / 4 * 2 + h; }
+JAXDENSE_FORMULA int ColumnOf(int square) { return kSide * square + Lane() % 4 * 4; }
+
+struct Square {
+  Quad<float> rows[2];
+
+  JAXDENSE_FORMULA Quad<float>& operator[](int h) { return rows[h]; }
+  JAXDENSE_FORMULA const Quad<float>& operator[](int h) const { return rows[h]; }
+};
+
+// A square in the layers' type, as tensor cores and shared memory take it.
+class Factor {
+ public:
+  Factor() = default;
+
+  // Float32 that no product will read need not be rounded to TF32.
+  JAXDENSE_FORMULA explicit Factor(const Square& square, bool rounds = true) {
+    JAXDENSE_FOR(h, 2) {
+      JAXDENSE_FOR(j, kWords) {
+        if constexpr (kIsWide) {
+          const uint32_t bits = BitCast<uint32_t>(square[h][j]);
+          words_[h][j] = rounds ? RoundToTf32(bits) : bits;
+        } else {
+          words_[h][j] = NarrowPair(kType, square[h][j], square[h][j + 2]);
+        }
+      }
+    }
+  }
+
+  JAXDENSE_FORMULA Square Widened() const {
+    Square square;
+    JAXDENSE_FOR(h, 2) {
+      JAXDENSE_FOR(j, kWords) {
+        if constexpr (kIsWide) {
+          square[h][j] = BitCast<float>(words_[h][j]);
+        } else {
+          WidenPair(kType, words_[h][j], square[h][j], square[h][j + 2]);
+        }
+      }
+    }
+    return square;
+  }
+
+  // `at` counts bytes into shared memory. 16-bit numbers lie in four 8 x 8 matrices, one for each
+  // of a lane's words, and float32 in cells.
+  JAXDENSE_FORMULA void Store(int at) const {
+    JAXDENSE_FOR(k, 2) {
+      if constexpr (kIsWide) {
+        Quad<float> cell;
+        JAXDENSE_FOR(i, 4) cell[i] = BitCast<float>(words_[i % 2][2 * k + i / 2]);
+        StoreWhole(CellAt(at, Lane() / 4, Lane() % 4 * 2 + k), cell);
+      } else {
+        JAXDENSE_FOR(j, 2) Shared<uint32_t>(at)[(2 * k + j) * kWarp + Lane()] = words_[k][j];
+      }
+    }
+  }
+
+  // kIsLeft only chooses the order of the registers, to suit the product that follows.
+  template <bool kTransposed, bool kIsLeft = false>
+  static JAXDENSE_FORMULA Factor Load(int at) {
+    Factor factor;
+    if constexpr (!kIsWide) {
+      const int own = Lane() / 8, matrix = kTransposed == kIsLeft ? own : own % 2 * 2 + own / 2;
+      uint32_t words[4];
+      LoadMatrices<kTransposed>(words, Shared<char>(at + 128 * matrix + Lane() % 8 * 16));
+      JAXDENSE_FOR(i, 4) factor.words_[kIsLeft ? i % 2 : i / 2][kIsLeft ? i / 2 : i % 2] = words[i];
+    } else {
+      JAXDENSE_FOR(k, 2) {
+        const uint32_t own = Lane() / 4, other = Lane() % 4 * 2 + k;
+        const Quad<float> cell =
+            LoadWhole<float>(kTransposed ? CellAt(at, other, own) : CellAt(at, own, other));
+        JAXDENSE_FOR(i, 4) {
+          const int h = kTransposed ? i / 2 : i % 2, j = kTransposed ? i % 2 : i / 2;
+          factor.words_[h][2 * k + j] = BitCast<uint32_t>(cell[i]);
+        }
+      }
+    }
+    return factor;
+  }
+
+  // sums += this right^T
+  JAXDENSE_FORMULA void AddProductTo(Square& sums, const Factor& right) const {
+    JAXDENSE_FOR(k, kWords / 2) {
+      const uint32_t left[4] = {words_[0][2 * k], words_[1][2 * k], words_[0][2 * k + 1],
+                                words_[1][2 * k + 1]};
+      JAXDENSE_FOR(j, 2) {
+        float own[4] = {sums[0][j], sums[0][j + 2], sums[1][j], sums[1][j + 2]};
+        MultiplyFragments<kType>(own, left, right.words_[j][2 * k], right.words_[j][2 * k + 1]);
+        JAXDENSE_FOR(i, 4) sums[i / 2][j + i % 2 * 2] = own[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kIsWide = kType == DType::kF32;
+  static constexpr int kWords = kIsWide ? 4 : 2;
+
+  // A cell is 2 x 2 numbers, column by column, as a left factor's registers hold them. Each row of
+  // cells is shuffled, so that neither a plain nor a transposed load meets a bank twice.
+  static JAXDENSE_FORMULA View CellAt(int at, uint32_t down, uint32_t across) {
+    return ViewOf(Shared(at) + 4 * (8 * down + (across ^ down)));
+  }
+
+  uint32_t words_[2][kWords];
+};
+
+// Sixteen rows of a matrix with kColumns columns.
+template <class Each, int kColumns>
+struct StripOf {
+  static constexpr int kSquares = CeilDiv(kColumns, kSide);
+
+  Each squares[kSquares];
+
+  JAXDENSE_FORMULA Each& operator[](int n) { return squares[n]; }
+  JAXDENSE_FORMULA const Each& operator[](int n) const { return squares[n]; }
+
+  // Whether the thread's column i of square n is not padding.
+  static JAXDENSE_FORMULA bool IsLive(int n, int i) {
+    return kSide * (n + 1) <= kColumns || ColumnOf(n) + i < kColumns;
+  }
+};
+
+template <int kColumns>
+using Strip = StripOf<Square, kColumns>;
+template <int kColumns>
+using Factors = StripOf<Factor, kColumns>;
+
+// Combines a value over the four lanes that share a row.
+template <class Combine = Add>
+JAXDENSE_FORMULA float AlongRow(float value, const Combine& combine = {}) {
+  return AcrossLanes<1, 4>(value, combine);
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,140 @@
+"""A narrow network in one kernel, which keeps its weights and activations on the chip."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._primitive import Arrays
+from ..layers import FusedLayer
+from ..loss import Loss
+from . import narrow_plans, plans
+from .call import Caller, Result, type_code
+from .layers import LayerGradients, NoPlanError, Passes, options_of, options_of_loss, problems_of
+from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
+from .update import MAX_MEMBERS, Updater
+
+
+def _effort(layer: FusedLayer) -> int:
+    after = layer.after
+    is_curved = after.activation not in ("identity", "relu", "leaky_relu")
+    return 1 + 2 * is_curved + 2 * (after.norm != "none") + 2 * bool(after.dropout)
+
+
+def _plan(call: Caller, layers: Sequence[FusedLayer], x: Array, *how: bool) -> NarrowPlan | None:
+    if any(layer.measures for layer in layers):
+        return None
+    shapes = tuple(
+        NarrowLayer(len(layer.w), layer.w.shape[1], tuple(layer.vectors), _effort(layer))
+        for layer in layers
+    )
+    rows, itemsize = math.prod(x.shape[:-1]), layers[0].dtype.itemsize
+    return narrow_plans.plan_narrow(
+        call.device.gpu, NarrowProblem(rows, shapes, itemsize, call.groups, *how)
+    )
+
+
+def _spec(
+    plan: NarrowPlan,
+    layers: Sequence[FusedLayer],
+    x: Array,
+    mask: Arrays,
+    y: Result | None = None,
+    **slots: Any,
+) -> dict[str, Any]:
+    def of_layer(layer: FusedLayer) -> Arrays:
+        trained = ["w", *layer.trained_vectors] * plan.problem.goes_back
+        parts = {f"d{n}": Result((plan.blocks, *layer.operands[n].shape)) for n in trained}
+        shape = {"depth": len(layer.w), "columns": layer.w.shape[1]}
+        drawn = mask if layer.after.dropout else {}
+        return options_of(layer.after) | shape | layer.operands | drawn | parts
+
+    chain = {"x": x, "y": y, "layer_count": len(layers), "layers": list(map(of_layer, layers))}
+    return plan.spec(**slots) | {"type": type_code(layers[0].dtype), "chain": chain}
+
+
+def _parts_in(spec: Mapping[str, Any]) -> list[dict[str, Result]]:
+    """For each layer, the parts of each gradient, by the name of its operand."""
+    return [
+        {name[1:]: slot for name, slot in layer.items() if isinstance(slot, Result)}
+        for layer in spec["chain"]["layers"]
+    ]
+
+
+def infers_sooner(call: Caller, layers: Sequence[FusedLayer], x: Array) -> bool:
+    gpu, plan = call.device.gpu, _plan(call, layers, x, False)
+    return plan is not None and narrow_plans.microseconds(gpu, plan) < plans.time_of_inference(
+        gpu, problems_of(call, layers, plan.problem.rows)
+    )
+
+
+def forward(call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays) -> Array:
+    if not (plan := _plan(call, layers, x, False)):
+        raise NoPlanError
+    y = Result((*x.shape[:-1], layers[-1].w.shape[1]), layers[0].dtype)
+    return call("narrow", _spec(plan, layers, x, mask, y), plan.launch)[y]
+
+
+def backward(
+    call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays, dy: Array, wants_dx: bool
+) -> tuple[list[Arrays], Array | None]:
+    """Each layer's gradients by the names of its operands, and that of x if it is wanted."""
+    if not (plan := _plan(call, layers, x, True)):
+        raise NoPlanError
+    dx = Result(x.shape, x.dtype) if wants_dx else None
+    spec = _spec(plan, layers, x, mask, dy=dy, dx=dx)
+    made, parts = call("narrow", spec, plan.launch), _parts_in(spec)
+    arrays = [made[result] for own in parts for result in own.values()]
+    if plan.blocks == 1:
+        totals = iter([array[0] for array in arrays])
+    else:
+        updater = Updater(call, Passes(x, [], [], None, None), [], clips=False)
+        runs = (arrays[i : i + MAX_MEMBERS] for i in range(0, len(arrays), MAX_MEMBERS))
+        totals = (total for run in runs for total in updater.totals(run))
+    return [{name: next(totals) for name in own} for own in parts], made.get(dx)
+
+
+def obstacle(layers: Sequence[FusedLayer]) -> str | None:
+    """The key in `MISSES` for a step that `differentiate` has left, unless its layers are wide."""
+    if any(max(layer.w.shape) > narrow_plans.MAX_WIDTH for layer in layers):
+        return None
+    return "batch_norm" if any(layer.measures for layer in layers) else "chip"
+
+
+def steps_sooner(call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan) -> bool:
+    gpu, problems = call.device.gpu, problems_of(call, layers, plan.problem.rows)
+    layered = plans.time_of_step(gpu, problems, plan.problem.clips)
+    return narrow_plans.microseconds(gpu, plan) < layered
+
+
+def differentiate(
+    call: Caller,
+    layers: Sequence[FusedLayer],
+    x: Array,
+    mask: Arrays,
+    loss: Loss,
+    of_loss: Arrays,
+    may_step: bool,
+    clips: bool,
+) -> Passes | None:
+    """Both passes, unless they are quicker layer by layer. `of_loss` has the loss's operands."""
+    plan = _plan(call, layers, x, True, may_step, clips)
+    if plan is None or not steps_sooner(call, layers, plan):
+        return None
+    x = x.reshape(-1, x.shape[-1])
+    losses, counters = Result(() if plan.steps else (plan.blocks,)), Result((3,), jnp.int32)
+    largest = None if plan.steps else Result((plan.blocks,))
+    head = {"losses": losses, "counters": counters, "largest": largest}
+    spec = _spec(plan, layers, x, mask) | {"layer": options_of_loss(loss) | of_loss | head}
+
+    def launch(update: Mapping[str, Any]) -> dict[Any, Array]:
+        return call("narrow", spec | {"update": update}, plan.launch)
+
+    made = {} if plan.steps else launch({})
+    parts = [{name: made.get(own, own) for name, own in each.items()} for each in _parts_in(spec)]
+    gradients = [LayerGradients({"parts": own.pop("w")}, own) for own in parts]
+    if plan.steps:
+        return Passes(x, gradients, [], losses, counters, launch)
+    return Passes(x, gradients, [{"of_dz": made[largest]}], made[losses], made[counters])
