@@ -36,18 +36,24 @@ class GpuTables(Tables):
         results, speedups = {}, []
         for workload in self._chosen(self.workloads):
             with Arena(self.rounds) as arena:
-                measured = results[workload.name] = arena.compare(
-                    {
-                        "jaxdense": builder("with_jax.jaxdense_step", workload),
-                        "JAX+Optax": builder("with_jax.optax_step", workload),
-                        "PyTorch": builder("with_torch.torch_step", workload, True),
-                    }
-                )
+                builders = {
+                    "jaxdense": builder("with_jax.jaxdense_step", workload),
+                    "JAX+Optax": builder("with_jax.optax_step", workload),
+                }
+                if not workload.members:  # PyTorch's fused AdamW and clip do not go under vmap
+                    builders["PyTorch"] = builder("with_torch.torch_step", workload, True)
+                measured = results[workload.name] = arena.compare(builders)
                 launches = [arena.launches(name) for name in ("jaxdense", "JAX+Optax")]
-            ours, optax, torch = (measurement.seconds for measurement in measured.values())
-            speedups.append(min(optax, torch) / ours)
+            ours, optax, *torch = (measurement.seconds for measurement in measured.values())
+            speedups.append(min([optax, *torch]) / ours)
             in_jax = (f"{us(t)} ({n:.0f})" for t, n in zip((ours, optax), launches, strict=True))
-            line(workload.name, *in_jax, us(torch), us(floor(workload)), times(speedups[-1]))
+            line(
+                workload.name,
+                *in_jax,
+                "".join(map(us, torch)),
+                us(floor(workload)),
+                times(speedups[-1]),
+            )
         line("geometric mean", *[""] * len(systems), mean(speedups))
         self._costs(results)
 

@@ -8,7 +8,14 @@ from typing import Any
 from . import single_ops
 from .harness import Arena, Measurement, builder
 from .markdown import header, line, mean, ms, times
-from .workloads import ENSEMBLE, EPOCH, WORKLOADS, random_workloads
+from .workloads import (
+    ENSEMBLE,
+    EPOCH,
+    WORKLOADS,
+    Workload,
+    random_narrow_workloads,
+    random_workloads,
+)
 
 
 def share_of(limit: Measurement, rate: float, unit: str) -> str:
@@ -22,6 +29,10 @@ class Tables:
     only: str
 
     workloads = WORKLOADS
+
+    @property
+    def _single(self) -> list[Workload]:
+        return [workload for workload in self.workloads if not workload.members]
 
     def _chosen(self, rows: Iterable[Any]) -> list[Any]:
         return [row for row in rows if self.only in row.name]
@@ -111,12 +122,26 @@ class Tables:
             "train_step": "with_jax.jaxdense_step",
             "composed": "with_jax.jaxdense_composed_step",
         }
-        self._pairs("train_step beside grad and update (ms)", WORKLOADS[:3], **systems)
+        self._pairs("train_step beside grad and update (ms)", WORKLOADS, **systems)
+
+    def objective(self) -> None:
+        rows = [workload for workload in self.workloads if workload.name.startswith("field")]
+        systems = {
+            "a loss function": "with_jax.jaxdense_own_loss_step",
+            "JAX+Optax": "with_jax.optax_step",
+        }
+        header("A step with a loss of one's own", "", "ms", "speed-up", "temporary MB")
+        for row in self._chosen(rows):
+            with Arena(self.rounds) as arena:
+                pair = arena.compare({n: builder(at, row) for n, at in systems.items()}).values()
+            ours, theirs = (measurement.seconds for measurement in pair)
+            megabytes = " / ".join(f"{m.temporary_bytes / 1e6:.3g}" for m in pair)
+            line(row.name, f"{ms(ours)} / {ms(theirs)}", times(theirs / ours), megabytes)
 
     def forward(self) -> None:
         rows = [
             dataclasses.replace(workload, name=f"{workload.name}, {count} rows", rows=count)
-            for workload in self.workloads
+            for workload in self._single
             for count in (1, workload.rows)
         ]
         self._pairs(
@@ -126,7 +151,7 @@ class Tables:
     def latency(self) -> None:
         self._pairs(
             "forward on one row, waiting for each result (ms)",
-            [dataclasses.replace(workload, rows=1) for workload in self.workloads],
+            [dataclasses.replace(workload, rows=1) for workload in self._single],
             jaxdense=("with_jax.awaited_forward", "jaxdense"),
             JAX=("with_jax.awaited_forward", "JAX"),
         )
@@ -161,6 +186,9 @@ class Tables:
 
     def sweep(self) -> None:
         self._steps("A training step on other shapes (ms)", random_workloads(48))
+
+    def narrow(self) -> None:
+        self._steps("A training step on narrow networks (ms)", random_narrow_workloads(30))
 
     def growth(self) -> None:
         header("A step on ten times the rows", "workload", "time", "temporary memory")

@@ -83,7 +83,7 @@ def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., 
     key = jax.random.key(0)
     if workload.members:
         key = jax.random.split(key, workload.members)
-        init, step = jax.vmap(init), jax.vmap(step, (0, None, None))
+        init, step = jax.vmap(init), jax.vmap(step)
     if jax.default_backend() != "gpu":
         return runner_of(step, _initial(init, key), *workload.batch(), carries=True)
     runner = runner_of(_scanned(step), _initial(init, key), *workload.batch(), carries=True)
@@ -102,6 +102,16 @@ def jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
 
 def jaxdense_step(workload: Workload) -> Runner:
     step = functools.partial(jd.train_step, loss=workload.loss)
+    return _training(workload, functools.partial(jaxdense_state, workload), step)
+
+
+def jaxdense_own_loss_step(workload: Workload) -> Runner:
+    """For a workload with the loss "mse"."""
+
+    def loss(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        return jnp.square(outputs - targets).mean()
+
+    step = functools.partial(jd.train_step, loss=loss)
     return _training(workload, functools.partial(jaxdense_state, workload), step)
 
 

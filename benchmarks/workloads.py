@@ -20,7 +20,7 @@ class Workload:
     activation: str
     dropout: float
     loss: str
-    members: int | None = None  # of an ensemble under vmap
+    members: int | None = None  # of an ensemble under vmap, each with its own batch
     dtype: str = "float32"  # of the activations and the products; parameters are float32
     clip_norm: float | None = None
     epochs: int = 1
@@ -37,10 +37,11 @@ class Workload:
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
-        x = rng.standard_normal((self.rows, self.sizes[0]), np.float32)
+        rows = (self.members, self.rows) if self.members else (self.rows,)
+        x = rng.standard_normal((*rows, self.sizes[0]), np.float32)
         if self.loss == "cross_entropy":
-            return x, rng.integers(self.sizes[-1], size=self.rows, dtype=np.int32)
-        return x, rng.random((self.rows, self.sizes[-1]), np.float32)
+            return x, rng.integers(self.sizes[-1], size=rows, dtype=np.int32)
+        return x, rng.random((*rows, self.sizes[-1]), np.float32)
 
 
 _AUTOENCODER = (784, 512, 256, 256, 256, 512, 784)
@@ -69,6 +70,8 @@ GPU_WORKLOADS = (
     ),
     Workload("large", 8192, (1024, 4096, 4096, 1024), "rms", "gelu", 0.0, "mse", dtype="bfloat16"),
     WORKLOADS[4],
+    dataclasses.replace(WORKLOADS[4], name="field-large", rows=262144, dtype="float16"),
+    Workload("agents", 128, (17, 64, 64, 6), None, "tanh", 0.0, "mse", 512, clip_norm=0.5),
 )
 EPOCH = Workload(
     "60,000 x 784-256-128-10", 120, (784, 256, 128, 10), None, "relu", 0.0, "cross_entropy"
@@ -105,6 +108,29 @@ def random_gpu_workloads(count: int, seed: int = 0) -> list[Workload]:
             str(rng.choice(["mse", "binary_cross_entropy", "cross_entropy"])),
             dtype=dtype,
             clip_norm=clip_norm,
+        )
+
+    return [drawn(index) for index in range(count)]
+
+
+def random_narrow_workloads(count: int, seed: int = 0) -> list[Workload]:
+    """Widths of 3 to 256, 2 to 8 layers and 256 to a million rows, log-uniform."""
+    rng = np.random.default_rng(seed)
+
+    def drawn(index: int) -> Workload:
+        rows = _log_uniform(rng, 256, 1 << 20)
+        sizes = tuple(_log_uniform(rng, 3, 256) for _ in range(rng.integers(3, 10)))
+        norm = (None, "layer", None, "rms")[index % 4]
+        dtype = ("float32", "bfloat16", "float16")[index % 3]
+        return Workload(
+            f"{rows} x {'-'.join(map(str, sizes))}, {norm}, {dtype}",
+            rows,
+            sizes,
+            norm,
+            str(rng.choice(_ACTIVATIONS)),
+            float(rng.choice([0, 0, 0.1])),
+            str(rng.choice(["mse", "binary_cross_entropy", "cross_entropy"])),
+            dtype=dtype,
         )
 
     return [drawn(index) for index in range(count)]
