@@ -41,6 +41,11 @@ def test_transformations(example):
     python(f"examples/{example}.py")
 
 
+@pytest.mark.extended
+def test_ppo_solves_the_cart_pole():
+    python("examples/ppo.py", "--seeds", 2)
+
+
 @pytest.mark.slow
 def test_16_bit_training_ends_within_half_a_point():
     wide, *narrow = (
