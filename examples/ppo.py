@@ -14,9 +14,10 @@ from jax import Array
 
 import jaxdense as jd
 
-CARTS, HORIZON, ROUNDS, EPOCHS, MINIBATCHES = 32, 32, 60, 4, 4
-DISCOUNT, GAE_LAMBDA, CLIP_RATIO, CLIP_NORM = 0.98, 0.8, 0.2, 0.5
-RATE = optax.linear_schedule(3e-3, 0, ROUNDS * EPOCHS * MINIBATCHES)
+CARTS, HORIZON, ROUNDS, EPOCHS, MINIBATCHES = 16, 64, 60, 4, 4
+DISCOUNT, GAE_LAMBDA, CLIP_RATIO, CLIP_NORM = 0.99, 0.95, 0.2, 0.5
+REWARD = 0.2  # for each step
+RATE = optax.linear_schedule(1e-3, 0, ROUNDS * EPOCHS * MINIBATCHES)
 SIZES = {"actor": (4, 64, 64, 2), "critic": (4, 64, 64, 1)}
 FULL_EPISODE, SOLVED = 500, 475
 
@@ -100,7 +101,7 @@ def experience(library: Library, params: Any, carts: Array, key: Array) -> tuple
     carts, (seen, actions, logs, failed) = jax.lax.scan(act, carts, jax.random.split(key, HORIZON))
     values = library.forward(params, "critic", jnp.concatenate([seen, carts[None]]))[..., 0]
     discounts = DISCOUNT * ~failed
-    errors = (1 - DISCOUNT) + discounts * values[1:] - values[:-1]  # so that returns are at most 1
+    errors = REWARD + discounts * values[1:] - values[:-1]
     _, advantages = jax.lax.scan(look_back, jnp.zeros(CARTS), (errors, discounts), reverse=True)
     rows = seen, actions, logs, advantages, advantages + values[:-1]
     return carts, jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), rows)

@@ -136,7 +136,9 @@ def test_the_machine_code(tmp_path, monkeypatch, architecture, device, name, ins
 
 
 @pytest.mark.hardware
-@pytest.mark.parametrize("workload", GPU_WORKLOADS[:5], ids=lambda workload: workload.name)
+@pytest.mark.parametrize(
+    "workload", [*GPU_WORKLOADS[:5], *GPU_WORKLOADS[6:8]], ids=lambda workload: workload.name
+)
 def test_scanned_steps_copy_no_weight_and_repeat_to_the_bit(workload):
     def steps(state, *batch):
         one = functools.partial(jd.train_step, loss=workload.loss)
