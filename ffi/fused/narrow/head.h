@@ -21,10 +21,9 @@ class Head {
   // Replaces the outputs by their gradient. Returns this thread's share of the loss.
   JAXDENSE_FORMULA float Turn(Strip<kOutputs>& y, float loss_scale) const {
     if (kNarrow.dy) {
-      JAXDENSE_FOR(n, kSquares) {
-        const Square dy = Given(n);
+      ForGiven([&](int n, const Square& dy) {
         JAXDENSE_FOR_SQUARE(h, i) y[n][h][i] = rows_.IsLive(h) ? dy[h][i] : 0;
-      }
+      });
       return 0;
     }
     JAXDENSE_FOR(n, kSquares) y[n] = Factor(y[n], /*rounds=*/false).Widened();
@@ -34,8 +33,8 @@ class Head {
       const bool counts = rows_.IsLive(h) && !of_row.ignored;
       const Softmax all = kIsCategorical ? SoftmaxOf(y, h) : Softmax{};
       float sum = kIsCategorical && ColumnOf(0) == 0 ? all.total_target * Log(all.total_exp) : 0;
-      JAXDENSE_FOR(n, kSquares) {
-        const Quad<float> targets = Given(n)[h];
+      ForGiven([&](int n, const Square& given) {
+        const Quad<float> targets = given[h];
         JAXDENSE_FOR(i, 4) {
           float& own = y[n][h][i];
           const Curve<float> term =
@@ -45,7 +44,7 @@ class Head {
           sum += y.IsLive(n, i) ? term.value : 0;
           own = counts && y.IsLive(n, i) ? term.slope * of_row.factor * loss_scale : 0;
         }
-      }
+      });
       loss += counts ? sum * of_row.factor : 0;
     }
     return loss;
@@ -63,8 +62,13 @@ class Head {
     return targets;
   }
 
-  // The targets, or the outputs' gradient.
-  JAXDENSE_FORMULA Square Given(int n) const { return n == 0 ? first_ : Fetch(n); }
+  // Calls visit(n, square n of the targets or of the outputs' gradient). The first stays
+  // outside the loop: given a choice between a local and a global load there, NVRTC can hang.
+  template <class Visit>
+  JAXDENSE_FORMULA void ForGiven(const Visit& visit) const {
+    visit(0, first_);
+    JAXDENSE_FOR(n, kSquares - 1) visit(n + 1, Fetch(n + 1));
+  }
 
   JAXDENSE_FORMULA Softmax SoftmaxOf(const Strip<kOutputs>& y, int h) const {
     Softmax all;
@@ -73,12 +77,12 @@ class Head {
     }
     all.top = AlongRow(all.top, Largest{});
     float total_exp = 0, total_target = 0;
-    JAXDENSE_FOR(n, kSquares) {
+    ForGiven([&](int n, const Square& targets) {
       JAXDENSE_FOR(i, 4) {
         total_exp += y.IsLive(n, i) ? Exp(y[n][h][i] - all.top) : 0;
-        total_target += Given(n)[h][i];
+        total_target += targets[h][i];
       }
-    }
+    });
     all.total_exp = AlongRow(total_exp);
     if (!kLoss.labels) all.total_target = AlongRow(total_target);
     return all;
