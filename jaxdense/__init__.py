@@ -11,7 +11,7 @@ from ._optim.parameters import trainable_mask
 from ._primitive.backend import describe_backend, use_backend
 from ._primitive.modules import ffi_targets
 from ._selfcheck.explain import explain
-from ._train.fit import History, Plateau, fit
+from ._train.fit import History, Plateau, fit, predict
 from ._train.gradients import value_and_grad
 from ._train.state import TrainState, init_state
 from ._train.step import train_step
@@ -41,6 +41,7 @@ __all__ = [
     "loss",
     "mlp",
     "ops",
+    "predict",
     "read_metadata",
     "rnn",
     "save",

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import jaxdense as jd
+from jaxdense._primitive import current_backend
 from jaxdense._selfcheck.samples import SAMPLES, Sample
 
 from .support import KEY
@@ -44,16 +45,19 @@ def train_step(norm, loss, x, w):
     return state.params[0].w, value
 
 
+# A CPU has one kernel for a narrow network's gradient. A GPU, at the tests' precision, has several.
+_IS_CPU = jax.default_backend() == "cpu" and current_backend() != "cuda-emulated"
+_OF_NARROW = ("network_gradient" if _IS_CPU else "product",)
 _SHAPES = (("rows", "width"), ("width", 6))
 SUBJECTS = (
     *SAMPLES,
-    Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, ("product",)),
+    Sample("forward", lambda x, w: jd.forward(model(w, "layer"), x), _SHAPES, _OF_NARROW),
     Sample("forward_train", forward_train, _SHAPES, ("product", "statistics_backward"), False),
     Sample(
         "forward_train-narrow",
         lambda x, w: jd.forward_train(model(w, "rms"), x, KEY)[0],
         _SHAPES,
-        (),  # a CPU has one kernel for it, and a GPU at this precision several
+        _OF_NARROW,
         False,
     ),
     Sample("update", update, (("width", 6),) * 2, ("update",), False),

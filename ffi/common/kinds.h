@@ -11,7 +11,7 @@
   ENTRY(kLeakyRelu, "leaky_relu", x >= 0 ? x : x * negative_slope,                             \
         x >= 0 ? dy : dy * negative_slope)                                                     \
   ENTRY(kSigmoid, "sigmoid", Sigmoid(x).value, Sigmoid(x).slope * dy)                          \
-  ENTRY(kTanh, "tanh", Tanh(x), 4 * Sigmoid(2 * x).slope * dy)                                 \
+  ENTRY(kTanh, "tanh", Tanh(x), TanhSlope(x) * dy)                                             \
   ENTRY(kSilu, "silu", Silu(x).value, Silu(x).slope * dy)                                      \
   ENTRY(kMish, "mish", Mish(x).value, Mish(x).slope * dy)                                      \
   ENTRY(kGelu, "gelu", Gelu(x).value, Gelu(x).slope * dy)
@@ -19,8 +19,8 @@
 // The losses that are a mean over features. Cross-entropy needs a whole row, and stands apart.
 // ENTRY(enumerator, name, term for one output and its target, derivative of that term)
 #define JAXDENSE_ELEMENT_LOSSES(ENTRY)                                                         \
-  ENTRY(kBinaryCrossEntropy, "binary_cross_entropy", BinaryCrossEntropy(output, target),       \
-        Sigmoid(output).value - target)                                                        \
+  ENTRY(kBinaryCrossEntropy, "binary_cross_entropy", BinaryCrossEntropy(output, target).value, \
+        BinaryCrossEntropy(output, target).slope)                                              \
   ENTRY(kMse, "mse", (output - target) * (output - target), 2 * (output - target))
 // clang-format on
 

@@ -9,6 +9,10 @@
 namespace jaxdense {
 namespace {
 
+// Python sets these at import: the threads that the user has chosen, or 0, and the cores' worth of
+// time that the process may use.
+int chosen = 0, quota = 1 << 30;
+
 struct Cpu {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
@@ -17,8 +21,8 @@ struct Cpu {
   static void Run(const Call& call, const Args& args, ffi::ThreadPool pool) {
     call.ForEachResult(AdviseHugePages);
     // XLA's pool has the size that the user asked for, or with several host devices a larger one.
-    const int count = Max(1, Min<int>(pool.num_threads(), UsableCores()));
-    RunOnCpu(args, Threads{count});
+    const int by_default = Max(1, Min<int>(Min<int>(pool.num_threads(), UsableCores()), quota));
+    RunOnCpu(args, Threads{chosen ? chosen : by_default});
   }
 };
 
@@ -34,6 +38,7 @@ NB_MODULE(_cpu, module) {
   module.def("selected_instruction_set", SelectedInstructionSet);
   module.attr("activations") = std::vector<std::string>{JAXDENSE_ACTIVATION_NAMES};
   module.attr("losses") = std::vector<std::string>{JAXDENSE_LOSS_NAMES};
+  module.def("set_threads", [](int count, int cores) { chosen = count, quota = cores; });
   module.def("workspace_bytes", TotalWorkspaceBytes);
 }
 

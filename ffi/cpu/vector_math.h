@@ -12,6 +12,8 @@ JAXDENSE_INLINE float Sqrt(float x) { return __builtin_sqrtf(x); }
 JAXDENSE_INLINE double Sqrt(double x) { return __builtin_sqrt(x); }
 JAXDENSE_INLINE float Log(float x) { return __builtin_logf(x); }
 JAXDENSE_INLINE double Log(double x) { return __builtin_log(x); }
+JAXDENSE_INLINE float Log1p(float x) { return __builtin_log1pf(x); }
+JAXDENSE_INLINE double Log1p(double x) { return __builtin_log1p(x); }
 JAXDENSE_INLINE float Expm1(float x) { return __builtin_expm1f(x); }
 JAXDENSE_INLINE double Expm1(double x) { return __builtin_expm1(x); }
 

@@ -4,6 +4,7 @@
 #include <cuda/ptx.h>
 
 #include "cuda/launch.h"
+#include "math/platform.h"
 
 namespace jaxdense::cuda {
 
@@ -21,15 +22,25 @@ struct Largest {
   }
 };
 
-// Room for one value from each warp of the largest block.
-inline constexpr int kReduceBytes = kWarp * sizeof(double);
+// Room for two values from each warp of the largest block.
+inline constexpr int kReduceBytes = kWarp * sizeof(Pair<double>);
+
+template <class Real>
+JAXDENSE_FORMULA Real FromOtherLane(Real value, int distance) {
+  return __shfl_xor_sync(~0u, value, distance);
+}
+
+template <class Real>
+JAXDENSE_FORMULA Pair<Real> FromOtherLane(Pair<Real> pair, int distance) {
+  return {FromOtherLane(pair.first, distance), FromOtherLane(pair.second, distance)};
+}
 
 // Combines `value` over each run of `size` threads, a power of two, and gives all of them the
 // result. Every thread of the block must call it. It uses kReduceBytes of shared memory.
 template <class Real, class Combine>
 JAXDENSE_FORMULA Real ReduceAcross(int size, Real value, const Combine& combine) {
   for (int distance = Min(size, kWarp) / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
+    value = combine(value, FromOtherLane(value, distance));
   }
   if (size <= kWarp) return value;
   Real* const of_warps = reinterpret_cast<Real*>(SharedMemory());

@@ -80,13 +80,14 @@ JAXDENSE_FORMULA HeldRow<Real, Source> Hold(const Teams& teams, Range columns,
   return {teams, columns, source};
 }
 
-// The sum of term(element) over a held row.
+// The sum of term(element) over a held row. A term is a number or a Pair.
 template <class Real, bool kStreams = true, class Row, class Term>
-JAXDENSE_FORMULA Real SumOver(const Teams& teams, Range columns, const Row& row, const Term& term) {
-  Real sum = 0;
+JAXDENSE_FORMULA auto SumOver(const Teams& teams, Range columns, const Row& row, const Term& term) {
+  using Sum = decltype(term(Real{}));
+  Sum sum{};
   teams.ForAll<kStreams>(columns, [&](int slot, Place place) {
-    const Quad<Real> quad = row.At(slot, place);
-    JAXDENSE_FOR_QUAD(i) sum += i < place.count ? term(quad[i]) : 0;
+    const auto quad = row.At(slot, place);
+    JAXDENSE_FOR_QUAD(i) sum = sum + (i < place.count ? term(quad[i]) : Sum{});
   });
   return teams.Sum(sum);
 }

@@ -8,7 +8,6 @@ namespace jaxdense::cuda {
 
 // A peer's sums of g * normalized, and of g.
 using RowTerms = RowOffers<2>;
-using ColumnTotals = ColumnOffers<2, 1>;
 
 JAXDENSE_FORMULA RowCorrection<float> Merged(const float* offers) {
   constexpr float kShare = 1.0 / kLayer.columns;
@@ -19,7 +18,7 @@ JAXDENSE_FORMULA RowCorrection<float> Merged(const float* offers) {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Tile tile(buffers);
-  RowTerms::Prepare(), ColumnTotals::Prepare();
+  RowTerms::Prepare(), ColumnOffers::Prepare();
   const ColumnTerms columns(tile, kLayer.norm == Norm::kColumns);
   Mask mask(buffers);
   Strip sums[2] = {};
@@ -39,7 +38,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(gradients, repeat);
     if (!kLayer.a) mask.Draw(tile);
-    if (repeat == 0) RowTerms::Open(), ColumnTotals::Open();
+    if (repeat == 0) RowTerms::Open(), ColumnOffers::Open();
 
     tile.ForRows([&](const TileRow& row) {
       Strip &g = gradients[row.own], &normalized = z[row.own];
@@ -64,7 +63,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
                       {AlongRow(weighted_sum), kLayer.norm == Norm::kLayer ? AlongRow(sum) : 0});
     });
     if (kCouplesRows) RowTerms::Wait(repeat % kRowRounds);
-    if (kCouplesColumns) ColumnTotals::Total(tile, 0, sums);
+    if (kCouplesColumns) ColumnOffers::Total(tile, sums);
 
     tile.ForRows([&](const TileRow& row) {
       Strip g = gradients[row.own];

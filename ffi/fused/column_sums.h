@@ -13,11 +13,28 @@ JAXDENSE_FORMULA float* Contributions(int sum, int contributor) {
   return Shared(kSpec.column_sums_at) + (sum * kContributors + contributor) * kCover.columns;
 }
 
+// This thread's columns of a row in shared memory.
+JAXDENSE_FORMULA Strip LoadStrip(const float* row) {
+  Strip strip;
+  JAXDENSE_FOR(q, kCover.quads)
+    strip.quads[q] = LoadWhole<float>(ViewOf(row + Tile::InTile(4 * q)));
+  return strip;
+}
+
+JAXDENSE_FORMULA void StoreStrip(float* row, const Strip& strip) {
+  JAXDENSE_FOR(q, kCover.quads) StoreWhole(ViewOf(row + Tile::InTile(4 * q)), strip.quads[q]);
+}
+
 JAXDENSE_FORMULA void Contribute(int sum, Strip terms) {
   JAXDENSE_FOR_STRIP(i) terms[i] = AcrossLanes<kRowLanes, kWarp>(terms[i]);
-  if (Lane() >= kRowLanes) return;
-  float* const own = Contributions(sum, Thread() / Max(kThreadsAcross, kWarp));
-  JAXDENSE_FOR(q, kCover.quads) StoreWhole(ViewOf(own + Tile::InTile(4 * q)), terms.quads[q]);
+  if (Lane() < kRowLanes)
+    StoreStrip(Contributions(sum, Thread() / Max(kThreadsAcross, kWarp)), terms);
+}
+
+JAXDENSE_FORMULA float TotalOf(int sum, int column) {
+  float total = 0;
+  JAXDENSE_FOR(contributor, kContributors) total += Contributions(sum, contributor)[column];
+  return total;
 }
 
 // Calls use(column in the tile, total). Each sum starts at another warp, so they run side by side.
@@ -27,10 +44,7 @@ JAXDENSE_FORMULA void Collect(int sum, const Use& use) {
       (Thread() + kThreads - sum * RoundUp(kCover.columns, kWarp) % kThreads) % kThreads;
   JAXDENSE_FOR(i, CeilDiv(kCover.columns, kThreads)) {
     const int column = first + i * kThreads;
-    if (column >= kCover.columns) return;
-    float total = 0;
-    JAXDENSE_FOR(contributor, kContributors) total += Contributions(sum, contributor)[column];
-    use(column, total);
+    if (column < kCover.columns) use(column, TotalOf(sum, column));
   }
 }
 
@@ -44,35 +58,37 @@ JAXDENSE_FORMULA void CollectInto(const Tile& tile, int sum, Slot result) {
   });
 }
 
-// 0 if a column's total over the whole batch is sure to be finite, given this thread's terms.
+// A column's total over the whole batch is at most this for each row, by this thread's terms.
 JAXDENSE_FORMULA float AlarmFor(const Strip& terms) {
   float magnitude = 0;
   JAXDENSE_FOR_STRIP(i) magnitude = MaxOrNan(magnitude, Abs(terms[i]));
-  return magnitude * (kThreadsDown * kBlocksDown) * 0;
+  return magnitude * float(double(kThreadsDown) * kBlocksDown / kLayer.rows);
 }
 
-// BatchNorm's totals over the whole cluster: kSums of them in each of kRounds.
-template <int kSums, int kRounds>
-struct ColumnOffers : Mail<kCouplesColumns ? kCluster : 1,
-                           kCouplesColumns ? kSums * kCluster * kCover.columns : 0, kRounds> {
+// For BatchNorm, each block of a cluster offers all of them two numbers about each column.
+struct ColumnOffers
+    : Mail<kCouplesColumns ? kCluster : 1, kCouplesColumns ? 2 * kCluster * kCover.columns : 0, 1> {
+  static JAXDENSE_FORMULA void Offer(const Tile& tile, int which, int column, float value) {
+    const int index = (which * kCluster + tile.at().down) * kCover.columns + column;
+    JAXDENSE_FOR(rank, kCluster) Post(0, rank, index, {value});
+  }
+
+  static JAXDENSE_FORMULA Strip Of(int which, int rank) {
+    return LoadStrip(Box(0) + (which * kCluster + rank) * kCover.columns);
+  }
+
   // Replaces each thread's terms by the totals. The contributions stay where they are.
-  static JAXDENSE_FORMULA void Total(const Tile& tile, int round, Strip (&terms)[kSums]) {
-    JAXDENSE_FOR(sum, kSums) Contribute(round * kSums + sum, terms[sum]);
+  static JAXDENSE_FORMULA void Total(const Tile& tile, Strip (&terms)[2]) {
+    JAXDENSE_FOR(sum, 2) Contribute(sum, terms[sum]);
     __syncthreads();
-    JAXDENSE_FOR(sum, kSums) {
-      Collect(round * kSums + sum, [&](int column, float total) {
-        const int index = (sum * kCluster + tile.at().down) * kCover.columns + column;
-        JAXDENSE_FOR(rank, kCluster) ColumnOffers::Post(round, rank, index, {total});
-      });
-    }
-    ColumnOffers::Wait(round);
-    JAXDENSE_FOR(sum, kSums) {
+    JAXDENSE_FOR(sum, 2)
+      Collect(sum, [&](int column, float total) { Offer(tile, sum, column, total); });
+    Wait(0);
+    JAXDENSE_FOR(sum, 2) {
       terms[sum] = {};
       JAXDENSE_FOR(rank, kCluster) {
-        const float* const offer =
-            ColumnOffers::Box(round) + (sum * kCluster + rank) * kCover.columns;
-        JAXDENSE_FOR(q, kCover.quads)
-          terms[sum].quads[q].Merge(LoadWhole<float>(ViewOf(offer + Tile::InTile(4 * q))));
+        const Strip offer = Of(sum, rank);
+        JAXDENSE_FOR_STRIP(i) terms[sum][i] += offer[i];
       }
     }
   }

@@ -7,15 +7,15 @@ namespace jaxdense::cuda {
 
 // The squared deviations of a peer's columns and, for LayerNorm, the mean that they are from.
 using RowSpreads = RowOffers<kLayer.norm == Norm::kLayer ? 2 : 1>;
-using ColumnSpreads = ColumnOffers<1, 2>;
 
 template <class Spreads = RowSpreads>
 JAXDENSE_FORMULA void OfferSpread(const Tile& tile, const TileRow& row, int repeat, Strip h) {
   float mean = 0, squares = 0;
   if (kLayer.norm == Norm::kLayer) {
     const int peer = (tile.at().across * kThreadsAcross + tile.X()) / kRowLanes;
-    JAXDENSE_FOR_STRIP(i) mean += tile.IsLive(i) ? h[i] : 0;
-    mean = AlongRow(mean) * (1.0f / Max(ColumnsOfPeer(peer), 1));
+    const float pivot = Pivot<kRowLanes>(tile.IsLive(0) ? h[0] : 0);
+    JAXDENSE_FOR_STRIP(i) mean += tile.IsLive(i) ? h[i] - pivot : 0;
+    mean = pivot + AlongRow(mean) * (1.0f / Max(ColumnsOfPeer(peer), 1));
   }
   JAXDENSE_FOR_STRIP(i) squares += tile.IsLive(i) ? (h[i] - mean) * (h[i] - mean) : 0;
   if constexpr (kLayer.norm == Norm::kLayer) {
@@ -43,26 +43,52 @@ JAXDENSE_FORMULA RowStatistics Merged(const float* offers) {
   return {mean, InverseDeviation(squares * kShare, kLayer.eps)};
 }
 
-// BatchNorm's statistics: first the mean, then the deviations from it. Returns 0 if they are
-// finite.
+JAXDENSE_FORMULA int RowsOfBlock(int down) {
+  return Min(kCover.rows, kLayer.rows - down * kCover.rows);
+}
+
+// Offers each column's mean over this block's rows, and the squared deviations from it. The sums
+// are of distances from the block's first row, which keep their digits where the mean is large.
+JAXDENSE_FORMULA void OfferColumns(const Tile& tile, const Strip (&z)[kRowsEach]) {
+  float* const pivots = Contributions(2, 0);
+  if (tile.Y() == 0) StoreStrip(pivots, z[0]);
+  __syncthreads();
+  const Strip pivot = LoadStrip(pivots);
+  Strip gaps{}, squares{};
+  tile.ForRows([&](const TileRow& row) {
+    JAXDENSE_FOR_STRIP(i) {
+      const float gap = row.is_live ? z[row.own][i] - pivot[i] : 0;
+      gaps[i] += gap, squares[i] += gap * gap;
+    }
+  });
+  Contribute(0, gaps), Contribute(1, squares);
+  __syncthreads();
+  Collect(0, [&](int column, float total) {
+    const float shift = total / RowsOfBlock(tile.at().down);
+    ColumnOffers::Offer(tile, 0, column, pivots[column] + shift);
+    ColumnOffers::Offer(tile, 1, column, Abs(TotalOf(1, column) - total * shift));
+  });
+}
+
+// BatchNorm's statistics. Returns 0 if they are finite.
 JAXDENSE_FORMULA float MeasureColumns(const Tile& tile, const Strip (&z)[kRowsEach],
                                       ColumnTerms& columns) {
-  Strip statistics[2][1] = {};
-  Strip &mean = statistics[0][0], &variance = statistics[1][0];
-  JAXDENSE_FOR(round, 2) {
-    Strip& terms = statistics[round][0];
-    tile.ForRows([&](const TileRow& row) {
-      JAXDENSE_FOR_STRIP(i) {
-        const float gap = round ? z[row.own][i] - mean[i] : z[row.own][i];
-        terms[i] += !row.is_live || !tile.IsLive(i) ? 0 : round ? gap * gap : gap;
-      }
-    });
-    ColumnSpreads::Total(tile, round, statistics[round]);
-    JAXDENSE_FOR_STRIP(i) terms[i] *= float(1.0 / kLayer.rows);
+  constexpr float kShare = 1.0 / kLayer.rows;
+  OfferColumns(tile, z);
+  ColumnOffers::Wait(0);
+  Strip mean = ColumnOffers::Of(0, 0), variance = ColumnOffers::Of(1, 0);
+  JAXDENSE_FOR(before, kCluster - 1) {
+    const Strip means = ColumnOffers::Of(0, before + 1), squares = ColumnOffers::Of(1, before + 1);
+    JAXDENSE_FOR_STRIP(i) {
+      Statistics<float> all{float((before + 1) * kCover.rows), mean[i], variance[i]};
+      all.Merge({float(RowsOfBlock(before + 1)), means[i], squares[i]});
+      mean[i] = all.mean, variance[i] = all.squares;
+    }
   }
   float alarm = 0;
   JAXDENSE_FOR_STRIP(i) {
-    mean[i] += columns.bias[i];
+    mean[i] = tile.IsLive(i) ? mean[i] + columns.bias[i] : 0;
+    variance[i] = tile.IsLive(i) ? variance[i] * kShare : 0;
     alarm += mean[i] * 0 + variance[i] * 0;
   }
   columns.SetStatistics(mean, variance);
@@ -75,7 +101,7 @@ JAXDENSE_FORMULA float MeasureColumns(const Tile& tile, const Strip (&z)[kRowsEa
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Tile tile(buffers);
-  RowSpreads::Prepare(), ColumnSpreads::Prepare();
+  RowSpreads::Prepare(), ColumnOffers::Prepare();
   ColumnTerms columns(tile, kLayer.norm == Norm::kColumns && !kCouplesColumns);
   Mask mask(buffers);
   float largest = 0;
@@ -85,7 +111,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(z, repeat);
     if (!kLayer.a) mask.Draw(tile);
-    if (repeat == 0) RowSpreads::Open(), ColumnSpreads::Open();
+    if (repeat == 0) RowSpreads::Open(), ColumnOffers::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& sums = z[row.own];
       if (kLayer.sums.dtype != kType && (kLayer.norm != Norm::kNone || kLayer.seed)) {

@@ -122,6 +122,13 @@ JAXDENSE_FORMULA float AcrossLanes(float value, const Combine& combine = {}) {
   return value;
 }
 
+// The value of the first in this lane's run of kLanes. Summing the distances from that, in place of
+// the values, gives a constant row its exact mean, whose error a norm would magnify.
+template <int kLanes>
+JAXDENSE_FORMULA float Pivot(float value) {
+  return __shfl_sync(~0u, value, Lane() / kLanes * kLanes);
+}
+
 // A block's reductions take two calls with a barrier between them, which several can share. Each
 // has its own `kReduction`, below kReductions.
 inline constexpr int kReductions = 3;

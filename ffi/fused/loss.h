@@ -11,23 +11,24 @@ using SoftmaxTerms = RowOffers<4>;
 
 JAXDENSE_FORMULA void OfferSoftmax(const Tile& tile, const TileRow& row, int repeat,
                                    const Strip& outputs, const Strip& targets) {
-  float top = kLowest, total_exp = 0, total_target = 0;
-  JAXDENSE_FOR_STRIP(i) top = tile.IsLive(i) ? MaxOrNan(top, outputs[i]) : top;
-  top = AlongRow(top, Largest{});
-  JAXDENSE_FOR_STRIP(i) {
-    total_exp += tile.IsLive(i) ? Exp(outputs[i] - top) : 0;
-    total_target += tile.IsLive(i) ? targets[i] : 0;
-  }
+  Softmax own;
+  JAXDENSE_FOR_STRIP(i) own.top = tile.IsLive(i) ? MaxOrNan(own.top, outputs[i]) : own.top;
+  own.top = AlongRow(own.top, Largest{});
+  JAXDENSE_FOR_STRIP(i) own.Include(tile.IsLive(i), outputs[i], targets[i]);
+  own.Gather<kRowLanes>();
   SoftmaxTerms::Offer(tile, row, repeat,
-                      {top, AlongRow(total_exp), kLayer.labels ? 0 : AlongRow(total_target), 0});
+                      {own.top, own.exp_sums.first, own.exp_sums.second, own.total_target});
 }
 
 JAXDENSE_FORMULA Softmax Merged(const float* offers) {
   Softmax all;
   JAXDENSE_FOR(peer, kPeers) all.top = MaxOrNan(all.top, offers[4 * peer]);
   JAXDENSE_FOR(peer, kPeers) {
-    all.total_exp += offers[4 * peer + 1] * Exp(offers[4 * peer] - all.top);
-    all.total_target += offers[4 * peer + 2];
+    const float* const own = offers + 4 * peer;
+    const float below = (own[1] + own[2]) * Exp(own[0] - all.top);
+    all.exp_sums =
+        all.exp_sums + (own[0] == all.top ? Pair<float>{own[1], own[2]} : Pair<float>{0, below});
+    if (!kLoss.labels) all.total_target += own[3];
   }
   return all;
 }
@@ -68,9 +69,9 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       float sum = 0;
       if (kCouplesRows) {
         const Softmax all = Merged(SoftmaxTerms::Of(row, repeat));
-        JAXDENSE_FOR_STRIP(i)
-          terms[i] = CategoricalLoss(z[i] - all.top, t[i], all.total_target / all.total_exp);
-        if (tile.Column(0) == 0) sum = all.total_target * Log(all.total_exp);
+        const Categorical<float> of_row(all.exp_sums, all.total_target);
+        JAXDENSE_FOR_STRIP(i) terms[i] = of_row.Term(z[i] - all.top, t[i]);
+        if (tile.Column(0) == 0) sum = of_row.Shared();
       } else {
         JAXDENSE_FOR_STRIP(i) terms[i] = ElementLoss(kLayer.loss, z[i], t[i]);
       }

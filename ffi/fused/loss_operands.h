@@ -11,9 +11,24 @@ inline constexpr LayerSpec kLoss = kSpec.layer;
 // Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
 inline constexpr float kLowest = -3.4028235e38f;
 
-// A row's largest output, the sum of their exponentials below that, and the sum of its targets.
+// A row's largest output, the sums of its `ExpTerms`, and the sum of its targets.
 struct Softmax {
-  float top = kLowest, total_exp = 0, total_target = kLoss.labels ? 1 : 0;
+  float top = kLowest;
+  Pair<float> exp_sums{};
+  float total_target = kLoss.labels ? 1 : 0;
+
+  JAXDENSE_FORMULA void Include(bool is_live, float output, float target) {
+    const float shifted = is_live ? output - top : -kInfinity<float>;
+    exp_sums = exp_sums + ExpTerms(shifted, Exp(shifted));
+    if (!kLoss.labels && is_live) total_target += target;
+  }
+
+  // Adds up what runs of kLanes have included.
+  template <int kLanes>
+  JAXDENSE_FORMULA void Gather() {
+    exp_sums = {AcrossLanes<1, kLanes>(exp_sums.first), AcrossLanes<1, kLanes>(exp_sums.second)};
+    if (!kLoss.labels) total_target = AcrossLanes<1, kLanes>(total_target);
+  }
 };
 
 JAXDENSE_FORMULA LossOptions LossOptionsFrom(const Buffers& buffers) {

@@ -96,7 +96,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     __syncthreads();
     Report<1>(buffers[kLoss.losses], Add{});
     if constexpr (kUpdate.member_count > 0) {
-      StepAll(buffers, EndReduction<0>(Largest{}) < kInfinity<float>);
+      StepAll(buffers, EndReduction<0>(Largest{}));
     } else {
       Report<0>(buffers[kLoss.largest], Largest{});
     }

@@ -126,11 +126,13 @@ struct UpdateSpec {
   int moment_count;
   bool nesterov;
   Slot settings, learning_rate, lr_scale, counters;
+  Slot limit;  // on gradients, if several optimisers must agree on one
   Slot clip_norm, squares;
   int square_count;
   bool only_measures;  // then `squares` [blocks] is the result
   // Only the launch that counts the step has these, and the last two only with a dynamic scale.
   Slot step, skipped, loss_scale, progress;
+  int step_after_last;
   float good_steps_to_double, largest_loss_scale;
 };
 

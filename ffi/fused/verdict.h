@@ -27,28 +27,30 @@ JAXDENSE_FORMULA void ForBounds(const Buffers& buffers, const Visit& visit) {
   });
 }
 
-JAXDENSE_FORMULA bool IsBounded(float largest_a, float largest_dz) {
-  return largest_a * largest_dz * kUpdate.batch < kInfinity<float>;
+// On the gradient of a matrix, and on those of its layer's vectors.
+JAXDENSE_FORMULA float BoundOf(float largest_a, float largest_dz) {
+  return MaxOrNan(largest_a, 1) * largest_dz * kUpdate.batch;
 }
 
 // For the rare step in which the largest magnitude of all is too large to decide by.
-JAXDENSE_FORMULA bool IsEachPairBounded(const Buffers& buffers) {
-  bool is_bounded = true;
+JAXDENSE_FORMULA bool IsEachPairBelow(const Buffers& buffers, float limit) {
+  bool is_below = true;
   ForBounds(buffers, [&](float a, float dz) {
     __syncthreads();
     BeginReduction<0>(a, Largest{});
     BeginReduction<1>(dz, Largest{});
     __syncthreads();
-    is_bounded &= IsBounded(EndReduction<0>(Largest{}), EndReduction<1>(Largest{}));
+    is_below &= BoundOf(EndReduction<0>(Largest{}), EndReduction<1>(Largest{})) < limit;
   });
-  return is_bounded;
+  return is_below;
 }
 
 // The twin of `_counted` in jaxdense/_train/update.py.
 JAXDENSE_FORMULA void Count(const Buffers& buffers, bool is_finite) {
-  const uint32_t* const before = buffers.As<uint32_t>(kUpdate.counters);
-  *buffers.As<uint32_t>(kUpdate.step) = before[0] + 1;
-  *buffers.As<uint32_t>(kUpdate.skipped) = before[1] + !is_finite;
+  const int32_t* const before = buffers.As<int32_t>(kUpdate.counters);
+  const int32_t step = before[0] == 0x7fffffff ? kUpdate.step_after_last : before[0] + 1;
+  *buffers.As<int32_t>(kUpdate.step) = step;
+  *buffers.As<int32_t>(kUpdate.skipped) = Min(before[1], step - 1) + !is_finite;
   if (!kUpdate.progress) return;
   float& good_steps = *buffers.As<float>(kUpdate.progress);
   const bool doubles = good_steps + 1 >= kUpdate.good_steps_to_double;
@@ -72,16 +74,34 @@ JAXDENSE_FORMULA OptimizerOptions OptionsFrom(const Buffers& buffers) {
   return options;
 }
 
+// The twin of `gradient_limit` in jaxdense/_kernels/update.py.
+JAXDENSE_FORMULA float GradientLimit(const Buffers& buffers) {
+  if (kUpdate.limit) return ScalarAt<float>(buffers[kUpdate.limit]);
+  const OptimizerOptions options = OptionsFrom(buffers);
+  const auto get = [&](Setting setting) { return options.Get<float>(setting, 0); };
+  const float rate = Abs(ScalarOr(options.learning_rate, 0, get(kLearningRate)) *
+                         ScalarOr<float>(options.lr_scale, 0, 1));
+  const float room = kUpdate.moment_count == 2
+                         ? 0x1p63f
+                         : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
+  const float others =
+      rate * (1 + get(kWeightDecay)) + get(kL1) + get(kL2) + get(kB1) + get(kB2) + get(kEps);
+  const float scale = ScalarOr<float>(options.loss_scale, 0, 1), clamp = get(kClipValue);
+  if (!(Abs(others) < 0x1p32f && clamp > 0 && scale > 0)) return 0;
+  return clamp < room ? kInfinity<float> : room * scale;
+}
+
 // The optimiser's constants wait in shared memory, which leaves the registers to the product.
 JAXDENSE_FORMULA OptimizerStep<float>& SharedStep() {
   static_assert(kSpec.mail_at + sizeof(OptimizerStep<float>) <= kSpec.of_warps_at);
   return *Shared<OptimizerStep<float>>(kSpec.mail_at);
 }
 
-// Ends the reduction of the gradients' squares.
+// Ends the reduction of the gradients' squares. It is NaN if they overflow.
 JAXDENSE_FORMULA float ClipScale(const Buffers& buffers) {
-  const float limit = ScalarAt<float>(buffers[kUpdate.clip_norm]);
-  return limit / MaxOrNan(Sqrt(EndReduction<2>(Add{})), limit);
+  const float limit = ScalarAt<float>(buffers[kUpdate.clip_norm]),
+              norm = Sqrt(EndReduction<2>(Add{}));
+  return (norm <= limit ? 1 : limit / norm) + norm * 0;
 }
 
 // Returns whether the step is finite. SharedStep() is ready after the block's next barrier.
@@ -95,9 +115,17 @@ JAXDENSE_FORMULA bool ReachVerdict(const Buffers& buffers, bool is_decayed) {
   if (kUpdate.clip_norm)
     BeginReduction<2>(ShareOf<kUpdate.square_count>(buffers.As<float>(kUpdate.squares), Add{}),
                       Add{});
-  const bool is_finite =
-      !__syncthreads_or(!IsBounded(largest, largest)) || IsEachPairBounded(buffers);
-  if (kUpdate.clip_norm && is_keeper) SharedStep().ClipBy(ClipScale(buffers));
+  // Few steps come near either threshold, so one thread works the limit out, and one barrier does.
+  constexpr float kUsual = 0x1p56f;
+  const bool is_unusual = !(BoundOf(largest, largest) < kUsual) ||
+                          (Thread() == kThreads - 1 - kWarp && GradientLimit(buffers) < kUsual);
+  bool is_finite =
+      !__syncthreads_or(is_unusual) || IsEachPairBelow(buffers, GradientLimit(buffers));
+  if (kUpdate.clip_norm) {
+    const float scale = ClipScale(buffers);
+    is_finite &= scale == scale;
+    if (is_keeper) SharedStep().ClipBy(scale);
+  }
   if (kUpdate.step && Block() == 0 && Thread() == 0) Count(buffers, is_finite);
   return is_finite;
 }

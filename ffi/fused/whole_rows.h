@@ -103,7 +103,11 @@ class RowFinish {
     JAXDENSE_FOR(i, Columns::kEach)
       h[i] = (kLayer.norm == Norm::kNone ? h[i] : RoundedTo(kType, h[i])) + bias_[i];
     float mean = 0, factor = 1;
-    if (kLayer.norm == Norm::kLayer) mean = MeanOfRow<0, Columns>([&](int i) { return h[i]; });
+    if (kLayer.norm == Norm::kLayer) {
+      // The second mean is the first one's rounding error, which the norm would magnify.
+      mean = MeanOfRow<0, Columns>([&](int i) { return h[i]; });
+      mean += MeanOfRow<2, Columns>([&](int i) { return h[i] - mean; });
+    }
     if (kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms) {
       const auto square = [&](int i) { return (h[i] - mean) * (h[i] - mean); };
       factor = InverseDeviation(MeanOfRow<1, Columns>(square), kLayer.eps);

@@ -41,6 +41,11 @@ JAXDENSE_FORMULA V Tanh(V x) {
 }
 
 template <class V>
+JAXDENSE_FORMULA V TanhSlope(V x) {
+  return 4 * Sigmoid(2 * x).slope;
+}
+
+template <class V>
 JAXDENSE_FORMULA Curve<V> Silu(V x) {
   const Curve<V> gate = Sigmoid(x);
   return {x * gate.value, gate.value + x * gate.slope};

@@ -14,12 +14,13 @@ JAXDENSE_FORMULA V Magnitude(V x) {
 
 // `largest` holds each array's largest magnitude.
 template <class Real>
-JAXDENSE_FORMULA bool AllFinite(const FiniteArgs& args, const Real* largest) {
+JAXDENSE_FORMULA bool AllFinite(const FiniteArgs& args, int64_t group, const Real* largest) {
+  const Real limit = ScalarAt<Real>(args.limit[group]);
   bool finite = true;
-  for (int i = 0; i < args.count; ++i) finite &= largest[i] < kInfinity<Real>;
-  for (int i = 0; i < args.pairs; ++i) {
-    finite &= largest[2 * i] * largest[2 * i + 1] * Real(args.pair_rows[i]) < kInfinity<Real>;
-  }
+  for (int i = 0; i < args.pairs; ++i)
+    finite &= largest[2 * i] * largest[2 * i + 1] * Real(args.pair_rows[i]) < limit;
+  for (int i = 2 * args.pairs; i < args.count; ++i)
+    finite &= largest[i] < (i < args.gradients ? limit : kInfinity<Real>);
   return finite;
 }
 

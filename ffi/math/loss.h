@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/activation.h"
+#include "math/softmax.h"
 #include "ops/loss/op.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -39,17 +40,35 @@ JAXDENSE_FORMULA V Weighted(V weight, V value) {
   return weight == 0 ? V{} : weight * value;
 }
 
-// One class's term of a cross-entropy, and its derivative. `shifted` is the output less the row's
-// largest, and `ratio` the sum of the targets over that of exp(shifted). The row's loss is the sum
-// of the terms, plus the sum of the targets times the logarithm of that of exp(shifted).
-template <class V>
-JAXDENSE_FORMULA Curve<V> CategoricalLoss(V shifted, V target, ScalarOf<V> ratio) {
-  return {-Weighted(target, shifted), Exp(shifted) * ratio - target};
-}
+// One row's cross-entropy, given its sums. `shifted` is an output less the row's largest.
+template <class Real>
+class Categorical {
+ public:
+  JAXDENSE_FORMULA Categorical(Pair<Real> exp_sums, Real total_target)
+      : excess_(Excess(exp_sums)), inverse_(1 / (1 + excess_)), total_target_(total_target) {}
+
+  // The loss is this plus the classes' terms.
+  JAXDENSE_FORMULA Real Shared() const { return total_target_ * Log1p(excess_); }
+
+  // softmax * total_target - target, in an order that is exact where both are almost 1.
+  template <class V>
+  JAXDENSE_FORMULA V Slope(V exponential, V target) const {
+    return (exponential * total_target_ - target - target * excess_) * inverse_;
+  }
+
+  JAXDENSE_FORMULA Curve<Real> Term(Real shifted, Real target) const {
+    return {-Weighted(target, shifted), Slope(Exp(shifted), target)};
+  }
+
+ private:
+  Real excess_, inverse_, total_target_;
+};
 
 template <class V>
-JAXDENSE_FORMULA V BinaryCrossEntropy(V output, V target) {
-  return Weighted(output < 0 ? target : 1 - target, Abs(output)) + Log1p(Exp(-Abs(output)));
+JAXDENSE_FORMULA Curve<V> BinaryCrossEntropy(V output, V target) {
+  // The chance that the output gives its less likely class, and the target's weight on that class.
+  const V e = Exp(-Abs(output)), chance = e / (1 + e), weight = output < 0 ? target : 1 - target;
+  return {Weighted(weight, Abs(output)) + Log1p(e), output < 0 ? chance - weight : weight - chance};
 }
 
 // One element's term of a loss that is a mean over features, and its derivative.

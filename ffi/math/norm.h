@@ -57,7 +57,7 @@ struct Statistics {
 
   JAXDENSE_FORMULA void Merge(const Statistics& other) {
     if (other.count == 0) return;
-    const ScalarOf<V> share = other.count / (count + other.count);
+    const ScalarOf<V> share = count == 0 ? 1 : other.count / (count + other.count);
     const V gap = other.mean - mean;
     mean += gap * share;
     squares += other.squares + gap * (count * share) * gap;

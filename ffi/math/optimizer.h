@@ -51,8 +51,15 @@ class OptimizerStep {
         b2_(options.Get<Real>(kB2, group)),
         eps_(options.Get<Real>(kEps, group)) {
     if (moments_ < 2) return;
-    const Real count =
-        Real(*options.step[group].as<int32_t>() - *options.skipped[group].as<int32_t>()) + 1;
+    // A decay that has been rounded to 1 would divide by 0. Below this eps, a gradient whose square
+    // underflows would make a huge step.
+    constexpr bool kIsWide = sizeof(Real) == 8;
+    constexpr Real kBelowOne = 1 - (kIsWide ? 0x1p-53 : 0x1p-24),
+                   kLeastEps = kIsWide ? 0x1p-506 : 0x1p-58;
+    b1_ = Min(b1_, kBelowOne), b2_ = Min(b2_, kBelowOne), eps_ = Max(eps_, kLeastEps);
+    const int32_t applied =
+        *options.step[group].as<int32_t>() - *options.skipped[group].as<int32_t>();
+    const Real count = Real(Max(applied, 0)) + 1;
     // 1 - b^count, without the cancellation that costs float32 three digits in the first steps.
     debias1_ = -1 / Expm1(count * Log(b1_));
     debias2_ = -1 / Expm1(count * Log(b2_));

@@ -17,4 +17,14 @@ namespace jaxdense::JAXDENSE_TARGET {
 template <class Real>
 inline constexpr Real kInfinity = Real(__builtin_huge_val());
 
+// Two sums that are taken in one pass.
+template <class V>
+struct Pair {
+  V first, second;
+
+  JAXDENSE_FORMULA Pair operator+(const Pair& other) const {
+    return {first + other.first, second + other.second};
+  }
+};
+
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -1,9 +1,29 @@
-// The backward pass of softmax and log_softmax, from their result y.
+// The softmax's sum and its backward pass, in forms that keep their digits when one element has
+// almost all of the probability. `shifted` is an element less the row's largest.
 #pragma once
 
 #include "math/platform.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
+
+// One element's terms of the row's sums: how many elements are the largest, and exp of the others.
+template <class V>
+JAXDENSE_FORMULA Pair<V> ExpTerms(V shifted, V exponential) {
+  return {shifted == 0 ? Splat<V>(1) : V{}, shifted == 0 ? V{} : exponential};
+}
+
+// The sum of exp(shifted), less 1.
+template <class Real>
+JAXDENSE_FORMULA Real Excess(Pair<Real> sums) {
+  return sums.first - 1 + sums.second;
+}
+
+// The gradient of a softmax y is the same for any constant taken from dy. Taking the dy of the
+// dominant element, which is the sum of these terms, leaves nothing to cancel.
+template <class V>
+JAXDENSE_FORMULA V DominantTerm(V y, V dy) {
+  return y > ScalarOf<V>(0.75) ? dy : V{};
+}
 
 // One element's term of the row's sum.
 template <class V>
@@ -13,7 +33,12 @@ JAXDENSE_FORMULA V SoftmaxBackwardTerm(bool log, V y, V dy) {
 
 template <class V>
 JAXDENSE_FORMULA V SoftmaxBackward(bool log, V y, V dy, ScalarOf<V> row_sum) {
-  return log ? dy - Exp(y) * row_sum : y * (dy - row_sum);
+  using Real = ScalarOf<V>;
+  if (!log) return y * (dy - row_sum);
+  // Close to 0, four terms give exp(y) - 1 for a fraction of Expm1's cost.
+  constexpr Real kClose = sizeof(Real) == 4 ? -1.0 / 16 : -1.0 / 1024;
+  const V series = y * (1 + y * (Real(1.0 / 2) + y * (Real(1.0 / 6) + y * Real(1.0 / 24))));
+  return y > kClose ? dy - row_sum - series * row_sum : dy - Exp(y) * row_sum;
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

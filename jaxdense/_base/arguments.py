@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .foreign import host_numbers, is_foreign, place_of
+
 FLOATING_TYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOATING_NAMES = "float16, bfloat16, float32 or float64"
 
@@ -25,13 +27,37 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
-def as_array(name: str, value: Any) -> Array:
+def _narrowed(name: str, array: np.ndarray) -> np.ndarray:
+    """JAX would let an integer wrap around."""
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
+    if narrow is not array and (wrapped := narrow != array).any():
+        index = np.argwhere(wrapped)[0]
+        raise ValueError(
+            f"{place_of(name, index)} has {array[*index]}, which {narrow.dtype} cannot hold."
+        )
+    return narrow
+
+
+def as_array(name: str, value: Any, real: bool = False) -> Array:
+    """With `real`, integers and booleans become floating."""
+    if not isinstance(value, Array) and is_foreign(value):
+        value = host_numbers(name, value)
+        if value.dtype.kind in "iu":
+            value = value.astype(float) if real else _narrowed(name, value)
     try:
-        return jnp.asarray(value)
+        array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be an array of numbers, got {type(value).__name__}."
         ) from error
+    return array.astype(float) if real and array.dtype.kind in "iub" else array
+
+
+def refuse_pixels(name: str, dtype: Any) -> None:
+    if dtype == np.uint8:
+        raise TypeError(
+            f"{name} has type uint8, as raw pixels do. Convert and scale it: {name} / 255."
+        )
 
 
 def as_floating(name: str, value: Any) -> Array:

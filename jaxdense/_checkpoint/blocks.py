@@ -104,6 +104,12 @@ def moment_names(blocks: Sequence[DenseBlock], position: int, count: int) -> lis
 
 
 def _count_layers(file: TensorFile) -> int:
+    if not any(re.fullmatch(r"layer[0-9]+\.\w+", name) for name in file.names):
+        found = ", ".join(sorted(file.names)[:12]) + (", ..." if len(file.names) > 12 else "")
+        file.fail(
+            "it is another program's model: it has no layers such as layer1.w. Read it with "
+            f"safetensors, and call DenseBlock.from_arrays. Its tensors are: {found or 'none'}"
+        )
     numbers = set()
     for name in file.names:
         if not name.startswith("layer"):
@@ -118,9 +124,6 @@ def _count_layers(file: TensorFile) -> int:
         if parts[2] not in TRAINED and file.dtype(name).itemsize == 2:
             file.fail(f"{name} is {file.dtype(name)}, but a master or a moment must be float32")
         numbers.add(int(parts[1]))
-    if not numbers:
-        found = ", ".join(sorted(file.names)[:12]) + (", ..." if len(file.names) > 12 else "")
-        file.fail(f"it has no layers, such as layer1.w. Its tensors are: {found or 'none'}")
     if gap := next((n for n in range(1, len(numbers) + 1) if n not in numbers), None):
         file.fail(
             f"there is a gap in the layer numbers: layer{gap} is missing before layer{max(numbers)}"

@@ -11,8 +11,8 @@ from .._optim.moments import MOMENT_NAMES, Moments
 from .._optim.parameters import as_rules
 from .._train.state import TrainState, moments_of, parameters
 
-# The names of `GOOD_STEPS`, `PLATEAU_BEST` and `PLATEAU_COUNT`.
-PROGRESS = ("good_steps", "plateau_best", "plateau_count")
+# The names of `GOOD_STEPS` and the others.
+PROGRESS = ("good_steps", "plateau_best", "plateau_count", "plateau_subject")
 _AS_THEY_ARE = ("params", "clip_norm", "step", "skipped", "loss_scale", "lr_scale")
 
 

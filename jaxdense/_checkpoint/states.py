@@ -13,10 +13,16 @@ from .._nn.chain import members_of
 from .._optim.moments import MOMENT_NAMES
 from .._optim.parameters import zero_moments
 from .._optim.protocol import Parameter
-from .._train.state import TrainState, is_dynamic, key_fields, moments_of, state_around
+from .._train.state import TrainState, as_count, is_dynamic, key_fields, moments_of, state_around
 from . import blocks
-from .files import TensorFile
+from .files import TensorFile, empty
 from .roles import PROGRESS, kinds_of_moments, moments_by_name, names_of
+
+_OF_SOKLYN = (
+    " Unless it was trained on cross-entropy, its moments are too large: soklyn sums the other "
+    "losses over the {n} outputs, and we average. Train with a loss function that multiplies "
+    "jd.loss by {n}, or start new moments with init_state on what load returns."
+)
 
 
 def parameter_names(params: Any, is_chain: bool) -> list[str]:
@@ -56,12 +62,13 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
         key = None if saved["key"] is None else jnp.asarray(np.array(saved["key"], np.uint32))
         if key is not None and saved["key_impl"] is not None:
             key = jax.random.wrap_key_data(key, impl=saved["key_impl"])
-        if not 0 <= saved["skipped"] <= saved["step"]:
+        step = saved["step"] + 2**32 * (-(2**31) <= saved["step"] < 0)  # format 1 let it wrap
+        if not 0 <= saved["skipped"] <= step:
             raise ValueError("it has skipped more steps than it took")
         if saved["scaling"] not in ("default", "fixed", "dynamic"):
             raise ValueError(f"the scaling {saved['scaling']!r} is unknown")
         return key_fields(key) | {
-            "step": jnp.asarray(np.int32(saved["step"])),
+            "step": jnp.asarray(np.int32(as_count("step", step))),
             "skipped": jnp.asarray(np.int32(saved["skipped"])),
             "loss_scale": number("loss_scale"),
             "lr_scale": number("lr_scale"),
@@ -93,35 +100,37 @@ def restore(
         file.fail(f"its state and the model differ in the leaf {min(map(str, stray))}")
 
     def moments_for(position: int, leaf: Parameter) -> jax.Array | None:
-        was_frozen = writers is not None and writers[names[position]] is None
-        if leaf.rule is None or not leaf.is_trained or not has_moments or was_frozen:
+        kind = own_kind = leaf.rule.kind if leaf.rule and leaf.is_trained else None
+        if writers is not None:
+            kind = writers[names[position]]  # a frozen leaf keeps its moments for later
+        if kind is None or not has_moments:
             return zero_moments(leaf)
-        if writers is not None and writers[names[position]] != leaf.rule.kind:
+        if own_kind not in (None, kind):
             file.fail(
-                f"the moments of {leaf.name} are those of another optimiser: "
-                f"{writers[names[position]]}, not {leaf.rule.kind}. To start new ones, call "
-                "init_state on what load returns"
+                f"the moments of {leaf.name} are those of another optimiser: {kind}, not "
+                f"{own_kind}. To start new ones, call init_state on what load returns"
             )
+        roles = MOMENT_NAMES.get(str(kind), ())
         if is_chain:
-            tensors = blocks.moment_names(members_of(params), position, leaf.rule.moment_count)
+            tensors = blocks.moment_names(members_of(params), position, len(roles))
         else:
-            tensors = [
-                name + jax.tree_util.keystr(leaf.path) for name in MOMENT_NAMES[leaf.rule.kind]
-            ]
-        moments = np.empty((len(tensors), *leaf.value.shape), leaf.value.dtype)
+            tensors = [role + jax.tree_util.keystr(leaf.path) for role in roles]
+        moments = empty((len(tensors), *leaf.value.shape), leaf.value.dtype)
         for i, name in enumerate(tensors):
-            moments[i] = file.read(name, leaf.value.shape)
-        return jnp.asarray(moments) if tensors else None
+            file.read_into(name, moments[i, ...])
+        return jax.device_put(moments) if tensors else None
 
     fresh = state_around(params, optimizer, moments_for, **options)
     if not has_moments:
         warnings.warn(
             f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3
         )
-    elif saved is None and step is None:
-        warnings.warn(
-            f"jaxdense: {file.path} holds no step count. Give it with step=.", stacklevel=3
-        )
+    elif saved is None:
+        outputs = members_of(params)[-1].out_features
+        count = " It holds no step count. Give it with step=." * (step is None)
+        scale = _OF_SOKLYN.format(n=outputs) * (outputs > 1)
+        if count or scale:
+            warnings.warn(f"jaxdense: {file.path} is soklyn's.{count}{scale}", stacklevel=3)
     if options.get("key") is not None or fields.get("_key_data") is None:
         fields |= key_fields(fresh.key)
     if "clip_norm" in options:

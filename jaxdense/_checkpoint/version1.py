@@ -45,7 +45,7 @@ def upgrade_state(file: TensorFile, saved: Any, names: Sequence[str]) -> Any:
             saved
             | numbers
             | dict(zip(_PROGRESS, saved["progress"], strict=True))
-            | {"optimizers": optimizers}
+            | {"optimizers": optimizers, "plateau_subject": "0"}
         )
     except (KeyError, TypeError, ValueError) as error:
         file.fail(f"the training state in its metadata does not fit ({error})")
@@ -90,6 +90,7 @@ def upgrade_states_in(file: TensorFile, like: Any) -> None:
             progress = file.take(f"{at}._progress")
             for column, name in enumerate(_PROGRESS):
                 file.put(f"{at}.{name}", progress[..., column])
+            file.put(f"{at}.plateau_subject", np.zeros_like(progress[..., 0]))
         except (IndexError, KeyError, np.exceptions.AxisError) as error:
             file.fail(f"the state at {at} does not have the shapes of like's ({error})")
         if f"{at}._key_data" in file.names:

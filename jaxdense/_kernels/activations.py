@@ -1,5 +1,6 @@
 """The activations, as ``jax.nn`` defines them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,35 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import one_of
+
+
+# JAX takes these slopes from the values, which loses them in the tails.
+@jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    return jax.nn.sigmoid(x)
+
+
+@jax.custom_jvp
+def tanh(x: Array) -> Array:
+    return jnp.tanh(x)
+
+
+def sigmoid_slope(x: Array) -> Array:
+    return sigmoid(x) * sigmoid(-x)
+
+
+def tanh_slope(x: Array) -> Array:
+    return 4 * sigmoid_slope(2 * x)
+
+
+sigmoid.defjvps(lambda dx, _, x: dx * sigmoid_slope(x))
+tanh.defjvps(lambda dx, _, x: dx * tanh_slope(x))
+
+
+def _gelu(x: Array) -> Array:
+    """The tanh form. Past 100 the gate is saturated, and the cube must not overflow."""
+    capped = jnp.clip(x, -100, 100)
+    return x * sigmoid(math.sqrt(8 / math.pi) * (capped + 0.044715 * capped**3))
 
 
 class Activation(NamedTuple):
@@ -21,11 +51,11 @@ ACTIVATIONS = {
     "identity": Activation(lambda x: x, False),
     "relu": Activation(jax.nn.relu, True),
     "leaky_relu": Activation(jax.nn.leaky_relu, True, has_slope=True),
-    "sigmoid": Activation(jax.nn.sigmoid, False),
-    "tanh": Activation(jnp.tanh, False),
-    "silu": Activation(jax.nn.silu, True),
+    "sigmoid": Activation(sigmoid, False),
+    "tanh": Activation(tanh, False),
+    "silu": Activation(lambda x: x * sigmoid(x), True),
     "mish": Activation(jax.nn.mish, True),
-    "gelu": Activation(jax.nn.gelu, True),
+    "gelu": Activation(_gelu, True),
 }
 
 

@@ -14,9 +14,10 @@ from .._primitive import Arrays, Op, Site, Spec, like
 from .parts import row_parts
 
 
-def _pooled(mean: Array, var: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
+def _pooled(mean: Array, var: Any, average: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The statistics of equal pieces together."""
     whole = average(mean)
+    whole += average(mean - whole)  # its rounding error, which the norm would magnify
     return whole, average(var + jnp.square(mean - whole))
 
 
@@ -43,7 +44,8 @@ class Statistics(Op):
             zeros = jnp.zeros(*self.results(like(x))["mean"])
             return {"mean": zeros, "var": zeros, "same": x}
         h, axes = x.astype(arithmetic_type(x.dtype)), tuple(range(x.ndim - 1))
-        return {"mean": h.mean(axes), "var": h.var(axes), "same": x}
+        mean, var = _pooled(h, 0, lambda a: a.mean(axes, keepdims=True))
+        return {"mean": mean.squeeze(axes), "var": var.squeeze(axes), "same": x}
 
     def expansion(self, site: Site, x: Spec) -> Callable[..., Arrays] | None:
         return (lambda x: Statistics(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None

@@ -11,6 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type, as_array, one_of
 from .._primitive import Arrays, Op, Shaped, Spec, like, nominal
+from .softmax import softmax
 
 
 def _weighted(weight: Array, value: Array) -> Array:
@@ -26,7 +27,7 @@ def _binary_cross_entropy(z: Array, t: Array) -> Array:
 
 # Each row's loss, from its outputs and targets. The twin of the table in ffi/common/kinds.h.
 LOSSES: dict[str, Callable[[Array, Array], Array]] = {
-    "cross_entropy": lambda z, t: -_weighted(t, jax.nn.log_softmax(z)).sum(-1),
+    "cross_entropy": lambda z, t: -_weighted(t, softmax(z, log=True)).sum(-1),
     "binary_cross_entropy": _binary_cross_entropy,
     "mse": lambda z, t: jnp.square(z - t).mean(-1),
 }
@@ -88,8 +89,8 @@ class Loss(Op):
 def checked_targets(kind: str, outputs: Shaped, targets: Any, weights: Any) -> Arrays:
     """The operands that go with `outputs`: labels or targets, and any weights."""
     one_of("the loss", kind, LOSSES)
-    targets, real = as_array("targets", targets), arithmetic_type(outputs.dtype)
-    shape, rows = outputs.shape, outputs.shape[:-1]
+    shape, rows, real = outputs.shape, outputs.shape[:-1], arithmetic_type(outputs.dtype)
+    targets = as_array("targets", targets, real=getattr(targets, "shape", None) == shape)
     if jnp.issubdtype(targets.dtype, jnp.complexfloating):
         raise TypeError(f"targets has type {targets.dtype}, expected real numbers.")
     if kind == "cross_entropy" and shape[-1] < 2:
@@ -98,8 +99,7 @@ def checked_targets(kind: str, outputs: Shaped, targets: Any, weights: Any) -> A
             "Use 'binary_cross_entropy' for a single logit."
         )
     if targets.shape == shape:
-        is_floating = jnp.issubdtype(targets.dtype, jnp.floating)
-        operands = {"targets": targets if is_floating else targets.astype(real)}
+        operands = {"targets": as_array("targets", targets, real=True)}
     elif kind != "cross_entropy":
         raise ValueError(
             f"targets has shape {targets.shape}, expected the outputs' {shape}. "
@@ -119,7 +119,7 @@ def checked_targets(kind: str, outputs: Shaped, targets: Any, weights: Any) -> A
             targets = jnp.where((targets >= 0) & (targets < shape[-1]), targets, shape[-1])
         operands = {"labels": targets.astype(jnp.int32)}
     if weights is not None:
-        operands["weights"] = as_array("weights", weights).astype(real)
+        operands["weights"] = as_array("weights", weights, real=True).astype(real)
         if operands["weights"].shape != rows:
             came = operands["weights"].shape
             raise ValueError(f"weights has shape {came}, expected {rows}, one a row.")

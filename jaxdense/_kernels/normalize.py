@@ -68,6 +68,7 @@ class Normalize(Op):
         elif self.norm != "none":
             if self.norm == "layer":
                 h -= h.mean(-1, keepdims=True)
+                h -= h.mean(-1, keepdims=True)  # the first one's rounding error
             h *= jax.lax.rsqrt(jnp.square(h).mean(-1, keepdims=True) + self.eps)
         if "norm_w" in column:
             h *= column["norm_w"]

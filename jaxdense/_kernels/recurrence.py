@@ -11,6 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type
 from .._primitive import Arrays, Op, Site, Spec, like, nominal
+from .activations import sigmoid, sigmoid_slope, tanh, tanh_slope
 from .normalize import rounded
 from .product import Epilogue, WeightGradient, dot, rounded_factor, wants_exact_products
 
@@ -41,15 +42,13 @@ def _cell(
     """The new h and c, and what the backward pass keeps."""
     sums = [a + b for a, b in zip(inputs, products, strict=True)]
     if cell == "lstm":
-        i, f, o = (jax.nn.sigmoid(sums[gate]) for gate in (0, 1, 3))
-        g = jnp.tanh(sums[2])
-        return o * jnp.tanh(f * c + i * g), f * c + i * g, [i, f, g, o, c]
+        c, kept = sigmoid(sums[1]) * c + sigmoid(sums[0]) * tanh(sums[2]), [*sums, c]
+        return sigmoid(sums[3]) * tanh(c), c, kept
     if cell == "gru":
-        reset, z = map(jax.nn.sigmoid, sums[:2])
-        fresh = jnp.tanh(inputs[2] + reset * products[2])
-        return fresh + z * (h - fresh), c, [reset, z, fresh, products[2]]
-    h = jnp.tanh(sums[0]) if cell == "tanh" else jax.nn.relu(sums[0])
-    return h, c, [h]
+        reset, z = sums[:2]
+        fresh = inputs[2] + sigmoid(reset) * products[2]
+        return sigmoid(-z) * tanh(fresh) + sigmoid(z) * h, c, [reset, z, fresh, products[2]]
+    return tanh(sums[0]) if cell == "tanh" else jax.nn.relu(sums[0]), c, sums
 
 
 def _cell_backward(
@@ -58,21 +57,21 @@ def _cell_backward(
     """The gradients of the inputs and of the products, and those of h and c that pass them by."""
     if cell == "lstm":
         i, f, g, o, c = kept
-        squashed = jnp.tanh(f * c + i * g)
-        dc += dh * o * (1 - squashed**2)
+        new_c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        dc += dh * sigmoid(o) * tanh_slope(new_c)
         gates = [
-            dc * g * i * (1 - i),
-            dc * c * f * (1 - f),
-            dc * i * (1 - g**2),
-            dh * squashed * o * (1 - o),
+            dc * tanh(g) * sigmoid_slope(i),
+            dc * c * sigmoid_slope(f),
+            dc * sigmoid(i) * tanh_slope(g),
+            dh * tanh(new_c) * sigmoid_slope(o),
         ]
-        return gates, gates, jnp.zeros_like(dh), dc * f
+        return gates, gates, jnp.zeros_like(dh), dc * sigmoid(f)
     if cell == "gru":
         reset, z, fresh, product = kept
-        dfresh = dh * (1 - z) * (1 - fresh**2)
-        gates = [dfresh * product * reset * (1 - reset), dh * (h - fresh) * z * (1 - z)]
-        return [*gates, dfresh], [*gates, dfresh * reset], dh * z, dc
-    gates = [dh * (1 - kept[0] ** 2) if cell == "tanh" else jnp.where(kept[0] > 0, dh, 0)]
+        dfresh = dh * sigmoid(-z) * tanh_slope(fresh)
+        gates = [dfresh * product * sigmoid_slope(reset), dh * (h - tanh(fresh)) * sigmoid_slope(z)]
+        return [*gates, dfresh], [*gates, dfresh * sigmoid(reset)], dh * sigmoid(z), dc
+    gates = [dh * tanh_slope(kept[0]) if cell == "tanh" else jnp.where(kept[0] > 0, dh, 0)]
     return gates, gates, jnp.zeros_like(dh), dc
 
 

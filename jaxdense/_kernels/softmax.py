@@ -11,6 +11,17 @@ from .._base.arguments import arithmetic_type
 from .._primitive import Arrays, Op, Spec, like
 
 
+def softmax(x: Array, log: bool) -> Array:
+    """With the largest element kept apart, nothing cancels where it has almost all probability."""
+    columns = jax.lax.broadcasted_iota(int, x.shape, x.ndim - 1)
+    is_largest = x == x.max(-1, keepdims=True, initial=-jnp.inf)
+    is_top = columns == jnp.where(is_largest, columns, -1).max(-1, keepdims=True, initial=-1)
+    shifted = x - jnp.where(is_top, x, 0).sum(-1, keepdims=True)
+    shifted = jnp.where(is_top, jax.lax.stop_gradient(shifted), shifted)
+    excess = (jnp.exp(shifted) - is_top.astype(x.dtype)).sum(-1, keepdims=True)
+    return shifted - jnp.log1p(excess) if log else jnp.exp(shifted) / (1 + excess)
+
+
 @dataclasses.dataclass(frozen=True)
 class Softmax(Op):
     log: bool
@@ -23,8 +34,7 @@ class Softmax(Op):
         return {"y": like(x)}
 
     def reference(self, x: Array) -> Arrays:
-        function = jax.nn.log_softmax if self.log else jax.nn.softmax
-        return {"y": function(x.astype(arithmetic_type(x.dtype))).astype(x.dtype)}
+        return {"y": softmax(x.astype(arithmetic_type(x.dtype)), self.log).astype(x.dtype)}
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         return {"x": SoftmaxBackward(self.log)(y=saved["y"], dy=cotangents["y"])["dx"]}
@@ -44,5 +54,8 @@ class SoftmaxBackward(Op):
         dtype = y.dtype
         y, dy = (array.astype(arithmetic_type(dtype)) for array in (y, dy))
         if self.log:
-            return {"dx": (dy - jnp.exp(y) * dy.sum(-1, keepdims=True)).astype(dtype)}
+            total = dy.sum(-1, keepdims=True)
+            dx = jnp.where(y > -0.25, dy - total - jnp.expm1(y) * total, dy - jnp.exp(y) * total)
+            return {"dx": dx.astype(dtype)}
+        dy -= jnp.where(y > 0.75, dy, 0).sum(-1, keepdims=True)  # see ffi/math/softmax.h
         return {"dx": (y * (dy - (y * dy).sum(-1, keepdims=True))).astype(dtype)}

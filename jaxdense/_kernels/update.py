@@ -18,6 +18,8 @@ from .product import WeightGradient, fusion_pays, split_scratch
 MAX_PARAMETERS = 32
 # The operand `settings`. SGD's momentum is b1.
 SETTINGS = ("learning_rate", "l1", "l2", "weight_decay", "clip_value", "b1", "b2", "eps")
+# A step with a larger rate or setting is skipped.
+LARGEST_RATE = 2.0**32
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -29,6 +31,25 @@ def _settings(operands: Arrays, dtype: Any) -> Arrays:
     scalars = dict(zip(SETTINGS, operands["settings"], strict=True))
     scalars |= {name: array for name, array in operands.items() if array.ndim == 0}
     return {name: a if name == "finite" else a.astype(dtype) for name, a in scalars.items()}
+
+
+def gradient_limit(
+    settings: Array, adam: bool, rate: Array | None, lr_scale: Array, loss_scale: Array | None
+) -> Array:
+    """A step is taken only if all gradients, with the loss scale on them, are below this.
+
+    Then Adam's squares, the velocity and the change of a weight stay finite. It is 0 if a setting
+    is NaN or absurd. `settings` must be in the parameters' type.
+    """
+    s, bits = dict(zip(SETTINGS, settings, strict=True)), jnp.finfo(settings.dtype).maxexp
+    given = s["learning_rate"] if rate is None else rate.astype(settings.dtype)
+    rate = abs(given * lr_scale.astype(settings.dtype))
+    by_rate = jnp.minimum(2.0 ** (bits - 1), 2.0 ** (bits - 16) / rate)
+    room = 2.0 ** (bits // 2 - 1) if adam else jnp.maximum(1 - s["b1"], 2.0**-24) * by_rate
+    others = rate * (1 + s["weight_decay"]) + s["l1"] + s["l2"] + s["b1"] + s["b2"] + s["eps"]
+    scale = 1 if loss_scale is None else loss_scale.astype(settings.dtype)
+    is_usable = (abs(others) < LARGEST_RATE) & (s["clip_value"] > 0) & (scale > 0)
+    return jnp.where(is_usable, jnp.where(s["clip_value"] < room, jnp.inf, room * scale), 0)
 
 
 def _shaped(gradient: Array, w: Array, settings: Arrays, decayed: bool) -> Array:
@@ -58,9 +79,12 @@ def _step(
     gradient = _shaped(jnp.where(s["finite"], gradient, 0), w, s, decayed) * s.get("clip_scale", 1)
     direction, kept = gradient, []
     if moments is not None and len(moments) == 2:
+        limits = jnp.finfo(w.dtype)  # ffi/math/optimizer.h has the reasons
+        s |= {name: jnp.where(s[name] < 1, s[name], 1 - limits.epsneg) for name in ("b1", "b2")}
+        s["eps"] = jnp.maximum(s["eps"], 32 * limits.tiny**0.5)
         first = s["b1"] * moments[0] + (1 - s["b1"]) * gradient
         second = s["b2"] * moments[1] + (1 - s["b2"]) * jnp.square(gradient)
-        count = (operands["step"] - operands["skipped"] + 1).astype(w.dtype)
+        count = jnp.maximum(operands["step"] - operands["skipped"], 0).astype(w.dtype) + 1
         spread = safe_sqrt(_debiased(second, s["b2"], count)) + s["eps"]
         direction, kept = _debiased(first, s["b1"], count) / spread, [first, second]
     elif moments is not None:

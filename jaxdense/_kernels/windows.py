@@ -118,7 +118,7 @@ def windows_over(
         zip(shape, windows.extent, stride, padding, strict=True)
     ):
         room = size + low + high - extent
-        if room < 0:
+        if room < (1 - step if ceil_mode else 0):
             raise ValueError(
                 f"the window spans {extent} along spatial axis {axis}, which is larger than the "
                 f"padded input's {size + low + high}."

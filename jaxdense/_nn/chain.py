@@ -9,7 +9,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._base.arguments import as_rows
+from .._base.arguments import as_array, as_rows, refuse_pixels
 from .._kernels import masks, stages
 from .._kernels.batch_norm import running
 from .._kernels.chain import infer
@@ -76,7 +76,8 @@ class Chain:
         return any(layer.after.dropout for layer in self.numbered)
 
     def checked_input(self, x: Any) -> Array:
-        x = as_rows("x", x)
+        refuse_pixels("x", getattr(x, "dtype", None))
+        x = as_rows("x", as_array("x", x, real=True))
         features = x.shape[-1]
         for position, (member, own) in enumerate(zip(self._members, self._stages, strict=True)):
             shapes = (self._leaves[s.w].shape for s in own if isinstance(s, stages.Product))

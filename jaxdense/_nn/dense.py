@@ -84,6 +84,8 @@ class DenseBlock(Record, ChainLayer):
     running_var: Array | None
     _options: Options
 
+    _remedy = "Call DenseBlock.create or DenseBlock.from_arrays, or replace on a block."
+
     norm = _option("norm")
     activation = _option("activation")
     negative_slope = _option("negative_slope")
@@ -159,6 +161,25 @@ class DenseBlock(Record, ChainLayer):
         }
         return assemble({"w": w * init_scale}, options | types)
 
+    @classmethod
+    def from_arrays(cls, w: Any, b: Any = None, **others: Any) -> "DenseBlock":
+        """A block with given weights.
+
+        Args:
+            w: ``[in, out]``. Its type is the default for ``dtype``.
+            b: ``[out]``, or None for no bias.
+            others: further leaves, and options of `create`. A leaf that is needed but not given
+                starts as it does there.
+        """
+        check_option_names("DenseBlock.from_arrays", others, (*LEAVES, *OPTIONS))
+        w = as_floating("w", w)
+        options = DEFAULTS | {"use_bias": b is not None, "dtype": w.dtype} | others
+        options |= layer_types(options["dtype"], options["param_dtype"], w.dtype)
+        leaves = {name: others.get(name) for name in LEAVES} | {"w": w, "b": b}
+        given = {name: leaf for name, leaf in leaves.items() if leaf is not None}
+        _check_leaves_are_used(given, options)
+        return assemble(given, options)
+
     @property
     def in_features(self) -> int:
         return self.w.shape[-2]
@@ -175,14 +196,8 @@ class DenseBlock(Record, ChainLayer):
             options["use_bias"] = changes["b"] is not None
         if "dtype" in changes or "param_dtype" in changes:
             options |= layer_types(options["dtype"], changes.get("param_dtype"), self.param_dtype)
-        used = leaves_used(checked_options(options))
-        for name in LEAVES:
-            if name in changes and (changes[name] is not None) != (name in used):
-                raise ValueError(
-                    f"{name} {'is needed' if name in used else 'is not used'} by a block with "
-                    f"norm={options['norm']!r} and use_bias={options['use_bias']}."
-                )
-        return assemble({name: changes.get(name, getattr(self, name)) for name in used}, options)
+        _check_leaves_are_used(changes, options)
+        return assemble({name: changes.get(name, getattr(self, name)) for name in LEAVES}, options)
 
     def astype(self, dtype: DTypeLike, param_dtype: DTypeLike | None = None) -> "DenseBlock":
         """A copy that computes in ``dtype``.
@@ -238,6 +253,16 @@ def leaves_used(options: Mapping[str, Any]) -> list[str]:
         Role.STATISTIC: options["norm"] == "batch",
     }
     return [name for name, (role, _) in LEAVES.items() if used[role]]
+
+
+def _check_leaves_are_used(given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    used = leaves_used(checked_options(options))
+    for name in LEAVES:
+        if name in given and (given[name] is not None) != (name in used):
+            raise ValueError(
+                f"{name} {'is needed' if name in used else 'is not used'} by a block with "
+                f"norm={options['norm']!r} and use_bias={options['use_bias']}."
+            )
 
 
 def leaves_of(block: DenseBlock) -> list[str]:

@@ -18,7 +18,7 @@ def forward(blocks: DenseBlock | Sequence[DenseBlock], x: ArrayLike) -> Array:
     """Run the blocks for inference: no dropout, and BatchNorm by its running statistics.
 
     Args:
-        x: ``[..., in]``, floating. Each block casts its input to its own ``dtype``.
+        x: ``[..., in]``, of any real type but uint8. Each block casts it to its own ``dtype``.
 
     Returns:
         ``[..., out]``.
@@ -30,7 +30,7 @@ def forward_train(blocks: Blocks, x: ArrayLike, key: Array | None = None) -> tup
     """Run the blocks for training: with dropout, and BatchNorm by the batch's statistics.
 
     Args:
-        x: ``[..., in]``, floating. BatchNorm needs at least two rows.
+        x: as for `forward`. BatchNorm needs at least two rows.
         key: needed if any block has dropout. The same key gives the same masks.
 
     Returns:

@@ -123,7 +123,11 @@ class RNN(Layer):
                 raise ValueError(
                     f"arrays is missing {name}. It has {', '.join(arrays) or 'nothing'}."
                 )
-        unread = {name: as_floating(name, _as_numpy(array)) for name, array in arrays.items()}
+        if "weight_hr_l0" in arrays:
+            raise ValueError(
+                "arrays has the extra name weight_hr_l0 of an LSTM with proj_size, which RNN lacks."
+            )
+        unread = {name: as_floating(name, array) for name, array in arrays.items()}
         w_hh, has_bias = unread["weight_hh_l0"], any(name.startswith("bias") for name in unread)
         hidden, first = w_hh.shape[-1] if w_hh.ndim else 1, unread["weight_ih_l0"]
         numbers = {m[1] for name in unread if (m := re.fullmatch(r"weight_hh_l(\d+)", name))}
@@ -207,10 +211,6 @@ class RNN(Layer):
 
 
 jax.tree_util.register_dataclass(RNN, data_fields=["weights"], meta_fields=list(_OPTIONS))
-
-
-def _as_numpy(array: Any) -> Any:
-    return array.detach().cpu().numpy() if hasattr(array, "detach") else array  # a PyTorch tensor
 
 
 def _torch_name(leaf: str, layer: int, direction: int) -> str:

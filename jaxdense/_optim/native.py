@@ -13,7 +13,14 @@ from jax import Array
 from .._base.arguments import as_scalar
 from .._base.record import Record
 from .._kernels.product import Factors
-from .._kernels.update import MAX_PARAMETERS, SETTINGS, GradientNorm, ProductUpdate, Update
+from .._kernels.update import (
+    MAX_PARAMETERS,
+    SETTINGS,
+    GradientNorm,
+    ProductUpdate,
+    Update,
+    gradient_limit,
+)
 from .._nn.layer import Role
 from .._primitive import Arrays
 from .moments import Moments
@@ -81,6 +88,12 @@ class NativeRule(Record, Rule):
     def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
         rate = self._options.learning_rate
         return as_scalar("the schedule's rate", rate(step - skipped)) if callable(rate) else None
+
+    def gradient_limit(
+        self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
+    ) -> Array:
+        settings = self.settings.astype(dtype)
+        return gradient_limit(settings, self.kind == "adam", rate, lr_scale, loss_scale)
 
     def squares(
         self, parameters: dict[int, Parameter], gradients: Gradients, loss_scale: Array | None

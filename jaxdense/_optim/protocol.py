@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -52,6 +53,12 @@ class Rule(abc.ABC):
 
     def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
         return None
+
+    def gradient_limit(
+        self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
+    ) -> Array | float:
+        """A step of parameters of that type is skipped unless all gradients are below this."""
+        return math.inf
 
     def init(self, parameters: dict[int, "Parameter"]) -> "Rule":
         """The rule as it is before the first step of these parameters."""

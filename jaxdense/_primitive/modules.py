@@ -10,6 +10,7 @@ from types import ModuleType
 import jax
 
 from .._base.arguments import one_of
+from .threads import chosen_threads, cores_of_quota
 
 # From narrow to wide vectors. A cap admits every set up to its own.
 INSTRUCTION_SETS = ("baseline", "neon", "avx2", "avx512")
@@ -73,6 +74,7 @@ def _load_cpu() -> ModuleType:
         module.select_instruction_set(
             [name for name in usable if INSTRUCTION_SETS.index(name) <= widest][-1]
         )
+    module.set_threads(chosen_threads(), cores_of_quota())
     return module
 
 

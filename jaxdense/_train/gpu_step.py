@@ -26,8 +26,16 @@ from .._optim.parameters import by_rule
 from .._primitive import Arrays, Op, Site, Spec, use_backend
 from .gradients import step_by_gradients
 from .objective import Objective
-from .state import TrainState, active_loss_scale, is_dynamic, moments_of, parameters, step_key
-from .update import GOOD_STEPS_TO_DOUBLE, LARGEST_DYNAMIC_SCALE, Rates
+from .state import (
+    STEP_AFTER_LAST,
+    TrainState,
+    active_loss_scale,
+    is_dynamic,
+    moments_of,
+    parameters,
+    step_key,
+)
+from .update import GOOD_STEPS_TO_DOUBLE, LARGEST_DYNAMIC_SCALE, Rates, gradient_limit
 
 # The fields of a state that a step changes.
 _CHANGED = ("params", "_moments", "step", "skipped")
@@ -113,6 +121,8 @@ def _update(
         ]
 
     scalars = {"lr_scale": state.lr_scale, "clip_norm": state.clip_norm}
+    if len(rates) > 1:
+        scalars["limit"] = gradient_limit(state, rates, active_loss_scale(state))
     if state.clip_norm is not None and not gradients.launch:
         trained = [
             (rule, [members[p] for p in own if leaves[p].is_trained]) for rule, _, own in launches
@@ -132,6 +142,7 @@ def _update(
             "learning_rate": rate,
             "moment_count": rule.moment_count,
             "nesterov": rule.nesterov,
+            "step_after_last": STEP_AFTER_LAST,
             "good_steps_to_double": GOOD_STEPS_TO_DOUBLE,
             "largest_loss_scale": LARGEST_DYNAMIC_SCALE,
         }

@@ -26,8 +26,11 @@ from .._optim.parameters import (
 from .._optim.protocol import Parameter, Rule
 
 _FIRST_DYNAMIC_SCALE = 2.0**15
-# Steps since the dynamic loss scale last changed; the best monitored value, and the epochs since.
-GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT = range(3)
+# Steps since the dynamic loss scale last changed; the best monitored value, the epochs since, and
+# a number that stands for what was monitored, or 0.
+GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT = range(4)
+# The count of steps circles through its last values, so that it stays large and masks still change.
+LAST_STEP, STEP_AFTER_LAST = 2**31 - 1, 2**31 - 2**24
 
 _RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
 
@@ -39,7 +42,7 @@ class TrainState(Record):
     Attributes:
         params: the model.
         optimizer: as given to `init_state`, like ``norm_optimizer``, ``clip_norm`` and ``key``.
-        step: the number of steps so far.
+        step: the number of steps so far. From 2**31 on, it circles through its last 2**24 values.
         skipped: how many of them were not finite, and so changed nothing.
         loss_scale: the current factor on the loss.
         lr_scale: a factor on every learning rate, 1 at first.
@@ -56,11 +59,13 @@ class TrainState(Record):
     _norm_rules: Any
     _moments: tuple[Any, ...]  # these two are the fields of `Moments`
     _layout: Layout = dataclasses.field(metadata={"static": True})
-    _progress: Array  # at GOOD_STEPS, PLATEAU_BEST and PLATEAU_COUNT
+    _progress: Array  # at GOOD_STEPS and the others
     # A typed key costs every jitted call as much as eight arrays do.
     _key_data: Array | None
     _key_impl: Any = dataclasses.field(metadata={"static": True})  # None for a raw key
     _scaling: str = dataclasses.field(metadata={"static": True})  # "default", "fixed", "dynamic"
+
+    _remedy = "Call jd.init_state, or replace on a state."
 
     @property
     def optimizer(self) -> Any:
@@ -89,8 +94,10 @@ class TrainState(Record):
             fields |= key_fields(changes["key"])
         for name in changes.keys() & {"step", "skipped", "lr_scale"}:
             old = getattr(self, name)
-            value = as_setting(name, changes[name]) if name == "lr_scale" else changes[name]
+            value = (as_setting if name == "lr_scale" else as_count)(name, changes[name])
             fields[name] = jnp.broadcast_to(jnp.array(value, old.dtype), old.shape)
+        if "step" in changes and "skipped" not in changes:
+            fields["skipped"] = jnp.minimum(self.skipped, fields["step"])
         for name in changes.keys() & _RULE_FIELDS:
             fields[_RULE_FIELDS[name]] = as_rules(name, changes[name])
         if changes.get("clip_norm") is not None:
@@ -133,6 +140,14 @@ class TrainState(Record):
 
 
 jax.tree_util.register_dataclass(TrainState)
+
+
+def as_count(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if (count := np.asarray(value)).min() < 0:
+        raise ValueError(f"{name} is {value}, expected at least 0.")
+    return np.where(count > LAST_STEP, STEP_AFTER_LAST + count.astype(np.int64) % 2**24, count)
 
 
 def as_state(state: Any) -> TrainState:
@@ -273,7 +288,7 @@ def state_around(
         _norm_rules=norm_rules,
         _moments=moments.arrays,
         _layout=moments.layout,
-        _progress=jnp.array([0, np.inf, 0], jnp.float32),
+        _progress=jnp.array([0, np.inf, 0, 0], jnp.float32),
         **key_fields(key),
         **_scale_fields(loss_scale, params),
     )

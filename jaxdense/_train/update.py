@@ -11,16 +11,28 @@ from jax import Array
 from .._base.arguments import as_floating
 from .._base.misses import missing
 from .._kernels.finite import all_finite
+from .._kernels.normalize import rounded
 from .._kernels.product import Factors
 from .._kernels.update import safe_sqrt
 from .._nn.layer import Role
 from .._optim.parameters import by_rule
 from .._optim.protocol import Gradients, Parameter, Step
-from .state import GOOD_STEPS, TrainState, as_state, is_dynamic, moments_of, parameters, with_rules
+from .state import (
+    GOOD_STEPS,
+    LAST_STEP,
+    STEP_AFTER_LAST,
+    TrainState,
+    as_state,
+    is_dynamic,
+    moments_of,
+    parameters,
+    with_rules,
+)
 
 GOOD_STEPS_TO_DOUBLE = 2000
 # Far above what float16 can use, and far from overflowing float32.
 LARGEST_DYNAMIC_SCALE = 2.0**64
+_LOW_TYPES = (jnp.bfloat16, jnp.float16)
 
 # For each rule, its schedule's rate for this step, or None if it has no schedule.
 Rates = tuple[Array | None, ...]
@@ -29,6 +41,16 @@ Rates = tuple[Array | None, ...]
 def scheduled_rates(state: TrainState) -> Rates:
     rules = by_rule(parameters(state))
     return tuple(rule.scheduled_rate(state.step, state.skipped) for rule in rules)
+
+
+def gradient_limit(state: TrainState, rates: Rates, loss_scale: Array | None) -> Array:
+    """The least of the optimisers' limits."""
+    limits = [
+        rule.gradient_limit(dtype, rate, state.lr_scale, loss_scale)
+        for (rule, own), rate in zip(by_rule(parameters(state)).items(), rates, strict=True)
+        for dtype in dict.fromkeys(leaf.value.dtype for leaf in own.values())
+    ]
+    return jax.lax.stop_gradient(jnp.array(limits, float).min(initial=jnp.inf))
 
 
 def matching_leaves(name: str, tree: Any, leaves: Sequence[Parameter]) -> list[Any]:
@@ -44,11 +66,24 @@ def matching_leaves(name: str, tree: Any, leaves: Sequence[Parameter]) -> list[A
     return given
 
 
-def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array]:
+def _unrounded(new: Array, master: Array, gradient: Any) -> Array:
+    """`new`, unless it is only a cast of a trained array. Small steps would be lost in that."""
+    if new.dtype != master.dtype:
+        return jnp.where(new == rounded(master, new.dtype), master, new.astype(master.dtype))
+    casts = [(new == rounded(master, t).astype(new.dtype)).all() for t in _LOW_TYPES]
+    is_trained = isinstance(gradient, Factors) or (gradient != 0).any()
+    return jnp.where(jnp.stack(casts).any() & is_trained, master, new)
+
+
+def _new_statistics(
+    leaves: Sequence[Parameter], params: Any, gradients: Gradients
+) -> dict[int, Array]:
     """The leaves that the forward pass may have changed. A bare array may be a statistic too."""
     return {
-        position: jnp.asarray(new, leaf.value.dtype)
-        for position, (leaf, new) in enumerate(zip(leaves, jax.tree.leaves(params), strict=True))
+        p: _unrounded(jnp.asarray(new), leaf.value, gradients[p])
+        if p in gradients and jnp.issubdtype(jnp.result_type(new), jnp.floating)
+        else jnp.asarray(new, leaf.value.dtype)
+        for p, (leaf, new) in enumerate(zip(leaves, jax.tree.leaves(params), strict=True))
         if (leaf.role is Role.STATISTIC or leaf.is_bare)
         and leaf.rule is not None
         and new is not leaf.value
@@ -56,7 +91,9 @@ def _new_statistics(leaves: Sequence[Parameter], params: Any) -> dict[int, Array
 
 
 def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
-    counters = {"step": state.step + 1, "skipped": state.skipped + ~finite}
+    step = jnp.where(state.step == LAST_STEP, STEP_AFTER_LAST, state.step + 1)
+    skipped = jnp.minimum(state.skipped, step - 1) + (~finite).astype(step.dtype)
+    counters = {"step": step, "skipped": skipped}
     if not is_dynamic(state):
         return counters
     good_steps = state._progress[GOOD_STEPS] + 1
@@ -80,13 +117,11 @@ def take_step(
     loss_scale: Array | None = None,
 ) -> TrainState:
     """The next state. `params` has the new statistics; `gradients` still carry `loss_scale`."""
-    statistics = _new_statistics(leaves, params)
-    products = [g for g in gradients.values() if isinstance(g, Factors)]
-    stored = [g for g in gradients.values() if not isinstance(g, Factors)]
+    statistics = _new_statistics(leaves, params, gradients)
     floating = [a for a in statistics.values() if jnp.issubdtype(a.dtype, jnp.floating)]
     # Every update waits for this flag, and so for every reader of its weights. That is also what
     # lets XLA update them without a copy.
-    finite = all_finite(products, [*stored, *floating])
+    finite = all_finite([*gradients.values()], gradient_limit(state, rates, loss_scale), floating)
 
     trained = {
         rule: {p: leaf for p, leaf in own.items() if leaf.value.size}
@@ -97,7 +132,10 @@ def take_step(
         squares = sum(
             rule.squares(own, gradients, loss_scale) for rule, own in trained.items() if own
         )
-        clip_scale = state.clip_norm / jnp.maximum(safe_sqrt(jnp.asarray(squares)), state.clip_norm)
+        norm = safe_sqrt(jnp.asarray(squares, float))
+        is_short = norm <= state.clip_norm
+        clip_scale = jnp.where(is_short, 1, state.clip_norm) / jnp.where(is_short, 1, norm)
+        finite &= jnp.isfinite(norm) & (state.clip_norm >= 0)
 
     values = {p: leaf.value for p, leaf in enumerate(leaves)}
     values |= {p: jnp.where(finite, new, values[p]) for p, new in statistics.items()}
@@ -119,8 +157,9 @@ def update(state: TrainState, grads: Any, *, params: Any = None) -> TrainState:
     """One optimiser step.
 
     In order: add ``l1 * sign(w) + 2 * l2 * w``; clamp to ``clip_value``; scale to ``clip_norm``;
-    step; subtract ``learning_rate * weight_decay * w``. If a gradient or a new statistic is not
-    finite, nothing changes but the counters and a dynamic loss scale.
+    step; subtract ``learning_rate * weight_decay * w``. If a gradient, a new statistic or the rate
+    is not finite, or so large that the step would overflow, nothing changes but the counters and a
+    dynamic loss scale.
 
     Args:
         grads: unscaled, in the form of ``state.params``.

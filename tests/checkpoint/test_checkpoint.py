@@ -147,6 +147,7 @@ def test_a_state_inside_a_tree_is_named_by_role(path):
         "good_steps",
         "plateau_best",
         "plateau_count",
+        "plateau_subject",
     ]
     roles += [f"{part}.{leaf}" for part in ("params", "velocity") for leaf in "wb"]
     roles += [f"optimizer.{n}" for n in ("learning_rate", "momentum", "l1", "l2", "weight_decay")]
@@ -178,7 +179,8 @@ def test_a_state_is_written_as_soklyn_reads_it(path):
 def test_soklyns_files_open(path):
     tensors = soklyn_tensors()
     path.write_bytes(soklyn_file(tensors))
-    state = jd.load_state(path, jd.Adam(0.1), like=LIKE, step=7)
+    with pytest.warns(UserWarning, match="soklyn sums .* multiplies jd.loss by 3"):
+        state = jd.load_state(path, jd.Adam(0.1), like=LIKE, step=7)
     assert_same(
         (state.params[1].norm_b, state.step), (tensors["layer2.master_norm_b"][0], np.int32(7))
     )

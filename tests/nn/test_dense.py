@@ -204,7 +204,7 @@ def test_printing():
             ValueError,
             "overflow float16",
         ),
-        (lambda: block()(X.astype(int)), TypeError, "x has type int"),
+        (lambda: block()(X.astype(np.uint8)), TypeError, "x has type uint8"),
         (
             lambda: block()(normal(3, 2, 2)),
             ValueError,

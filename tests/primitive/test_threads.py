@@ -58,7 +58,7 @@ def test_eight_python_threads_change_no_bit():
 def test_one_core_changes_no_bit():
     source = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-        "import tests.conftest, tests.ffi.test_threads as t; print(t.digest())"
+        "import tests.conftest, tests.primitive.test_threads as t; print(t.digest())"
     )
     assert python("-c", source, JAX_PLATFORMS="cpu").stdout.strip() == digest()
 

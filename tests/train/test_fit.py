@@ -50,6 +50,7 @@ def test_it_is_train_step_on_every_row_and_the_state_stays_usable():
         "val_loss": [jd.loss(logits, LABELS[:5], "cross_entropy")],
         "val_accuracy": [np.mean(logits.argmax(1) == LABELS[:5])],
         "learning_rate": [0.05],
+        "skipped": [0],
     }
     assert_close(dict(history), expected)
 
@@ -201,7 +202,7 @@ def test_ctrl_c_keeps_the_epochs_that_were_not_yet_read(monkeypatch):
 
 def test_an_epoch_of_skipped_steps_raises_unless_the_scale_is_falling():
     with pytest.raises(FloatingPointError, match="every step"):
-        fit(x=X + np.inf)
+        fit(x=X * 1e37)
     state, _ = fit(fresh(dtype=jnp.float16).replace(loss_scale=2.0**24), epochs=5)
     assert 3 < state.skipped < state.step
 

@@ -32,15 +32,14 @@ class Head {
       const RowLoss<float>& of_row = of_rows_[h];
       const bool counts = rows_.IsLive(h) && !of_row.ignored;
       const Softmax all = kIsCategorical ? SoftmaxOf(y, h) : Softmax{};
-      float sum = kIsCategorical && ColumnOf(0) == 0 ? all.total_target * Log(all.total_exp) : 0;
+      const Categorical<float> categorical(all.exp_sums, all.total_target);
+      float sum = kIsCategorical && ColumnOf(0) == 0 ? categorical.Shared() : 0;
       ForGiven([&](int n, const Square& given) {
         const Quad<float> targets = given[h];
         JAXDENSE_FOR(i, 4) {
           float& own = y[n][h][i];
-          const Curve<float> term =
-              kIsCategorical
-                  ? CategoricalLoss(own - all.top, targets[i], all.total_target / all.total_exp)
-                  : ElementLoss(kLoss.loss, own, targets[i]);
+          const Curve<float> term = kIsCategorical ? categorical.Term(own - all.top, targets[i])
+                                                   : ElementLoss(kLoss.loss, own, targets[i]);
           sum += y.IsLive(n, i) ? term.value : 0;
           own = counts && y.IsLive(n, i) ? term.slope * of_row.factor * loss_scale : 0;
         }
@@ -76,15 +75,10 @@ class Head {
       JAXDENSE_FOR(i, 4) all.top = y.IsLive(n, i) ? MaxOrNan(all.top, y[n][h][i]) : all.top;
     }
     all.top = AlongRow(all.top, Largest{});
-    float total_exp = 0, total_target = 0;
     ForGiven([&](int n, const Square& targets) {
-      JAXDENSE_FOR(i, 4) {
-        total_exp += y.IsLive(n, i) ? Exp(y[n][h][i] - all.top) : 0;
-        total_target += targets[h][i];
-      }
+      JAXDENSE_FOR(i, 4) all.Include(y.IsLive(n, i), y[n][h][i], targets[h][i]);
     });
-    all.total_exp = AlongRow(total_exp);
-    if (!kLoss.labels) all.total_target = AlongRow(total_target);
+    all.Gather<4>();
     return all;
   }
 

@@ -170,9 +170,12 @@ class NarrowLayer {
   JAXDENSE_FORMULA void Measure(const Strip<kColumns>& z) {
     JAXDENSE_FOR(h, 2) {
       float sum = 0, squares = 0;
-      JAXDENSE_FOR(n, kAcross)
-        JAXDENSE_FOR(i, 4) sum += z[n][h][i];
-      mean_[h] = kLayer.norm == Norm::kLayer ? AlongRow(sum) * kShare : 0;
+      if (kLayer.norm == Norm::kLayer) {
+        const float pivot = Pivot<4>(z[0][h][0]);
+        JAXDENSE_FOR(n, kAcross)
+          JAXDENSE_FOR(i, 4) sum += z.IsLive(n, i) ? z[n][h][i] - pivot : 0;
+        mean_[h] = pivot + AlongRow(sum) * kShare;
+      }
       JAXDENSE_FOR(n, kAcross) {
         JAXDENSE_FOR(i, 4) {
           const float gap = z.IsLive(n, i) ? z[n][h][i] - mean_[h] : 0;

@@ -46,12 +46,12 @@ JAXDENSE_FORMULA void ForElements(const Buffers& buffers, const OptimizerStep<fl
   });
 }
 
-// Follows a barrier, behind which the gradients and the counters' copy are in global memory.
-JAXDENSE_FORMULA void StepAll(const Buffers& buffers, bool is_finite) {
+// Follows a barrier, behind which the gradients and the counters' copy are in global memory. No
+// gradient is above `bound`.
+JAXDENSE_FORMULA void StepAll(const Buffers& buffers, float bound) {
   OptimizerStep<float> steps[2] = {{OptionsFrom(buffers), 0, false},
                                    {OptionsFrom(buffers), 0, true}};
-  if (Thread() == 0) Count(buffers, is_finite);
-  if (!is_finite) return;
+  bool is_finite = bound < GradientLimit(buffers);
   if (kUpdate.clip_norm) {
     float squares = 0;
     ForElements<false>(buffers, steps, [&](const auto& step, float gradient, float (&values)[3]) {
@@ -60,8 +60,12 @@ JAXDENSE_FORMULA void StepAll(const Buffers& buffers, bool is_finite) {
     });
     BeginReduction<2>(squares, Add{});
     __syncthreads();
-    JAXDENSE_FOR(i, 2) steps[i].ClipBy(ClipScale(buffers));
+    const float scale = ClipScale(buffers);
+    is_finite &= scale == scale;
+    JAXDENSE_FOR(i, 2) steps[i].ClipBy(scale);
   }
+  if (Thread() == 0) Count(buffers, is_finite);
+  if (!is_finite) return;
   ForElements<true>(buffers, steps, [](const auto& step, float gradient, float (&values)[3]) {
     step.Apply(gradient, values[0], values[1], values[2]);
   });

@@ -26,7 +26,7 @@ void Run(const FiniteArgs& args, const Threads& threads) {
       for (int member = 0; member < args.count; ++member) {
         largest[member] = largest_of(args.scratch[group] + member * args.parts, {0, args.parts});
       }
-      *args.finite[group].as<bool>() = AllFinite(args, largest);
+      *args.finite[group].as<bool>() = AllFinite(args, group, largest);
     }
   });
 }

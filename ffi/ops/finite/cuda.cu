@@ -41,7 +41,8 @@ JAXDENSE_KERNEL(kMaxChecked* kPerArray) Decide(const __grid_constant__ FiniteArg
   Real* const of_arrays = reinterpret_cast<Real*>(SharedMemory());
   if (threadIdx.x % kPerArray == 0) of_arrays[member] = largest;
   __syncthreads();
-  if (threadIdx.x == 0) *args.finite[blockIdx.x].as<bool>() = AllFinite(args, of_arrays);
+  if (threadIdx.x == 0)
+    *args.finite[blockIdx.x].as<bool>() = AllFinite(args, blockIdx.x, of_arrays);
 }
 
 }  // namespace

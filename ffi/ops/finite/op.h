@@ -2,7 +2,8 @@
 //
 // The first 2 * pairs arrays are the factors (input, dz) of weight gradients that will never be
 // stored. No element of such a gradient exceeds rows * max|input| * max|dz|, so that bound stands
-// in for it.
+// in for it. Those bounds, and the other arrays among the first `gradients`, must stay below
+// `limit`.
 #pragma once
 
 #include "common/options.h"
@@ -14,10 +15,10 @@ inline constexpr int kMaxChecked = 64;
 struct FiniteArgs {
   int64_t groups;
   DType real;
-  int count, pairs;
+  int count, pairs, gradients;
   Buffer arrays[kMaxChecked];
   int64_t pair_rows[kMaxChecked / 2];
-  Buffer finite;
+  Buffer limit, finite;
   int64_t parts;
   Buffer scratch;  // [count, parts]: largest magnitudes, with infinity for NaN
 

@@ -17,24 +17,25 @@ JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View 
     return row.Smooth(Iota<V>() == Real(row.label - j) ? Splat<V>(1) : V{});
   };
   const Real largest = MaxOver<Real>(columns, logit);
-  V sum_exp{}, sum_target{}, sum_weighted{};
+  Pair<V> sum_exp{};
+  V sum_target{}, sum_weighted{};
   ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
     const V shifted = Masked(logit(j, count) - largest, count, -kInfinity<Real>);
     const V e = Exp(shifted), t = Masked(target(j, count), count);
     if (gradient) Store(gradient + j, e, count);
-    sum_exp += e;
+    sum_exp = sum_exp + ExpTerms(shifted, e);
     sum_target += t;
     sum_weighted += Weighted(t, shifted);
   });
-  const Real total_exp = SumLanes(sum_exp), total_target = SumLanes(sum_target);
+  const Categorical<Real> all({SumLanes(sum_exp.first), SumLanes(sum_exp.second)},
+                              SumLanes(sum_target));
   if (gradient) {
-    const Real share = total_target / total_exp;
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      Store(gradient + j, (Load(gradient + j, count) * share - target(j, count)) * row.factor,
+      Store(gradient + j, all.Slope(Load(gradient + j, count), target(j, count)) * row.factor,
             count);
     });
   }
-  return (total_target * Log(total_exp) - SumLanes(sum_weighted)) * row.factor;
+  return (all.Shared() - SumLanes(sum_weighted)) * row.factor;
 }
 
 // Returns the loss, and writes its gradient unless `gradient` is null. That may overwrite

@@ -19,26 +19,28 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
   });
 
   const bool categorical = args.options.kind == LossKind::kCrossEntropy;
-  Real largest = 0, total_exp = 1, total_target = 0;
+  Real largest = 0, total_target = 0;
+  Pair<Real> exp_sums{1, 0};
   if (categorical) {
     largest = MaxOver<Real>(teams, at.columns, outputs);
-    total_exp = SumOver<Real>(teams, at.columns, outputs, [&](Real z) { return Exp(z - largest); });
+    exp_sums = SumOver<Real>(teams, at.columns, outputs,
+                             [&](Real z) { return ExpTerms(z - largest, Exp(z - largest)); });
     total_target = SumOver<Real>(teams, at.columns, targets, [](Real t) { return t; });
   }
+  const Categorical<Real> all(exp_sums, total_target);
   Real sum = 0;
   teams.ForAll(at.columns, [&](int slot, Place place) {
     const Quad<Real> z = outputs.At(slot, place), t = targets.At(slot, place);
     Quad<Real> slopes;
     JAXDENSE_FOR_QUAD(i) {
-      const Curve<Real> term = categorical
-                                   ? CategoricalLoss(z[i] - largest, t[i], total_target / total_exp)
-                                   : ElementLoss(args.options.kind, z[i], t[i]);
+      const Curve<Real> term =
+          categorical ? all.Term(z[i] - largest, t[i]) : ElementLoss(args.options.kind, z[i], t[i]);
       sum += i < place.count ? term.value : 0;
       slopes[i] = row.ignored ? 0 : term.slope * row.factor;
     }
     if (gradient) Store(gradient, place, slopes);
   });
-  const Real loss = (teams.Sum(sum) + total_target * Log(total_exp)) * row.factor;
+  const Real loss = (teams.Sum(sum) + all.Shared()) * row.factor;
   if (teams.member() == 0 && at.columns.size() > 0)
     args.losses[at.group].as<Real>()[at.index] = row.ignored ? 0 : loss;
 }

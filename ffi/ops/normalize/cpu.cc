@@ -39,17 +39,21 @@ class RowNorm {
     if (norm_ == Norm::kLayer) {
       mean_ = Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA { return Input(j, count); });
     }
-    const Real variance = Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-      const V deviation = Input(j, count) - mean_;
-      return deviation * deviation;
-    });
+    error_ = 0;
+    Real variance = Variance();
+    // The norm would magnify the mean's rounding error where a row is almost constant.
+    if (mean_ * mean_ > 16 * variance) {
+      error_ =
+          Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA { return Centred(j, count); });
+      variance = Variance();
+    }
     inverse_ = InverseDeviation(variance, eps_);
   }
 
   template <class Count>
   JAXDENSE_INLINE V Normalized(int64_t j, Count count) const {
     if (column_mean_) return (Input(j, count) - Load(column_mean_ + j, count)) * Inverse(j);
-    return (Input(j, count) - mean_) * inverse_;
+    return Centred(j, count) * inverse_;
   }
 
   template <class Count>
@@ -80,12 +84,24 @@ class RowNorm {
     return SumOver<Real>(columns_, term) / columns_.size();
   }
 
+  template <class Count>
+  JAXDENSE_INLINE V Centred(int64_t j, Count count) const {
+    return Input(j, count) - mean_ - error_;
+  }
+
+  JAXDENSE_INLINE Real Variance() const {
+    return Mean([&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
+      const V deviation = Centred(j, count);
+      return deviation * deviation;
+    });
+  }
+
   Norm norm_;
   double eps_;
   Range columns_;
   const Real *bias_, *norm_w_, *norm_b_, *column_mean_, *column_inverse_;
   View x_{};
-  Real mean_ = 0, inverse_ = 1;
+  Real mean_ = 0, error_ = 0, inverse_ = 1;
 };
 
 template <class Real>

@@ -31,9 +31,12 @@ class RowNorm {
     if (options_.norm == Norm::kLayer)
       mean_ = SumOver<Real, Access::kStreams>(teams, columns, row, [](Real x) { return x; }) /
               Real(width);
-    const Real squares = SumOver<Real, Access::kStreams>(
-        teams, columns, row, [&](Real x) { return (x - mean_) * (x - mean_); });
-    inverse_ = InverseDeviation(squares / Real(width), options_.eps);
+    // The norm would magnify the mean's rounding error where a row is almost constant.
+    const auto [gaps, squares] = SumOver<Real, Access::kStreams>(teams, columns, row, [&](Real x) {
+      return Pair<Real>{x - mean_, (x - mean_) * (x - mean_)};
+    });
+    if (options_.norm == Norm::kLayer) error_ = gaps / Real(width);
+    inverse_ = InverseDeviation(Abs(squares - gaps * error_) / Real(width), options_.eps);
   }
 
   JAXDENSE_FORMULA Quad<Real> Inverse(Place place) const {
@@ -48,7 +51,7 @@ class RowNorm {
     const Quad<Real> mean =
         options_.mean ? Column(options_.mean, place) : Quad<Real>{mean_, mean_, mean_, mean_};
     const Quad<Real> inverse = Inverse(place);
-    JAXDENSE_FOR_QUAD(i) x[i] = i < place.count ? (x[i] - mean[i]) * inverse[i] : 0;
+    JAXDENSE_FOR_QUAD(i) x[i] = i < place.count ? (x[i] - mean[i] - error_) * inverse[i] : 0;
     return x;
   }
 
@@ -85,7 +88,7 @@ class RowNorm {
   const NormalizeOptions& options_;
   int64_t group_;
   Dropout<Real> dropout_;
-  Real mean_ = 0, inverse_ = 1;
+  Real mean_ = 0, error_ = 0, inverse_ = 1;
 };
 
 template <class Access, class Real = typename Access::Real>

@@ -52,6 +52,7 @@ class ForwardStep {
       const auto product = [&](int gate) JAXDENSE_INLINE_LAMBDA {
         return lanes.Get(ViewOf(sums.as<Real>() + gate * stride));
       };
+      // A gate's input is kept, since a saturated gate's value no longer tells its slope.
       const auto keep = [&](int index, V value) JAXDENSE_INLINE_LAMBDA {
         if (kept) lanes.Set(kept + index * n, value);
         return value;
@@ -61,21 +62,21 @@ class ForwardStep {
       if (is_padding) {
         for (int i = 0; i < r.kept_count(); ++i) keep(i, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = keep(0, Sigmoid(input(0) + product(0)).value);
-        const V f = keep(1, Sigmoid(input(1) + product(1)).value);
-        const V g = keep(2, Tanh(input(2) + product(2)));
-        const V o = keep(3, Sigmoid(input(3) + product(3)).value);
+        const V i = Sigmoid(keep(0, input(0) + product(0))).value;
+        const V f = Sigmoid(keep(1, input(1) + product(1))).value;
+        const V g = Tanh(keep(2, input(2) + product(2)));
+        const V o = Sigmoid(keep(3, input(3) + product(3))).value;
         c = f * keep(4, c) + i * g;
         h = o * Tanh(c);
       } else if (r.cell == Cell::kGru) {
-        const V reset = keep(0, Sigmoid(input(0) + product(0) + lanes.Get(bias)).value);
-        const V z = keep(1, Sigmoid(input(1) + product(1) + lanes.Get(bias + n)).value);
+        const V reset = Sigmoid(keep(0, input(0) + product(0) + lanes.Get(bias))).value;
+        const V z = keep(1, input(1) + product(1) + lanes.Get(bias + n));
         const V fresh =
-            keep(2, Tanh(input(2) + reset * keep(3, product(2) + lanes.Get(bias + 2 * n))));
-        h = fresh + z * (h - fresh);
+            Tanh(keep(2, input(2) + reset * keep(3, product(2) + lanes.Get(bias + 2 * n))));
+        h = Sigmoid(-z).value * fresh + Sigmoid(z).value * h;
       } else {
-        const V sum = input(0) + product(0);
-        h = keep(0, r.cell == Cell::kTanh ? Tanh(sum) : sum < 0 ? V{} : sum);
+        const V sum = keep(0, input(0) + product(0));
+        h = r.cell == Cell::kTanh ? Tanh(sum) : sum < 0 ? V{} : sum;
       }
       lanes.Set(y, is_padding ? V{} : h);
       lanes.Set(new_h_ + state, h);
@@ -143,33 +144,27 @@ class BackwardStep {
       if (last || is_padding) {
         for (int gate = 0; !last && gate < r.gates(); ++gate) emit(gate, V{}, V{});
       } else if (r.cell == Cell::kLstm) {
-        const V i = saved(0);
-        const V f = saved(1);
-        const V g = saved(2);
-        const V o = saved(3);
-        const V c = saved(4);
-        const V squashed = Tanh(f * c + i * g);
-        dc += dh * o * (1 - squashed * squashed);
-        emit(0, dc * g * i * (1 - i), V{});
-        emit(1, dc * c * f * (1 - f), V{});
-        emit(2, dc * i * (1 - g * g), V{});
-        emit(3, dh * squashed * o * (1 - o), V{});
-        dc *= f;
+        const Curve<V> i = Sigmoid(saved(0)), f = Sigmoid(saved(1)), o = Sigmoid(saved(3));
+        const V g = Tanh(saved(2)), c = saved(4), new_c = f.value * c + i.value * g;
+        dc += dh * o.value * TanhSlope(new_c);
+        emit(0, dc * g * i.slope, V{});
+        emit(1, dc * c * f.slope, V{});
+        emit(2, dc * i.value * TanhSlope(saved(2)), V{});
+        emit(3, dh * Tanh(new_c) * o.slope, V{});
+        dc *= f.value;
         dh = V{};
       } else if (r.cell == Cell::kGru) {
-        const V reset = saved(0);
-        const V z = saved(1);
-        const V fresh = saved(2);
-        const V dfresh = dh * (1 - z) * (1 - fresh * fresh);
-        const V dreset = dfresh * saved(3) * reset * (1 - reset);
-        const V dz = dh * (lanes.Get(previous) - fresh) * z * (1 - z);
+        const Curve<V> reset = Sigmoid(saved(0)), z = Sigmoid(saved(1));
+        const V dfresh = dh * Sigmoid(-saved(1)).value * TanhSlope(saved(2));
+        const V dreset = dfresh * saved(3) * reset.slope;
+        const V dz = dh * (lanes.Get(previous) - Tanh(saved(2))) * z.slope;
         emit(0, dreset, dreset);
         emit(1, dz, dz);
-        emit(2, dfresh, dfresh * reset);
-        dh *= z;
+        emit(2, dfresh, dfresh * reset.value);
+        dh *= z.value;
       } else {
-        const V h = saved(0);
-        emit(0, r.cell == Cell::kTanh ? dh * (1 - h * h) : h > 0 ? dh : V{}, V{});
+        const V sum = saved(0);
+        emit(0, r.cell == Cell::kTanh ? dh * TanhSlope(sum) : sum > 0 ? dh : V{}, V{});
         dh = V{};
       }
       lanes.Set(new_dh, dh);

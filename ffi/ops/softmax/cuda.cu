@@ -12,9 +12,10 @@ JAXDENSE_KERNEL(kMaxTeam) Softmax(const __grid_constant__ SoftmaxArgs args, Team
   const auto x =
       Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.x), place); });
   const Real largest = MaxOver<Real>(teams, at.columns, x);
-  const Real total =
-      SumOver<Real>(teams, at.columns, x, [&](Real value) { return Exp(value - largest); });
-  const Real inverse = 1 / total, log_total = Log(total);
+  const Real excess = Excess(SumOver<Real>(teams, at.columns, x, [&](Real value) {
+    return ExpTerms(value - largest, Exp(value - largest));
+  }));
+  const Real inverse = 1 / (1 + excess), log_total = Log1p(excess);
   teams.ForAll(at.columns, [&](int slot, Place place) {
     Quad<Real> y = x.At(slot, place);
     JAXDENSE_FOR_QUAD(i)
@@ -31,16 +32,21 @@ JAXDENSE_KERNEL(kMaxTeam) SoftmaxGradient(const __grid_constant__ SoftmaxBackwar
       Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.y), place); });
   const auto dys =
       Hold<Real>(teams, at.columns, [&](Place place) { return Load<Real>(at.In(args.dy), place); });
-  Real sum = 0;
-  teams.ForAll(at.columns, [&](int slot, Place place) {
-    const Quad<Real> y = ys.At(slot, place), dy = dys.At(slot, place);
-    JAXDENSE_FOR_QUAD(i) sum += SoftmaxBackwardTerm(args.log, y[i], dy[i]);
-  });
-  sum = teams.Sum(sum);
+  const auto sum_of = [&](const auto& term) {
+    Real sum = 0;
+    teams.ForAll(at.columns, [&](int slot, Place place) {
+      const Quad<Real> y = ys.At(slot, place), dy = dys.At(slot, place);
+      JAXDENSE_FOR_QUAD(i) sum += term(y[i], dy[i]);
+    });
+    return teams.Sum(sum);
+  };
+  const Real pivot = args.log ? 0 : sum_of([](Real y, Real dy) { return DominantTerm(y, dy); });
+  const Real sum =
+      sum_of([&](Real y, Real dy) { return SoftmaxBackwardTerm(args.log, y, dy - pivot); });
   teams.ForAll(at.columns, [&](int slot, Place place) {
     const Quad<Real> y = ys.At(slot, place);
     Quad<Real> dx = dys.At(slot, place);
-    JAXDENSE_FOR_QUAD(i) dx[i] = SoftmaxBackward(args.log, y[i], dx[i], sum);
+    JAXDENSE_FOR_QUAD(i) dx[i] = SoftmaxBackward(args.log, y[i], dx[i] - pivot, sum);
     Store(at.In(args.dx), place, dx);
   });
 }

@@ -1,6 +1,6 @@
 """A data set on the host. It is read a piece at a time, so a memory map may be larger than RAM."""
 
-import math
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,61 +9,96 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base.hosts import to_host
+from ..._base.arguments import refuse_pixels
+from ..._kernels.loss import checked_targets
+from ..._nn.chain import members_of
+from ..._primitive import Shaped
+from .field import Field
 
 # The most that is read at once.
 PIECE_BYTES = 8 << 20
+# Probabilities may have been rounded.
+_SLACK = 1e-3
 
 
-def _as_host_array(name: str, value: Any) -> np.ndarray:
-    array = to_host(value)
-    if array.dtype == object:  # a pandas frame of mixed or nullable columns
-        try:
-            array = value.to_numpy(np.float64, na_value=np.nan)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name} holds values that are not numbers. Encode them first."
-            ) from error
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        raise TypeError(f"{name} has type {array.dtype}, expected numbers. Encode them first.")
-    if array.ndim == 0:
-        raise ValueError(f"{name} is a scalar, expected one entry a row.")
-    return array
+def _warn(message: str) -> None:
+    warnings.warn(f"jaxdense: {message}", stacklevel=5)
 
 
-def _first(flags: np.ndarray) -> float:
-    rows = np.flatnonzero(flags.reshape(len(flags), -1).any(1))
-    return rows[0] if len(rows) else math.inf
+def _fields_in(name: str, tree: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, leaf: Field(name + jax.tree_util.keystr(path), leaf),
+        tree,
+        is_leaf=lambda node: isinstance(node, list),
+    )
 
 
 class Dataset:
-    """`x` and `targets` are arrays, or dicts or tuples of them. `name` prefixes them in errors."""
+    """`x` and `targets` are arrays, or dicts or tuples of them. `prefix` is for errors."""
 
-    def __init__(self, name: str, x: Any, targets: Any, weights: Any = None) -> None:
-        self.name = name
-        given = {"x": x, "targets": targets, "weights": weights}
-        self.arrays = {
-            part: jax.tree.map(
-                lambda leaf, part=part: _as_host_array(name + part, leaf),
-                tree,
-                is_leaf=lambda node: isinstance(node, list),
-            )
-            for part, tree in given.items()
-        }
-        leaves = jax.tree.leaves(self.arrays["x"])
-        self.rows = len(leaves[0]) if leaves else 0
-        if self.rows == 0:
-            raise ValueError(f"{name}x has no rows, but fit needs at least one.")
-        for part, array in self._named_leaves():
-            if len(array) != self.rows:
+    def __init__(self, prefix: str, x: Any, targets: Any = None, weights: Any = None) -> None:
+        self.prefix, given = prefix, {"x": x, "targets": targets, "weights": weights}
+        self._parts = tuple(_fields_in(prefix + name, tree) for name, tree in given.items())
+        self._x, self._targets, self._weights = self._parts
+        self._fields: list[Field] = jax.tree.leaves(self._parts)
+        if not jax.tree.leaves(self._x):
+            raise ValueError(f"{prefix}x is {x!r}, expected an array.")
+        self.rows, self._first_type = len(self._fields[0].array), None
+        for field in self._fields:
+            if len(field.array) != self.rows:
                 raise ValueError(
-                    f"{name}{part} has {len(array)} rows, but {name}x has {self.rows}."
+                    f"{field.name} has {len(field.array)} rows, but {prefix}x has {self.rows}."
                 )
-        self.row_bytes = max(1, sum(array[:1].nbytes for _, array in self._named_leaves()))
-        self.converts_int64 = False
 
-    def _named_leaves(self) -> list[tuple[str, np.ndarray]]:
-        return [(part, a) for part, tree in self.arrays.items() for a in jax.tree.leaves(tree)]
+    @property
+    def row_bytes(self) -> int:
+        sizes = (f.array[:1].size * max(f.array.itemsize, f.dtype.itemsize) for f in self._fields)
+        return max(1, sum(sizes))
+
+    def arrange_as(self, other: "Dataset") -> None:
+        by_name = {field.name.removeprefix(other.prefix): field for field in other._fields}
+        for field in self._fields:
+            field.arrange_as(by_name.get(field.name.removeprefix(self.prefix), field))
+
+    def suit_blocks(self, blocks: Any) -> None:
+        if not isinstance(x := self._x, Field):
+            raise TypeError(f"{self.prefix}x is a {type(x).__name__}, but blocks take one array.")
+        first = members_of(blocks)[0]
+        if x.columns is None:
+            refuse_pixels(x.name, x.array.dtype)
+        if x.array.ndim == 1 and first.in_features == 1:
+            x.array = x.array[:, None]
+        x.expect_reals()
+        self._first_type = first.dtype
+
+    def suit_loss(self, kind: str, outputs: Shaped) -> None:
+        """`outputs` are the model's for a few rows."""
+        targets, weights, (_, *shape) = self._targets, self._weights, outputs.shape
+        if not isinstance(targets, Field) or not isinstance(weights, Field | None):
+            raise TypeError(f"the loss {kind!r} takes one array of targets, and one of weights.")
+        is_categorical, came = kind == "cross_entropy", list(targets.array.shape[1:])
+        targets.expect_reals()
+        if is_categorical and came != shape and came in (shape[:-1], [*shape[:-1], 1]):
+            targets.array = targets.array.reshape(self.rows, *shape[:-1])
+            targets.convert_to(np.int32)
+            otherwise = f"a label outside [0, {shape[-1]}), or not whole: {{}}"
+            targets.expect_between(0, shape[-1] - 1, otherwise)
+        elif kind != "mse":
+            high = float(jnp.finfo(targets.dtype).max) if is_categorical else 1 + _SLACK
+            targets.expect_between(-_SLACK, high, f"{{}}, but {kind} takes probabilities, 0 to 1")
+        if not is_categorical and [*came, 1] == shape:
+            targets.array = targets.array[..., None]
+        if weights:
+            weights.expect_reals()
+            if list(weights.array.shape[1:]) == [*shape[:-1], 1]:
+                weights.array = weights.array[..., 0]
+        _, *given = self.shapes(outputs.shape[0])
+        jax.eval_shape(lambda *given: checked_targets(kind, outputs, *given), *given)
+
+    def shapes(self, rows: int) -> tuple[Any, Any, Any]:
+        return jax.tree.map(
+            lambda f: jax.ShapeDtypeStruct((rows, *f.array.shape[1:]), f.dtype), self._parts
+        )
 
     def pieces(self) -> Iterator[slice]:
         step = max(1, PIECE_BYTES // self.row_bytes)
@@ -71,41 +106,30 @@ class Dataset:
 
     def take(self, rows: np.ndarray | slice) -> tuple[Any, Any, Any]:
         """``(x, targets, weights)`` at some rows, in the types that JAX will use."""
-
-        def gather(array: np.ndarray) -> np.ndarray:
-            return array[rows].astype(
-                jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False
-            )
-
-        x, targets, weights = self.arrays.values()
-        if self.converts_int64 and getattr(x, "dtype", None) == np.int64:
-            return x[rows].astype(jnp.result_type(float)), *jax.tree.map(gather, (targets, weights))
-        return jax.tree.map(gather, (x, targets, weights))
+        return jax.tree.map(lambda field: field.take(rows), self._parts)
 
     def fingerprint(self) -> np.ndarray:
         sample = jax.tree.leaves(self.take(np.linspace(0, self.rows - 1, 16).astype(int)))
         return np.array([self.rows % 2**32, *(zlib.crc32(a.tobytes()) for a in sample)], np.uint32)
 
     def has_binary_targets(self) -> bool:
-        return all(np.isin(self.arrays["targets"][piece], (0, 1)).all() for piece in self.pieces())
+        return all(np.isin(self._targets.array[piece], (0, 1)).all() for piece in self.pieces())
 
-    def check_values(self, classes: int | None) -> None:
-        """Name the first row with a NaN, or with a label outside `classes`."""
-        weights = self.arrays["weights"]
+    def check_values(self) -> None:
+        """Name the first value that cannot arrive as it is meant."""
+        weights = self._weights
         for piece in self.pieces():
-            faults = []
-            for part, array in self._named_leaves():
-                values = array[piece]
-                # A minimum is NaN if any value is, and is found several times as fast.
-                if values.dtype in (np.float32, np.float64) and not np.isnan(values.min(initial=0)):
-                    continue
-                flags, problem = values != values, "a NaN"
-                if part == "targets" and classes is not None:
-                    flags = (values < 0) | (values >= classes)
-                    problem = f"a label outside [0, {classes})"
-                if part == "targets" and weights is not None:
-                    flags[weights[piece] == 0] = False
-                faults.append((_first(flags), part, problem))
-            row, part, problem = min(faults, key=lambda fault: fault[0], default=(math.inf, "", ""))
-            if row < math.inf:
-                raise ValueError(f"row {piece.start + row} of {self.name}{part} has {problem}.")
+            counts = weights and weights.array[piece] != 0
+            faults = (
+                field.first_fault(piece, counts if field is self._targets else None)
+                for field in self._fields
+            )
+            if fault := min(filter(None, faults), key=lambda fault: fault[0], default=None):
+                raise ValueError(fault[1])
+        if weights and weights.extremes == (0, 0):
+            raise ValueError(f"{weights.name} are all 0, so there is nothing to learn from.")
+        if weights and weights.extremes[0] < 0:
+            _warn(f"{weights.name} has negative values, and each batch is divided by their sum.")
+        largest = max(map(abs, self._fields[0].extremes))
+        if self._first_type and largest > float(jnp.finfo(self._first_type).max):
+            _warn(f"{self._x.name} has {largest:g}, which overflows {self._first_type}. Scale it.")

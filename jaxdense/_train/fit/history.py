@@ -13,7 +13,7 @@ _PANELS = {
 
 
 class History(dict[str, list[float]]):
-    """One value an epoch under ``"loss"`` and ``"learning_rate"``.
+    """One value an epoch under ``"loss"``, ``"learning_rate"`` and ``"skipped"``, a count of steps.
 
     Validation adds ``"val_loss"`` and, for classification, ``"val_accuracy"``.
     """

@@ -15,7 +15,7 @@ from ..state import TrainState, as_state
 from .data import Dataset
 from .history import History
 from .placement import Placement
-from .plateau import Plateau, after_epoch
+from .plateau import Plateau, after_epoch, before_run
 from .run import Epoch, Run, copy_of
 
 
@@ -57,10 +57,10 @@ def fit(
     with the same result. Ctrl-C returns what has been trained so far, with a warning.
 
     Args:
-        x: ``[rows, ...]``, as a NumPy or JAX array, a memory map or a pandas frame. For blocks,
-            int64 is converted; narrower integers, such as raw pixels, are refused.
+        x: ``[rows, ...]``, as a NumPy or JAX array, a memory map, a tensor or a pandas frame. For
+            blocks, integers and booleans are converted, but an array of uint8 pixels is refused.
         targets: one entry a row, like ``weights``. ``loss`` and ``apply`` are `train_step`'s.
-        validation: ``(x, targets)``, measured after each epoch.
+        validation: ``(x, targets)``, measured after each epoch. Frames are matched by column name.
         shuffle: in an order drawn from ``state.key`` and ``state.step``.
         plateau: lowers the learning rate when progress stops.
         keep_best: return the state of the epoch with the lowest validation loss.
@@ -69,8 +69,9 @@ def fit(
         progress: show a bar.
 
     Raises:
-        ValueError: before training, for the first row with a NaN or a label out of range.
+        ValueError: before training, for the first value that the model or the loss cannot take.
         FloatingPointError: if a whole epoch was skipped, unless a loss scale is still falling.
+            If over a twentieth of one was, there is a warning.
     """
     check_loss(as_state(state).params, loss, weights, apply)
     _check_options(validation, plateau, keep_best)
@@ -78,6 +79,8 @@ def fit(
     batch_size = static_integer("batch_size", batch_size)
     data, placement = Dataset("", x, targets, weights), Placement(state, x)
     held_out = None if validation is None else Dataset("validation ", *validation)
+    if held_out:
+        held_out.arrange_as(data)
     run = Run(copy_of(placement.state(state)), placement, batch_size, loss, apply)
     training, _ = run.feed(data)
     checking, classifies = run.feed(held_out) if held_out else (None, False)
@@ -85,12 +88,15 @@ def fit(
         raise ValueError(
             f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here."
         )
+    if plateau:
+        run.state = placement.state(before_run(plateau, run.state, loss, held_out))
 
     names = [
         "loss",
         *["val_loss"] * bool(held_out),
         *["val_accuracy"] * classifies,
         "learning_rate",
+        "skipped",
     ]
     history, best = History({name: [] for name in names}), None
     per_epoch = run.full_batches(data.rows)
@@ -104,7 +110,7 @@ def fit(
         if unread:
             for name, value in (run.measure(unread.pop()) | validated).items():
                 history[name].append(value)
-            shown = {name: history[name][-1] for name in names[:-1]}
+            shown = {name: history[name][-1] for name in names[:-2]}
             bar.set_postfix(shown, refresh=False)
 
     try:

@@ -38,7 +38,7 @@ class Placement:
             prints = multihost_utils.process_allgather(data.fingerprint())
             if (prints != prints[0]).any():
                 raise ValueError(
-                    f"the processes gave fit different {data.name}data. Give each all of it."
+                    f"the processes gave fit different {data.prefix}data. Give each all of it."
                 )
 
     def _put(self, array: np.ndarray, *spec: Any) -> jax.Array:

@@ -1,18 +1,22 @@
 """Lowers the learning rate when progress stops."""
 
 import dataclasses
+import zlib
+from typing import Any
 
 import numpy as np
 
 from ..._base.arguments import one_of, static_integer, static_number
-from ..state import PLATEAU_BEST, PLATEAU_COUNT, TrainState
+from ..state import PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT, TrainState
+from .data import Dataset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plateau:
     """Multiplies ``state.lr_scale`` by ``factor`` after ``patience`` epochs without a new best.
 
-    The best value and the count live in the state, so they survive a checkpoint.
+    The best value and the count live in the state, so they survive a checkpoint. They start anew
+    with another ``monitor``, another kind of loss or, if that is monitored, other validation data.
 
     Args:
         min_learning_rate: the rate is never lowered past this.
@@ -29,6 +33,22 @@ class Plateau:
         static_number("factor", self.factor, 0, 1, ends="()")
         static_number("min_learning_rate", self.min_learning_rate, 0)
         one_of("monitor", self.monitor, ("val_loss", "val_accuracy", "loss"))
+
+
+def before_run(
+    plateau: Plateau, state: TrainState, loss: Any, validation: Dataset | None
+) -> TrainState:
+    """The state without a record that is of something else."""
+    data = validation.fingerprint().tolist() if validation and plateau.monitor != "loss" else None
+    about = plateau.monitor, None if callable(loss) else loss, data
+    subject, progress = 1 + zlib.crc32(repr(about).encode()) % 2**23, np.array(state._progress)
+    is_same = progress[PLATEAU_SUBJECT] == subject
+    if not progress[PLATEAU_SUBJECT]:  # an older checkpoint, where only the sign can tell
+        is_same = callable(loss) or (progress[PLATEAU_BEST] < 0) == (about[0] == "val_accuracy")
+    if not is_same:
+        progress[[PLATEAU_BEST, PLATEAU_COUNT]] = np.inf, 0
+    progress[PLATEAU_SUBJECT] = subject
+    return dataclasses.replace(state, _progress=progress)  # type: ignore[arg-type]
 
 
 def after_epoch(plateau: Plateau, state: TrainState, measured: dict[str, float]) -> TrainState:

@@ -6,6 +6,7 @@ import functools
 import math
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from ..._kernels.update import LARGEST_RATE
 from ..._nn.chain import Chain
 from ..._optim.protocol import Rule
 from ..objective import Apply
@@ -55,8 +57,7 @@ class Epoch(NamedTuple):
 
     results: list[Array]
     steps: int
-    counters: tuple[Array, ...]  # copies of the state's `skipped`, `loss_scale` and `lr_scale`
-    last_step: int
+    counters: tuple[Array, ...]  # copies of the state's `step`, `skipped`, `loss_scale`, `lr_scale`
 
 
 @dataclasses.dataclass
@@ -74,21 +75,23 @@ class Run:
             (state._key_data, state.step, state._rules, state.skipped, state.loss_scale)
         )
         self._step, self._seed = int(step), () if key is None else tuple(key.tolist())
+        # So many steps may be skipped without a warning, while a loss scale finds its level.
+        self._spare_skips: float = 8 * is_dynamic(state)
 
     def feed(self, data: Dataset) -> tuple[Feed, bool]:
         """Check the data against the model, and also say whether it has an accuracy."""
-        data.converts_int64 = self.apply is None
-        x, targets, _ = data.take(np.zeros(2, int))
-        outputs = jax.eval_shape(functools.partial(steps.predict, apply=self.apply), self.state, x)
-        classes = None
-        if self.loss == "cross_entropy" and isinstance(targets, np.ndarray):
-            if targets.shape == (*outputs.shape[:-1], 1):  # a frame of one column
-                targets = data.arrays["targets"] = data.arrays["targets"][..., 0]
-            is_labels = targets.ndim < outputs.ndim and jnp.issubdtype(targets.dtype, jnp.integer)
-            classes = outputs.shape[-1] if is_labels else None
+        if data.rows == 0:
+            raise ValueError(f"{data.prefix}x has no rows, but fit needs at least one.")
+        if self.apply is None:
+            data.suit_blocks(self.state.params)
+        model = functools.partial(steps.outputs_of, apply=self.apply)
+        batch = data.shapes(max(2, min(data.rows, self.batch_size)))[0]
+        outputs = jax.eval_shape(model, self.state.params, self.state.key, batch)
+        if isinstance(self.loss, str):
+            data.suit_loss(self.loss, outputs)
         feed = Feed(data, self.state, self.placement, self.batch_size, self.apply is not None)
         feed.send()  # it travels while the values are checked
-        data.check_values(classes)
+        data.check_values()
         self.placement.check_same_everywhere(data)
         is_binary = self.loss == "binary_cross_entropy" and data.has_binary_targets()
         return feed, is_binary or self.loss == "cross_entropy"
@@ -118,33 +121,47 @@ class Run:
             self._step += count
             bar.update(count)
             meanwhile()
-        counters = copy_of((self.state.skipped, self.state.loss_scale, self.state.lr_scale))
+        state = self.state
+        counters = copy_of((state.step, state.skipped, state.loss_scale, state.lr_scale))
         if shuffle and not is_last:  # the device is still busy, so the next epoch's order is free
             self._order(feed.rows, (self._step, *self._seed))
-        return Epoch(results, self._step - first_step, counters, self._step)
+        return Epoch(results, self._step - first_step, counters)
 
     def measure(self, epoch: Epoch) -> dict[str, float]:
         """Waits for the epoch. Its learning rate is the largest of those for the next step."""
-        results, (skipped, loss_scale, lr_scale) = jax.device_get((epoch.results, epoch.counters))
-        is_adapting = is_dynamic(self.state) and loss_scale < self._loss_scale
-        if skipped - self._skipped == epoch.steps and not is_adapting:
-            raise FloatingPointError(
-                "every step of an epoch was skipped, because its gradients were not finite. "
-                "Look for infinite or huge inputs, and try a lower learning rate."
-            )
-        self._skipped, self._loss_scale = skipped, loss_scale
+        results, counters = jax.device_get((epoch.results, epoch.counters))
+        step, skipped, loss_scale, lr_scale = counters
         rates = [
             rule.optimizer.learning_rate
-            if (rate := rule.scheduled_rate(np.int32(epoch.last_step), skipped)) is None
+            if (rate := rule.scheduled_rate(step, skipped)) is None
             else rate
             for rule in jax.tree.leaves(self._rules, is_leaf=lambda node: isinstance(node, Rule))
         ]
+        count = max(0, int(skipped - self._skipped))
+        is_adapting = is_dynamic(self.state) and loss_scale < self._loss_scale
+        self._skipped, self._loss_scale = skipped, loss_scale
+        self._check_skips(count, epoch.steps, is_adapting, [float(r * lr_scale) for r in rates])
         table = np.concatenate(results, dtype=np.float64)
         values, weights = table[np.isfinite(table[:, 0]) & (table[:, 1] != 0)].T
         return {
             "loss": float(values @ weights / weights.sum()) if weights.sum() else math.nan,
             "learning_rate": float(max(rates, default=0) * lr_scale),
+            "skipped": count,
         }
+
+    def _check_skips(self, count: int, steps: int, is_adapting: bool, rates: list[float]) -> None:
+        cause = "gradients were too large or not finite. Scale the data, or lower the learning rate"
+        for rate in (rate for rate in rates if not abs(rate) < LARGEST_RATE):
+            cause, is_adapting = f"the learning rate is {rate:g}. A schedule counts from 0", False
+        if count == steps and not is_adapting:
+            raise FloatingPointError(f"every step of an epoch was skipped, because {cause}.")
+        self._spare_skips -= count if count > steps / 20 else 0
+        if self._spare_skips < 0:
+            self._spare_skips = math.inf
+            message = (
+                f"jaxdense: {count} of an epoch's {steps} steps were skipped, because {cause}."
+            )
+            warnings.warn(message, stacklevel=5)
 
     def validate(self, feed: Feed, classifies: bool) -> dict[str, float]:
         results: list[Array] = []

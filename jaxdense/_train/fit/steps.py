@@ -46,10 +46,8 @@ def train_batches(
     return _over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND)
 
 
-def predict(state: TrainState, x: Any, apply: Apply | None) -> Any:
-    return (
-        forward(state.params, x) if apply is None else apply(state.params, x, state.key, False)[0]
-    )
+def outputs_of(params: Any, key: Array | None, x: Any, apply: Apply | None) -> Any:
+    return forward(params, x) if apply is None else apply(params, x, key, False)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "apply", "classifies"))
@@ -59,7 +57,7 @@ def evaluate(
     """Each batch's rows, its loss and, if it `classifies`, its accuracy."""
 
     def step(_: None, x: Any, targets: Any, weights: None) -> tuple[None, Any]:
-        outputs = predict(state, x, apply)
+        outputs = outputs_of(state.params, state.key, x, apply)
         measured = [len(jax.tree.leaves(x)[0]), mean_loss(loss, outputs, targets)]
         if classifies and loss == "binary_cross_entropy":
             measured.append(jnp.mean((outputs > 0) == (targets > 0.5)))

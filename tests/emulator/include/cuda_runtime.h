@@ -101,9 +101,14 @@ inline bool __syncthreads_or(bool flag) { return emulator::BlockBarrier(flag); }
 inline void __syncwarp() { emulator::Exchange(0); }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
+T __shfl_sync(unsigned mask, T value, int lane) {
   if (mask != ~0u) emulator::Fail("only whole warps may shuffle");
-  return emulator::Exchange(value)[(threadIdx.x % 32) ^ distance];
+  return emulator::Exchange(value)[lane];
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, (threadIdx.x % 32) ^ distance);
 }
 
 using cudaStream_t = struct Stream*;
