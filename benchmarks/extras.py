@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
+import resource
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -101,3 +103,27 @@ def round_trip(ours: bool, workload: Workload) -> Runner:
         return safetensors.flax.load_file(path)
 
     return Runner(run, jax.block_until_ready)
+
+
+def _growth_by_loading(path: Path) -> int:
+    def peak() -> int:
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    jax.block_until_ready(jd.load_state(path.with_name("small"), jd.Adam(1e-3)))  # JAX's own start
+    before = peak()
+    jax.block_until_ready(jd.load_state(path, jd.Adam(1e-3)))
+    return peak() - before
+
+
+def _save_states(path: Path, workload: Workload) -> None:
+    small = dataclasses.replace(workload, sizes=(2,) * len(workload.sizes))
+    for where, each in ((path.with_name("small"), small), (path, workload)):
+        jd.save(where, jaxdense_state(each, jax.random.key(0)))
+
+
+def memory_to_load(workload: Workload) -> tuple[int, int]:
+    """The bytes of a state's file, and by how many `load_state` raises a new process's peak."""
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
+        pool.apply(_save_states, (path := Path(folder, "state"), workload))
+        return path.stat().st_size, pool.apply(_growth_by_loading, (path,))

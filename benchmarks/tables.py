@@ -11,6 +11,7 @@ from .markdown import header, line, mean, ms, times
 from .workloads import (
     ENSEMBLE,
     EPOCH,
+    GPU_WORKLOADS,
     WORKLOADS,
     Workload,
     random_narrow_workloads,
@@ -178,6 +179,14 @@ class Tables:
             "safetensors": ("extras.round_trip", False),
         }
         self._pairs("Saving and loading (ms)", [WORKLOADS[0]], **systems)
+
+    def loading(self) -> None:
+        from .extras import memory_to_load  # it imports JAX
+
+        header("The memory that load_state takes", "workload", "file (MB)", "peak over that")
+        for workload in self._chosen(w for w in GPU_WORKLOADS if w.name in ("wide", "large")):
+            size, peak = memory_to_load(workload)
+            line(workload.name, f"{size / 1e6:.0f}", times(peak / size))
 
     def epoch(self) -> None:
         rows = [dataclasses.replace(EPOCH, name=f"each of {n}", epochs=n) for n in (1, 10, 50)]

@@ -2,6 +2,7 @@
 
 from . import ops
 from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
+from ._kernels.product import dots_saveable
 from ._nn.dense import DenseBlock, mlp
 from ._nn.forward import forward, forward_train
 from ._nn.rnn import RNN
@@ -30,6 +31,7 @@ __all__ = [
     "Plateau",
     "TrainState",
     "describe_backend",
+    "dots_saveable",
     "explain",
     "ffi_targets",
     "fit",

@@ -25,6 +25,7 @@ struct DropoutOptions {
 };
 
 // The positions in the operand "settings". SGD's momentum is b1.
+// A negative clip value is none.
 enum Setting { kLearningRate, kL1, kL2, kWeightDecay, kClipValue, kB1, kB2, kEps, kSettings };
 
 // The numbers are operands, so that changing one compiles nothing.

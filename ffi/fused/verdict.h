@@ -86,7 +86,8 @@ JAXDENSE_FORMULA float GradientLimit(const Buffers& buffers) {
                          : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
   const float others =
       rate * (1 + get(kWeightDecay)) + get(kL1) + get(kL2) + get(kB1) + get(kB2) + get(kEps);
-  const float scale = ScalarOr<float>(options.loss_scale, 0, 1), clamp = get(kClipValue);
+  const float scale = ScalarOr<float>(options.loss_scale, 0, 1),
+              clamp = ClipValue<float>(options, 0);
   if (!(Abs(others) < 0x1p32f && clamp > 0 && scale > 0)) return 0;
   return clamp < room ? kInfinity<float> : room * scale;
 }

@@ -10,6 +10,12 @@ JAXDENSE_FORMULA bool IsSkipped(const OptimizerOptions& options, int64_t group) 
   return !*options.finite[group].as<bool>();
 }
 
+template <class Real>
+JAXDENSE_FORMULA Real ClipValue(const OptimizerOptions& options, int64_t group) {
+  const Real value = options.Get<Real>(kClipValue, group);
+  return value < 0 ? kInfinity<Real> : value;
+}
+
 // What shapes a gradient before the global clip: the loss scale, L1, L2 and the clamp.
 template <class Real>
 class GradientTerms {
@@ -18,7 +24,7 @@ class GradientTerms {
       : unscale_(1 / ScalarOr<Real>(options.loss_scale, group, 1)),
         l1_(decayed ? options.Get<Real>(kL1, group) : 0),
         twice_l2_(decayed ? 2 * options.Get<Real>(kL2, group) : 0),
-        limit_(options.Get<Real>(kClipValue, group)),
+        limit_(ClipValue<Real>(options, group)),
         plain_(l1_ == 0 && twice_l2_ == 0 && limit_ == kInfinity<Real>) {}
 
   JAXDENSE_FORMULA bool only_unscales() const { return plain_; }

@@ -13,7 +13,15 @@ from .._nn.chain import members_of
 from .._optim.moments import MOMENT_NAMES
 from .._optim.parameters import zero_moments
 from .._optim.protocol import Parameter
-from .._train.state import TrainState, as_count, is_dynamic, key_fields, moments_of, state_around
+from .._train.state import (
+    NO_BEST,
+    TrainState,
+    as_count,
+    is_dynamic,
+    key_fields,
+    moments_of,
+    state_around,
+)
 from . import blocks
 from .files import TensorFile, empty
 from .roles import PROGRESS, kinds_of_moments, moments_by_name, names_of
@@ -56,7 +64,8 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
     """The state's fields and the other entries, checked."""
 
     def number(name: str, dtype: Any = np.float32) -> jax.Array:
-        return jnp.asarray(np.array(float.fromhex(saved[name]), dtype))
+        value = float.fromhex(saved[name])
+        return jnp.asarray(np.array(min(value, NO_BEST) if name in PROGRESS else value, dtype))
 
     try:
         key = None if saved["key"] is None else jnp.asarray(np.array(saved["key"], np.uint32))

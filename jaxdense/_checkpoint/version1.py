@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._optim.optimizers import Optimizer
-from .._train.state import TrainState, moments_of
+from .._train.state import NO_BEST, TrainState, moments_of
 from . import trees
 from .files import TensorFile
 
@@ -87,7 +87,7 @@ def upgrade_states_in(file: TensorFile, like: Any) -> None:
             _upgrade_settings(file, at, "_rules", "optimizer", state.optimizer)
             _upgrade_settings(file, at, "_norm_rules", "norm_optimizer", state.norm_optimizer)
             _upgrade_moments(file, at, state)
-            progress = file.take(f"{at}._progress")
+            progress = np.minimum(file.take(f"{at}._progress"), NO_BEST)
             for column, name in enumerate(_PROGRESS):
                 file.put(f"{at}.{name}", progress[..., column])
             file.put(f"{at}.plateau_subject", np.zeros_like(progress[..., 0]))

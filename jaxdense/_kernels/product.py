@@ -117,6 +117,15 @@ class Epilogue(Op):
         return {"x": gradients.get("x", dy), "bias": gradients.get("norm_b")}
 
 
+def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
+    """A policy for ``jax.checkpoint`` that saves JAX's products and convolutions, and ours.
+
+    JAX's policy of this name sees only its own. A narrow network keeps just its input under either.
+    """
+    is_ours = isinstance(params.get("op"), Epilogue)
+    return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+
+
 @dataclasses.dataclass(frozen=True)
 class Product(Epilogue):
     """``y = activation(a @ b + bias)`` for rows `a` and a matrix `b`, rounded to a's type."""

@@ -4,9 +4,11 @@
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +18,8 @@ from .product import WeightGradient, fusion_pays, split_scratch
 
 # As many as fit the arguments of a CUDA kernel.
 MAX_PARAMETERS = 32
-# The operand `settings`. SGD's momentum is b1.
+# The operand `settings`. SGD's momentum is b1. No clip_value is -1: JAX's debug mode would stop at
+# an infinity.
 SETTINGS = ("learning_rate", "l1", "l2", "weight_decay", "clip_value", "b1", "b2", "eps")
 # A step with a larger rate or setting is skipped.
 LARGEST_RATE = 2.0**32
@@ -28,11 +31,17 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def _settings(operands: Arrays, dtype: Any) -> Arrays:
-    scalars = dict(zip(SETTINGS, operands["settings"], strict=True))
+    scalars = _by_name(operands["settings"])
     scalars |= {name: array for name, array in operands.items() if array.ndim == 0}
     return {name: a if name == "finite" else a.astype(dtype) for name, a in scalars.items()}
 
 
+def _by_name(settings: Array) -> Arrays:
+    named = dict(zip(SETTINGS, settings, strict=True))
+    return named | {"clip_value": jnp.where(named["clip_value"] < 0, jnp.inf, named["clip_value"])}
+
+
+@functools.partial(jax.jit, static_argnames="adam", inline=True)
 def gradient_limit(
     settings: Array, adam: bool, rate: Array | None, lr_scale: Array, loss_scale: Array | None
 ) -> Array:
@@ -41,7 +50,7 @@ def gradient_limit(
     Then Adam's squares, the velocity and the change of a weight stay finite. It is 0 if a setting
     is NaN or absurd. `settings` must be in the parameters' type.
     """
-    s, bits = dict(zip(SETTINGS, settings, strict=True)), jnp.finfo(settings.dtype).maxexp
+    s, bits = _by_name(settings), jnp.finfo(settings.dtype).maxexp
     given = s["learning_rate"] if rate is None else rate.astype(settings.dtype)
     rate = abs(given * lr_scale.astype(settings.dtype))
     by_rate = jnp.minimum(2.0 ** (bits - 1), 2.0 ** (bits - 16) / rate)
@@ -49,7 +58,8 @@ def gradient_limit(
     others = rate * (1 + s["weight_decay"]) + s["l1"] + s["l2"] + s["b1"] + s["b2"] + s["eps"]
     scale = 1 if loss_scale is None else loss_scale.astype(settings.dtype)
     is_usable = (abs(others) < LARGEST_RATE) & (s["clip_value"] > 0) & (scale > 0)
-    return jnp.where(is_usable, jnp.where(s["clip_value"] < room, jnp.inf, room * scale), 0)
+    limit = jnp.where(s["clip_value"] < room, jnp.inf, room * scale)
+    return jnp.where(is_usable, jnp.minimum(limit, jnp.finfo(limit.dtype).max), 0)
 
 
 def _shaped(gradient: Array, w: Array, settings: Arrays, decayed: bool) -> Array:

@@ -57,7 +57,7 @@ class NativeRule(Record, Rule):
     def of(cls, optimizer: Optimizer) -> "NativeRule":
         given = {_slot(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(optimizer)}
         values = [
-            given.get(i, np.inf if name == "clip_value" else 0.0) for i, name in enumerate(SETTINGS)
+            given.get(i, -1.0 if name == "clip_value" else 0.0) for i, name in enumerate(SETTINGS)
         ]
         numpy: Any = jnp if any(isinstance(value, Array) for value in values) else np
         settings = jnp.array(numpy.stack(numpy.broadcast_arrays(*values), -1))

@@ -2,10 +2,10 @@
 
 import abc
 import dataclasses
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from .._nn.layer import Role
@@ -58,7 +58,7 @@ class Rule(abc.ABC):
         self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
     ) -> Array | float:
         """A step of parameters of that type is skipped unless all gradients are below this."""
-        return math.inf
+        return float(np.finfo(dtype).max)
 
     def init(self, parameters: dict[int, "Parameter"]) -> "Rule":
         """The rule as it is before the first step of these parameters."""

@@ -29,6 +29,7 @@ _FIRST_DYNAMIC_SCALE = 2.0**15
 # Steps since the dynamic loss scale last changed; the best monitored value, the epochs since, and
 # a number that stands for what was monitored, or 0.
 GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT = range(4)
+NO_BEST = float(np.finfo(np.float32).max)  # JAX's debug mode would stop at an infinity
 # The count of steps circles through its last values, so that it stays large and masks still change.
 LAST_STEP, STEP_AFTER_LAST = 2**31 - 1, 2**31 - 2**24
 
@@ -288,7 +289,7 @@ def state_around(
         _norm_rules=norm_rules,
         _moments=moments.arrays,
         _layout=moments.layout,
-        _progress=jnp.array([0, np.inf, 0, 0], jnp.float32),
+        _progress=jnp.array([0, NO_BEST, 0, 0], jnp.float32),
         **key_fields(key),
         **_scale_fields(loss_scale, params),
     )

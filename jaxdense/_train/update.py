@@ -50,7 +50,7 @@ def gradient_limit(state: TrainState, rates: Rates, loss_scale: Array | None) ->
         for (rule, own), rate in zip(by_rule(parameters(state)).items(), rates, strict=True)
         for dtype in dict.fromkeys(leaf.value.dtype for leaf in own.values())
     ]
-    return jax.lax.stop_gradient(jnp.array(limits, float).min(initial=jnp.inf))
+    return jax.lax.stop_gradient(jnp.array(limits or [1], float).min())
 
 
 def matching_leaves(name: str, tree: Any, leaves: Sequence[Parameter]) -> list[Any]:

@@ -1,8 +1,11 @@
 import functools
 import json
+import os
 import pickle
 import signal
+import tempfile
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -176,6 +179,25 @@ def test_a_state_is_written_as_soklyn_reads_it(path):
     assert not tensors["layer1.dm_w"].any()
 
 
+def test_a_file_that_may_not_be_written_is_left_alone():
+    with tempfile.TemporaryDirectory() as folder:
+        jd.save(path := Path(folder, "model"), blocks := model())
+        before, user = path.read_bytes(), os.geteuid()
+        path.chmod(0o444), path.parent.chmod(0o777)
+        os.seteuid(user or 65534)  # root may write anything
+        try:
+            with pytest.raises(PermissionError, match="model"):
+                jd.save(path, blocks[0])
+        finally:
+            os.seteuid(user)
+        assert path.read_bytes() == before
+
+
+def test_a_loaded_state_can_be_donated(path):
+    jd.save(path, state := STEP(jd.init_state(model(), jd.Adam(0.1)))[0])
+    assert_same(jax.jit(STEP, donate_argnums=0)(jd.load_state(path, jd.Adam(0.1))), STEP(state))
+
+
 def test_soklyns_files_open(path):
     tensors = soklyn_tensors()
     path.write_bytes(soklyn_file(tensors))
@@ -232,6 +254,7 @@ BAD_FILES = {
     "layer1.master_b is float16": edited(layer1__master_b=np.zeros((1, 6), np.float16)),
     "layer1.w is int32": edited(layer1__w=np.zeros((4, 6), np.int32)),
     "no layers.*fc.bias, fc.weight": edited("layer", fc__weight=X, fc__bias=X),
+    "another program's model": edited("layer", layer1__0__conv1__weight=X),
     "gap.*layer3 is missing": edited(layer999999999__w=X),
     "layer2.w is missing": edited("layer2.w"),
     "layer1.b is missing": edited("layer1.b"),

@@ -205,6 +205,10 @@ def test_printing():
             "overflow float16",
         ),
         (lambda: block()(X.astype(np.uint8)), TypeError, "x has type uint8"),
+        (lambda: jd.DenseBlock(w=X, activation="relu"), TypeError, "create or .*from_arrays"),
+        (lambda: jd.TrainState(block()), TypeError, "Call jd.init_state"),
+        (lambda: jd.DenseBlock.from_arrays(X, norm_w=X[0]), ValueError, "norm_w is not used"),
+        (lambda: jd.DenseBlock.from_arrays(X, init="zeros"), ValueError, "no option 'init'"),
         (
             lambda: block()(normal(3, 2, 2)),
             ValueError,

@@ -200,7 +200,7 @@ def state_dict(without="", **extra):
         (lambda x: jd.RNN.from_state_dict("lstm", state_dict("bias_hh_l1")), "missing bias_hh_l1"),
         (
             lambda x: jd.RNN.from_state_dict("lstm", state_dict(weight_hr_l0=x)),
-            "extra name weight_hr_l0",
+            "extra name weight_hr_l0 .* proj_size",
         ),
         (lambda x: jd.RNN.from_state_dict("gru", state_dict()), r"expected \(18, 4\) for a gru"),
     ],

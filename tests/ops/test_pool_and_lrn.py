@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -43,6 +44,15 @@ def test_images_so_large_that_a_cuda_thread_takes_several_channels():
         return y + jd.ops.max_pool(x, 2, strides=1, padding="SAME")
 
     assert_kernels_agree(with_gradients(layers), normal(1, 48, 48, 150), normal(3, 3, 1, 150))
+
+
+def test_ceil_mode_keeps_a_window_that_is_larger_than_the_input():
+    def pools(x):
+        both = jd.ops.max_pool, jd.ops.avg_pool
+        return jnp.stack([pool(x, 3, strides=2, ceil_mode=True) for pool in both]).ravel()
+
+    assert_kernels_give(np.array([4, 2.5]), pools, np.float32([1, 2, 3, 4]).reshape(1, 2, 2, 1))
+    assert_kernels_agree(with_gradients(pools), normal(1, 2, 2, 1))
 
 
 def test_same_padding_matches_lax():

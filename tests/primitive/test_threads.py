@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
+from jaxdense._primitive.threads import MAX_THREADS, cores_of_quota
 from jaxdense._selfcheck.samples import SAMPLES
 
 from ..support import KEY, normal, python
@@ -61,6 +62,36 @@ def test_one_core_changes_no_bit():
         "import tests.conftest, tests.primitive.test_threads as t; print(t.digest())"
     )
     assert python("-c", source, JAX_PLATFORMS="cpu").stdout.strip() == digest()
+
+
+@pytest.mark.extended
+def test_the_user_can_choose_the_number_of_threads():
+    source = (
+        "import os, numpy as np, jaxdense as jd\n"
+        "for n in 1, 2048:\n"
+        "    jd.ops.softmax(np.ones((n, n), 'float32')).block_until_ready()\n"
+        "    print(len(os.listdir('/proc/self/task')))"
+    )
+    counts = python("-c", source, JAX_PLATFORMS="cpu", JAXDENSE_NUM_THREADS="9").stdout
+    before, after = map(int, counts.split())
+    assert after - before == 8
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2),
+        ("0::/outside", {"cpu.max": "50000 100000"}, 1),
+        ("3:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "300", "cpu/a/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, MAX_THREADS),
+    ],
+)
+def test_a_containers_quota(tmp_path, groups, files, cores):
+    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (named | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores_of_quota(tmp_path) == cores
 
 
 def test_idle_helpers_fall_asleep():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._base.arguments import one_of, static_integer, static_number
-from ..state import PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT, TrainState
+from ..state import NO_BEST, PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT, TrainState
 from .data import Dataset
 
 
@@ -46,7 +46,7 @@ def before_run(
     if not progress[PLATEAU_SUBJECT]:  # an older checkpoint, where only the sign can tell
         is_same = callable(loss) or (progress[PLATEAU_BEST] < 0) == (about[0] == "val_accuracy")
     if not is_same:
-        progress[[PLATEAU_BEST, PLATEAU_COUNT]] = np.inf, 0
+        progress[[PLATEAU_BEST, PLATEAU_COUNT]] = NO_BEST, 0
     progress[PLATEAU_SUBJECT] = subject
     return dataclasses.replace(state, _progress=progress)  # type: ignore[arg-type]
 
