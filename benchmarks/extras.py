@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-import resource
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -106,13 +105,14 @@ def round_trip(ours: bool, workload: Workload) -> Runner:
 
 
 def _growth_by_loading(path: Path) -> int:
-    def peak() -> int:
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    def size(name: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition(f"{name}:")[2].split()[0])
 
     jax.block_until_ready(jd.load_state(path.with_name("small"), jd.Adam(1e-3)))  # JAX's own start
-    before = peak()
+    before = size("VmRSS")
     jax.block_until_ready(jd.load_state(path, jd.Adam(1e-3)))
-    return peak() - before
+    return size("VmHWM") - before
 
 
 def _save_states(path: Path, workload: Workload) -> None:

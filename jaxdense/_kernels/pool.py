@@ -66,7 +66,7 @@ class Pool(_Pooling):
         point, inside = np.zeros((), int), np.ones((), bool)
         for axis, size in enumerate(windows.input):
             others = [i for i in range(2 * windows.axes) if i % windows.axes != axis]
-            place = np.expand_dims(places_of_taps(windows, axis), others)
+            place = np.expand_dims(places_of_taps(windows, axis), tuple(others))
             point = point * size + place.clip(0, size - 1)
             inside = inside & (place >= 0) & (place < size)
         point, inside = point.reshape(*windows.output, -1), inside.reshape(*windows.output, -1, 1)

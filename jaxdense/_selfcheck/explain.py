@@ -35,7 +35,7 @@ def _kernels(computations: Mapping[str, str], name: str) -> Iterator[str]:
 
 
 def _misses(program: str, kernels: str) -> list[Miss]:
-    found = {}
+    found: dict[Miss, None] = {}
     for scopes in re.findall(r'op_name="([^"]*)"', program):
         misses = [MISSES[reason] for reason in re.findall(SCOPE + r"(\w+)", scopes)]
         # The outermost reason of each kind is the cause of those within.

@@ -31,8 +31,9 @@ def coupling_of(layer: FusedLayer) -> Coupling:
 def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[Problem]:
     """The forward pass's."""
     return [
-        Problem(rows, *layer.w.shape[::-1], layer.dtype.itemsize, coupling_of(layer), call.groups)
+        Problem(rows, columns, depth, layer.dtype.itemsize, coupling_of(layer), call.groups)
         for layer in layers
+        for depth, columns in [layer.w.shape]
     ]
 
 
