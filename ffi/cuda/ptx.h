@@ -31,8 +31,13 @@ JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
 
 #define JAXDENSE_ASSUME(condition) __builtin_assume(condition)
 
-// A pointer that the compiler knows to be in global memory.
-JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) { return __cvta_global_to_generic(address); }
+// A pointer that the compiler knows to be in global memory. __cvta_global_to_generic says the same,
+// but with it NVRTC's optimiser never ends on some kernels.
+JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) {
+  void* const pointer = reinterpret_cast<void*>(address);
+  JAXDENSE_ASSUME(__isGlobal(pointer));
+  return pointer;
+}
 
 // Keeps the compiler from moving the work on a register across this point.
 JAXDENSE_FORMULA void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -69,6 +74,34 @@ JAXDENSE_FORMULA void LoadMatrices(uint32_t (&to)[4], const void* row) {
                  : "r"(SharedAddress(row))
                  : "memory");
   }
+}
+
+// Stores four such matrices, one after the other: word i of each lane goes to matrix i.
+JAXDENSE_FORMULA void StoreMatrices(uint32_t* to, uint32_t lane, const uint32_t (&from)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   SharedAddress(to + 4 * lane)),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[32 * i + lane] = from[i];
+#endif
+}
+
+// Of two 16-bit numbers in a word: ones for each that is above zero, and zeros for the others.
+JAXDENSE_FORMULA uint32_t PositiveHalves(DType type, uint32_t pair) {
+  if (type == DType::kF16) {
+    asm("set.gt.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+    return pair;
+  }
+#if __CUDA_ARCH__ >= 900
+  asm("set.gt.u32.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+#else
+  const float low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
+  return (low > 0 ? 0xffff : 0) | (high > 0 ? 0xffff0000 : 0);
+#endif
 }
 
 // The larger number, or NaN if either is.

@@ -38,6 +38,12 @@ JAXDENSE_FORMULA float Expm1(float x) {
       x * (1 + x * (1.0f / 2 + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120)))));
   return Abs(x) < 0.125f ? series : Exp(x) - 1;
 }
+JAXDENSE_FORMULA float Quotient(float a, float b) { return __fdividef(a, b); }
+// Half the instructions of the general form, and 15 bits.
+JAXDENSE_FORMULA float Tanh(float x) {
+  const float elsewhere = 1 - Quotient(2, Exp(2 * x) + 1);
+  return Abs(x) < 0x1p-7f ? x : elsewhere;
+}
 #else
 JAXDENSE_FROM_LIBM(Exp, exp)
 JAXDENSE_FROM_LIBM(Expm1, expm1)

@@ -174,6 +174,7 @@ struct NarrowSpec {
   Places places[17];
   bool holds;  // the weights' gradients in registers. Else each tile adds to them in memory
   int held;    // the most squares that a warp has in registers
+  bool holds_parameters;  // in registers, while a block steps them
   int rectangle_count;
   Rectangle rectangles[kMaxRectangles];
 };

@@ -30,7 +30,7 @@ struct Curve {
 // Through exp(-|x|), which cannot overflow and keeps both tails accurate.
 template <class V>
 JAXDENSE_FORMULA Curve<V> Sigmoid(V x) {
-  const V e = Exp(-Abs(x)), r = 1 / (1 + e);
+  const V e = Exp(-Abs(x)), r = Quotient(Splat<V>(1), 1 + e);
   return {x < 0 ? e * r : r, e * r * r};
 }
 
@@ -55,7 +55,7 @@ JAXDENSE_FORMULA Curve<V> Silu(V x) {
 template <class V>
 JAXDENSE_FORMULA Curve<V> Mish(V x) {
   const V capped = x > 20 ? Splat<V>(20) : x;  // past 20 the tanh is 1, in double too
-  const V e = Exp(capped), n = e * (e + 2), r = 1 / (n + 2);
+  const V e = Exp(capped), n = e * (e + 2), r = Quotient(Splat<V>(1), n + 2);
   return {x * (n * r), n * r + 4 * capped * (e * r) * ((e + 1) * r)};
 }
 

@@ -67,7 +67,8 @@ class Categorical {
 template <class V>
 JAXDENSE_FORMULA Curve<V> BinaryCrossEntropy(V output, V target) {
   // The chance that the output gives its less likely class, and the target's weight on that class.
-  const V e = Exp(-Abs(output)), chance = e / (1 + e), weight = output < 0 ? target : 1 - target;
+  const V e = Exp(-Abs(output)), chance = Quotient(e, 1 + e),
+          weight = output < 0 ? target : 1 - target;
   return {Weighted(weight, Abs(output)) + Log1p(e), output < 0 ? chance - weight : weight - chance};
 }
 

@@ -95,7 +95,7 @@ class OptimizerStep {
     if (kPlainAdam || moments_ == 2) {
       first = b1_ * first + (1 - b1_) * gradient;
       second = b2_ * second + (1 - b2_) * (gradient * gradient);
-      direction = first * debias1_ / (Sqrt(second * debias2_) + eps_);
+      direction = Quotient(first * debias1_, Sqrt(second * debias2_) + eps_);
     } else if (moments_ == 1) {
       first = gradient + b1_ * first;
       direction = nesterov_ ? gradient + b1_ * first : first;

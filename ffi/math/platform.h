@@ -17,6 +17,12 @@ namespace jaxdense::JAXDENSE_TARGET {
 template <class Real>
 inline constexpr Real kInfinity = Real(__builtin_huge_val());
 
+// a / b, for a b that is far from overflow and underflow. Generated kernels have a quicker form.
+template <class V>
+JAXDENSE_FORMULA V Quotient(V a, V b) {
+  return a / b;
+}
+
 // Two sums that are taken in one pass.
 template <class V>
 struct Pair {

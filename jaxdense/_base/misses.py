@@ -61,8 +61,8 @@ MISSES = {
         "blocks a learning rate of 0 instead."
     ),
     "plan": Miss(
-        f"{_GENERAL} the fused ones have no room for a norm's row or column, or for a narrow "
-        "network on this GPU. Use narrower layers, or a smaller batch under BatchNorm."
+        f"{_GENERAL} the fused ones have no room for a norm's row or column, or too little for a "
+        "narrow network on this GPU. Use narrower layers, or a smaller batch under BatchNorm."
     ),
     "objective": Miss(
         f"{_GENERAL} only a narrow network is one op under any objective. Use train_step with a "

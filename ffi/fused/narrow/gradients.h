@@ -27,6 +27,7 @@ class Gradients {
       }
       if (!kNarrow.holds) Store(kind, own);
     });
+    if (!kIsFloat32) AddToBiases();
   }
 
   // Stores the rest. Returns the sum of the magnitudes of all that this thread has stored.
@@ -34,7 +35,8 @@ class Gradients {
     if (kNarrow.holds) ForOwn([&](auto kind, const Own& own) { Store(kind, own); });
     ForNumbers<kChain.layer_count>([&](auto index) {
       using Layer = NarrowLayer<index.kValue>;
-      StoreVector<Layer::kColumns>(Layer::kLayer.dbias, Layer::kAt.dbias);
+      if (kIsFloat32) StoreVector<Layer::kColumns>(Layer::kLayer.dbias, Layer::kAt.dbias);
+      if (!kIsFloat32 && Layer::kLayer.dbias) StoreBias<Layer>();
       StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_w, Layer::kAt.dnorm_w);
       StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_b, Layer::kAt.dnorm_b);
     });
@@ -42,6 +44,40 @@ class Gradients {
   }
 
  private:
+  // The squares of all layers' dz follow each other in a strip, and the warps take them in turn.
+  static constexpr int kFirstDzAt = kNarrow.places[0].z;
+  static constexpr int kDzSquares = (kNarrow.sums_at - kFirstDzAt) / kSquareBytes;
+  static constexpr int kTurns = CeilDiv(kDzSquares, kWarps);
+
+  // In 16 bits, a bias's gradient is ones times dz. Lane 4 i + t keeps column i of the quad that it
+  // gets.
+  JAXDENSE_FORMULA void AddToBiases() {
+    Square ones;
+    JAXDENSE_FOR_SQUARE(h, i) ones[h][i] = 1;
+    JAXDENSE_FOR(turn, kTurns) {
+      const int square = turn * kWarps + Uniform(Warp());
+      if (kWarps * (turn + 1) > kDzSquares && square >= kDzSquares) return;
+      Square sums{};
+      JAXDENSE_FOR(warp, kNarrow.row_warps) {
+        Factor(ones).AddProductTo(
+            sums, Factor::Load<true>(StripAt(warp) + kFirstDzAt + square * kSquareBytes));
+      }
+      const Quad<float>& own = sums[0];
+      biases_[turn] += Lane() & 8 ? (Lane() & 4 ? own[3] : own[2]) : (Lane() & 4 ? own[1] : own[0]);
+    }
+  }
+
+  template <class Layer>
+  JAXDENSE_FORMULA void StoreBias() {
+    constexpr int kFirst = (Layer::kAt.z - kFirstDzAt) / kSquareBytes;
+    JAXDENSE_FOR(turn, CeilDiv(kFirst + Layer::kAcross, kWarps)) {
+      const uint32_t column = ColumnOf(turn * kWarps + Warp() - kFirst) + Lane() / 4;
+      if (turn < kFirst / kWarps || column >= Layer::kColumns || Lane() >= kSide) continue;
+      buffers_.As<float>(Layer::kLayer.dbias)[Block() * Layer::kColumns + column] = biases_[turn];
+      magnitudes_ += Abs(biases_[turn]);
+    }
+  }
+
   // What tells apart the rectangles of one kind.
   struct Own {
     float* part;  // the block's, of the whole matrix
@@ -116,6 +152,7 @@ class Gradients {
 
   const Buffers& buffers_;
   Square held_[Max(kNarrow.held, 1)] = {};
+  float biases_[Max(kTurns, 1)] = {};
   float magnitudes_ = 0;
 };
 

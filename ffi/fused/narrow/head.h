@@ -61,8 +61,7 @@ class Head {
     return targets;
   }
 
-  // Calls visit(n, square n of the targets or of the outputs' gradient). The first stays
-  // outside the loop: given a choice between a local and a global load there, NVRTC can hang.
+  // Calls visit(n, square n of the targets or of the outputs' gradient).
   template <class Visit>
   JAXDENSE_FORMULA void ForGiven(const Visit& visit) const {
     visit(0, first_);

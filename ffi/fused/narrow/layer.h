@@ -97,37 +97,19 @@ class NarrowLayer {
 
   // From the gradient of the result to that of the sums, which takes their place in shared memory.
   JAXDENSE_FORMULA Factors<kColumns> Backward(Strip<kColumns> g) const {
-    RowCorrection<float> corrections[2] = {};
-    JAXDENSE_FOR(n, kAcross) {
-      const Square normalized = Recalled(n), before = Scaled(n, normalized);
-      Square &own = g[n] = Masked(n, g[n]), weighted;
-      JAXDENSE_FOR_SQUARE(h, i) {
-        own[h][i] = ActivateBackward(kActivation, before[h][i], own[h][i], kSlope);
-        weighted[h][i] = own[h][i] * normalized[h][i];
-      }
-      if (kLayer.dnorm_w) AddRows(kAt.dnorm_w, n, weighted);
-      if (kLayer.dnorm_b) AddRows(kAt.dnorm_b, n, own);
-      JAXDENSE_FOR_SQUARE(h, i) {
-        if (kLayer.norm_w) own[h][i] *= Vector(kAt.norm_w, n)[i];
-        if (kLayer.var) own[h][i] *= Vector(kAt.var, n)[i];
-        corrections[h].mean_g += own[h][i];
-        corrections[h].mean_g_normalized += own[h][i] * normalized[h][i];
-      }
-    }
-    JAXDENSE_FOR(h, kCouplesRows ? 2 : 0) {
-      auto& [mean_g, mean_g_normalized] = corrections[h];
-      mean_g = kLayer.norm == Norm::kLayer ? AlongRow(mean_g) * kShare : 0;
-      mean_g_normalized = AlongRow(mean_g_normalized) * kShare;
-    }
+    JAXDENSE_FOR(n, kAcross) g[n] = Masked(n, g[n]);
+    if (!kResultTellsSlope) ThroughActivationAndNorm(g);
     Factors<kColumns> dz;
     JAXDENSE_FOR(n, kAcross) {
-      if (kCouplesRows) {
-        const Square normalized = Recalled(n);  // reading it again saves registers
-        JAXDENSE_FOR_SQUARE(h, i)
-        g[n][h][i] = corrections[h].Apply(g[n][h][i], normalized[h][i], inverse_deviation_[h]);
+      dz[n] = Factor(g[n], /*rounds=*/false);
+      if constexpr (kResultTellsSlope && kLayer.activation == Activation::kRelu) {
+        constexpr int kResultAt = kNarrow.places[kIndex + 1].a;
+        dz[n].PassWherePositive(Factor::Load<false>(StripAt() + kResultAt + n * kSquareBytes));
       }
-      if (kLayer.dbias) AddRows(kAt.dbias, n, g[n]);
-      dz[n] = Factor(g[n]);
+      if constexpr (kIsFloat32) {  // a bias's gradient is summed before TF32 takes its digits
+        if (kLayer.dbias) AddRows(kAt.dbias, n, dz[n].Widened());
+        dz[n] = Factor(dz[n].Widened());
+      }
     }
     __syncwarp();
     JAXDENSE_FOR(n, kAcross) dz[n].Store(SumsAt(n));
@@ -203,15 +185,39 @@ class NarrowLayer {
     return z;
   }
 
-  // What Normalized gave on the way there, or a result that has the same slope.
+  // What Normalized gave on the way there.
   JAXDENSE_FORMULA Square Recalled(int n) const {
-    if constexpr (!kResultTellsSlope) {
-      return Normalized(n, Shifted(n, Factor::Load<false>(SumsAt(n)).Widened()));
-    } else if constexpr (kLayer.activation == Activation::kRelu) {
-      constexpr int kResultAt = kNarrow.places[kIndex + 1].a;
-      return Factor::Load<false>(StripAt() + kResultAt + n * kSquareBytes).Widened();
-    } else {
-      return {};
+    return Normalized(n, Shifted(n, Factor::Load<false>(SumsAt(n)).Widened()));
+  }
+
+  JAXDENSE_FORMULA void ThroughActivationAndNorm(Strip<kColumns>& g) const {
+    RowCorrection<float> corrections[2] = {};
+    JAXDENSE_FOR(n, kAcross) {
+      const Square normalized = Recalled(n), before = Scaled(n, normalized);
+      Square &own = g[n], weighted;
+      JAXDENSE_FOR_SQUARE(h, i) {
+        own[h][i] = ActivateBackward(kActivation, before[h][i], own[h][i], kSlope);
+        weighted[h][i] = own[h][i] * normalized[h][i];
+      }
+      if (kLayer.dnorm_w) AddRows(kAt.dnorm_w, n, weighted);
+      if (kLayer.dnorm_b) AddRows(kAt.dnorm_b, n, own);
+      JAXDENSE_FOR_SQUARE(h, i) {
+        if (kLayer.norm_w) own[h][i] *= Vector(kAt.norm_w, n)[i];
+        if (kLayer.var) own[h][i] *= Vector(kAt.var, n)[i];
+        corrections[h].mean_g += own[h][i];
+        corrections[h].mean_g_normalized += own[h][i] * normalized[h][i];
+      }
+    }
+    if (!kCouplesRows) return;
+    JAXDENSE_FOR(h, 2) {
+      auto& [mean_g, mean_g_normalized] = corrections[h];
+      mean_g = kLayer.norm == Norm::kLayer ? AlongRow(mean_g) * kShare : 0;
+      mean_g_normalized = AlongRow(mean_g_normalized) * kShare;
+    }
+    JAXDENSE_FOR(n, kAcross) {
+      const Square normalized = Recalled(n);  // reading it again saves registers
+      JAXDENSE_FOR_SQUARE(h, i)
+      g[n][h][i] = corrections[h].Apply(g[n][h][i], normalized[h][i], inverse_deviation_[h]);
     }
   }
 

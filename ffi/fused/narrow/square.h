@@ -14,6 +14,7 @@
 
 namespace jaxdense::cuda {
 
+inline constexpr bool kIsFloat32 = kType == DType::kF32;
 inline constexpr int kSide = 16, kSquareBytes = kSide * kSide * ByteWidth(kType);
 
 JAXDENSE_FORMULA int RowOf(int square, int h) { return kSide * square + Lane() / 4 * 2 + h; }
@@ -35,7 +36,7 @@ class Factor {
   JAXDENSE_FORMULA explicit Factor(const Square& square, bool rounds = true) {
     JAXDENSE_FOR(h, 2) {
       JAXDENSE_FOR(j, kWords) {
-        if constexpr (kIsWide) {
+        if constexpr (kIsFloat32) {
           const uint32_t bits = BitCast<uint32_t>(square[h][j]);
           words_[h][j] = rounds ? RoundToTf32(bits) : bits;
         } else {
@@ -49,7 +50,7 @@ class Factor {
     Square square;
     JAXDENSE_FOR(h, 2) {
       JAXDENSE_FOR(j, kWords) {
-        if constexpr (kIsWide) {
+        if constexpr (kIsFloat32) {
           square[h][j] = BitCast<float>(words_[h][j]);
         } else {
           WidenPair(kType, words_[h][j], square[h][j], square[h][j + 2]);
@@ -62,13 +63,28 @@ class Factor {
   // `at` counts bytes into shared memory. 16-bit numbers lie in four 8 x 8 matrices, one for each
   // of a lane's words, and float32 in cells.
   JAXDENSE_FORMULA void Store(int at) const {
-    JAXDENSE_FOR(k, 2) {
-      if constexpr (kIsWide) {
+    if constexpr (kIsFloat32) {
+      JAXDENSE_FOR(k, 2) {
         Quad<float> cell;
         JAXDENSE_FOR(i, 4) cell[i] = BitCast<float>(words_[i % 2][2 * k + i / 2]);
         StoreWhole(CellAt(at, Lane() / 4, Lane() % 4 * 2 + k), cell);
-      } else {
-        JAXDENSE_FOR(j, 2) Shared<uint32_t>(at)[(2 * k + j) * kWarp + Lane()] = words_[k][j];
+      }
+    } else {
+      StoreMatrices(Shared<uint32_t>(at), Lane(),
+                    {words_[0][0], words_[1][0], words_[0][1], words_[1][1]});
+    }
+  }
+
+  // Zeroes the elements where a ReLU gave zero. Two 16-bit numbers go at a time.
+  JAXDENSE_FORMULA void PassWherePositive(const Factor& rectified) {
+    JAXDENSE_FOR(h, 2) {
+      JAXDENSE_FOR(j, kWords) {
+        const uint32_t bits = rectified.words_[h][j];
+        if constexpr (kIsFloat32) {
+          words_[h][j] = BitCast<float>(bits) > 0 ? words_[h][j] : 0;
+        } else {
+          words_[h][j] &= PositiveHalves(kType, bits);
+        }
       }
     }
   }
@@ -77,8 +93,8 @@ class Factor {
   template <bool kTransposed, bool kIsLeft = false>
   static JAXDENSE_FORMULA Factor Load(int at) {
     Factor factor;
-    if constexpr (!kIsWide) {
-      const int own = Lane() / 8, matrix = kTransposed == kIsLeft ? own : own % 2 * 2 + own / 2;
+    if constexpr (!kIsFloat32) {
+      const int own = Lane() / 8, matrix = kTransposed != kIsLeft ? own : own % 2 * 2 + own / 2;
       uint32_t words[4];
       LoadMatrices<kTransposed>(words, Shared<char>(at + 128 * matrix + Lane() % 8 * 16));
       JAXDENSE_FOR(i, 4) factor.words_[kIsLeft ? i % 2 : i / 2][kIsLeft ? i / 2 : i % 2] = words[i];
@@ -110,8 +126,7 @@ class Factor {
   }
 
  private:
-  static constexpr bool kIsWide = kType == DType::kF32;
-  static constexpr int kWords = kIsWide ? 4 : 2;
+  static constexpr int kWords = kIsFloat32 ? 4 : 2;
 
   // A cell is 2 x 2 numbers, column by column, as a left factor's registers hold them. Each row of
   // cells is shuffled, so that neither a plain nor a transposed load meets a bank twice.

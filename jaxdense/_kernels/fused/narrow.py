@@ -16,6 +16,9 @@ from .layers import LayerGradients, NoPlanError, Passes, options_of, options_of_
 from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
 from .update import MAX_MEMBERS, Updater
 
+# What the other ways take on narrow networks, over `plans.time_of_step`.
+_OF_LAYERS, _OF_GENERAL = 1.15, 3.0
+
 
 def _effort(layer: FusedLayer) -> int:
     after = layer.after
@@ -81,7 +84,8 @@ def backward(
     call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays, dy: Array, wants_dx: bool
 ) -> tuple[list[Arrays], Array | None]:
     """Each layer's gradients by the names of its operands, and that of x if it is wanted."""
-    if not (plan := _plan(call, layers, x, True)):
+    plan = _plan(call, layers, x, True)
+    if not plan or not steps_sooner(call, layers, plan, _OF_GENERAL):
         raise NoPlanError
     dx = Result(x.shape, x.dtype) if wants_dx else None
     spec = _spec(plan, layers, x, mask, dy=dy, dx=dx)
@@ -103,10 +107,12 @@ def obstacle(layers: Sequence[FusedLayer]) -> str | None:
     return "batch_norm" if any(layer.measures for layer in layers) else "chip"
 
 
-def steps_sooner(call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan) -> bool:
+def steps_sooner(
+    call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan, factor: float
+) -> bool:
     gpu, problems = call.device.gpu, problems_of(call, layers, plan.problem.rows)
     layered = plans.time_of_step(gpu, problems, plan.problem.clips)
-    return narrow_plans.microseconds(gpu, plan) < layered
+    return narrow_plans.microseconds(gpu, plan) < factor * layered
 
 
 def differentiate(
@@ -121,7 +127,7 @@ def differentiate(
 ) -> Passes | None:
     """Both passes, unless they are quicker layer by layer. `of_loss` has the loss's operands."""
     plan = _plan(call, layers, x, True, may_step, clips)
-    if plan is None or not steps_sooner(call, layers, plan):
+    if plan is None or not steps_sooner(call, layers, plan, _OF_LAYERS):
         return None
     x = x.reshape(-1, x.shape[-1])
     losses, counters = Result(() if plan.steps else (plan.blocks,)), Result((3,), jnp.int32)

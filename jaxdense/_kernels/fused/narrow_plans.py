@@ -16,25 +16,27 @@ MAX_WIDTH = 256  # a wider layer's sums would not fit a warp's registers
 _MAX_RECTANGLES = 96
 _REGISTERS, _MAX_REGISTERS = 1 << 16, 255  # of a multiprocessor, and of a thread
 
-# A block's warps, and how many such blocks share a multiprocessor.
-_BLOCKS = (4, 1), (4, 2), (4, 3), (4, 4), (8, 1), (8, 2), (8, 3), (12, 1), (16, 1)
+# A block's warps, and how many such blocks share a multiprocessor. More than eight warps leave
+# each too few registers for the way back.
+_BLOCKS = (4, 1), (4, 2), (4, 3), (4, 4), (8, 1), (8, 2), (8, 3)
+_FORWARD_BLOCKS = *_BLOCKS, (12, 1), (16, 1)
 
 # In microseconds: a least-squares fit to the relative errors of whole steps and forward passes.
 _COSTS = {
-    "launch": 4.0,
-    "staged": 0.02,
-    "products in turn": 0.004,
-    "products": 0.005,
-    "finishing in turn": 0.004,
-    "finishing": 0.006,
-    "gradients in turn": 0.002,
-    "gradients": 0.004,
-    "tiles": 0.3,
-    "stored": 0.015,
-    "parts": 0.03,
-    "launches of the update": 3.0,
-    "stepped": 0.3,
-    "spilled": 0.01,
+    "launch": 1.3,
+    "staged": 0.011,
+    "products": 0.0012,
+    "finishing in turn": 0.026,
+    "finishing": 0.0041,
+    "gradients in turn": 0.001,
+    "gradients": 0.0006,
+    "loaded in turn": 0.21,
+    "fetched": 0.034,
+    "stored": 0.032,
+    "parts": 0.08,
+    "launches of the update": 5.8,
+    "stepped": 0.16,
+    "spilled": 0.0095,
 }
 
 
@@ -108,7 +110,8 @@ def layout_of(p: NarrowProblem) -> Layout:
         return Layout(places, strips_at, 0, 0)
     sums_at = lay_out(0, ((i, "a", down * square_bytes) for i, down, _ in shapes))
     sums_at = lay_out(sums_at, ((i, "z", across * square_bytes) for i, _, across in shapes))
-    sums = ((i, f"d{name}", 4 * WARP * n) for i, name, n in vectors if name not in ("mean", "var"))
+    summed = ["norm_w", "norm_b"] + ["bias"] * (p.itemsize == 4)
+    sums = ((i, f"d{name}", 4 * WARP * n) for i, name, n in vectors if name in summed)
     return Layout(places, strips_at, sums_at, lay_out(sums_at, sums))
 
 
@@ -188,14 +191,28 @@ class NarrowPlan:
         return max((r.first_held + r.down * r.across for r in self.rectangles), default=0)
 
     @property
+    def registers(self) -> int:
+        """That a thread may have."""
+        most = _REGISTERS // (WARP * self.warps * self.blocks_at_once)
+        return min(most // 8 * 8, _MAX_REGISTERS)
+
+    @property
+    def holds_parameters(self) -> bool:
+        """Each takes four registers, with its gradient and its moments."""
+        threads, layers = WARP * self.warps, self.problem.layers
+        weights = sum(4 * ceil_div(each.depth * each.columns, 4 * threads) for each in layers)
+        vectors = sum(len(each.vectors) * ceil_div(each.columns, threads) for each in layers)
+        return self.steps and 4 * (weights + vectors) + 32 <= self.registers
+
+    @property
     def spare_registers(self) -> int:
         """Of a thread, roughly. A square takes 8 as sums, and 4 or 8 as a factor."""
-        p, most = self.problem, _REGISTERS // (WARP * self.warps * self.blocks_at_once)
+        p = self.problem
         shapes = [layer.squares for layer in p.layers]
         of_rows = max(8 * max(shape) + 2 * p.itemsize * min(shape) for shape in shapes)
         of_gradients = 8 * self.held
         busiest = of_rows + of_gradients if self.holds else max(of_rows, of_gradients + 32)
-        return min(most // 8 * 8, _MAX_REGISTERS) - busiest - (48 if p.goes_back else 32)
+        return self.registers - busiest - (48 if p.goes_back else 32)
 
     def _shared(self) -> tuple[dict[str, int], int]:
         layout = layout_of(self.problem)
@@ -213,6 +230,7 @@ class NarrowPlan:
             **layout_of(self.problem)._asdict(),
             "holds": self.holds,
             "held": self.held,
+            "holds_parameters": self.holds_parameters,
             "rectangle_count": len(self.rectangles),
             "rectangles": [rectangle._asdict() for rectangle in self.rectangles],
         }
@@ -236,17 +254,18 @@ def terms(gpu: Gpu, plan: NarrowPlan) -> dict[str, float]:
     return {
         "launch": 1,
         "staged": blocks * p.squares,
-        "products in turn": tiles * products,
         "products": strips * products,
         "finishing in turn": tiles * finishing,
         "finishing": strips * finishing,
         "gradients in turn": gradients * max(works),
         "gradients": gradients * together * sum(works) / 4,
-        "tiles": tiles,
+        "loaded in turn": tiles * (p.layers[0].squares[0] + passes * p.layers[-1].squares[1]),
+        # Code that has outgrown the instruction cache.
+        "fetched": tiles * max(0, finishing - 800),
         "stored": blocks * p.squares * stores * p.goes_back,
         "parts": updates * (1 + p.clips) * p.groups * plan.blocks * p.squares / gpu.multiprocessors,
         "launches of the update": updates * (1 + p.clips),
-        "stepped": plan.steps * waves * p.squares / plan.warps,
+        "stepped": plan.steps * blocks * p.squares,
         "spilled": strips * len(p.layers) * max(0, -plan.spare_registers),
     }
 
@@ -267,7 +286,7 @@ def _ways(gpu: Gpu, p: NarrowProblem, warps: int, at_once: int) -> Iterator[Narr
 def candidates(gpu: Gpu, p: NarrowProblem) -> Iterator[NarrowPlan]:
     if p.rows > MAX_EXTENT or any(max(layer[:2]) > MAX_WIDTH for layer in p.layers):
         return
-    for warps, at_once in _BLOCKS:
+    for warps, at_once in _BLOCKS if p.goes_back else _FORWARD_BLOCKS:
         # Where a thread has all the registers that it can have, a few spills are worth it.
         least = -64 if warps * at_once <= 8 else 0
         for plan in _ways(gpu, p, warps, at_once) if _hands(p, warps) else ():

@@ -48,6 +48,17 @@ void LoadMatrices(uint32_t (&to)[4], const void* row) {
   }
 }
 
+inline void StoreMatrices(uint32_t* to, uint32_t lane, const uint32_t (&from)[4]) {
+  emulator::CheckAligned(to, 16);
+  emulator::Exchange(lane);  // the whole warp must take part
+  for (int i = 0; i < 4; ++i) to[32 * i + lane] = from[i];
+}
+
+inline uint32_t PositiveHalves(DType type, uint32_t pair) {
+  const auto widen = type == DType::kF16 ? WidenF16<float, uint32_t> : WidenBF16<float, uint32_t>;
+  return (widen(pair & 0xffff) > 0 ? 0xffff : 0) | (widen(pair >> 16) > 0 ? 0xffff0000 : 0);
+}
+
 inline float MaxOrNan(float a, float b) { return a != a || a > b ? a : b; }
 
 inline uint32_t RoundToTf32(uint32_t bits) {
