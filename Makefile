@@ -49,7 +49,7 @@ test-all: test test-extended
 	CXX=clang++ SKBUILD_CMAKE_DEFINE=JAXDENSE_CUDA=OFF .ci/check-install sdist
 	.ci/check-install wheel git
 
-bench: build $(VENV)/group-demo $(VENV)/group-peers
+bench: build $(VENV)/group-test $(VENV)/group-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/group-lint $(VENV)/group-test build

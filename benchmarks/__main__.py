@@ -11,7 +11,17 @@ from .tables import Tables
 
 def main() -> None:
     usual = ["training", "composed", "objective", "forward", "latency", "ensemble", "ops"]
-    extra = ["sweep", "narrow", "epoch", "growth", "conv", "conveniences", "loading"]
+    extra = [
+        "sweep",
+        "narrow",
+        "epoch",
+        "growth",
+        "conv",
+        "conveniences",
+        "loading",
+        "flax",
+        "streams",
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"by default {usual}; also {extra}")
     parser.add_argument("--rounds", type=int, default=11, help="bursts for each system")

@@ -26,13 +26,13 @@ def conv_by(algorithm: str, row: Row) -> Runner:
     return in_jaxdense(Row(row.name, row.op, row.shapes, (*row.options, ("algorithm", algorithm))))
 
 
-def _epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:
+def epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:
     state = jd.init_state(blocks_of(workload, jax.random.key(0)), jd.Adam(1e-3))
     return state, [np.tile(array, (_EPOCH_STEPS, 1)) for array in workload.batch()]
 
 
 def by_fit(workload: Workload) -> Runner:
-    state, data = _epoch_of(workload)
+    state, data = epoch_of(workload)
     options: dict[str, Any] = {
         "loss": workload.loss,
         "batch_size": workload.rows,
@@ -42,7 +42,7 @@ def by_fit(workload: Workload) -> Runner:
 
 
 def by_hand(workload: Workload) -> Runner:
-    state, (x, targets) = _epoch_of(workload)
+    state, (x, targets) = epoch_of(workload)
     step = jax.jit(functools.partial(jd.train_step, loss=workload.loss), donate_argnums=0)
 
     def epoch() -> jd.TrainState:
@@ -104,15 +104,16 @@ def round_trip(ours: bool, workload: Workload) -> Runner:
     return Runner(run, jax.block_until_ready)
 
 
-def _growth_by_loading(path: Path) -> int:
-    def size(name: str) -> int:
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.partition(f"{name}:")[2].split()[0])
+def memory_of_process(name: str) -> int:
+    """In bytes: "VmRSS" now, or "VmHWM" at its peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
 
+
+def _growth_by_loading(path: Path) -> int:
     jax.block_until_ready(jd.load_state(path.with_name("small"), jd.Adam(1e-3)))  # JAX's own start
-    before = size("VmRSS")
+    before = memory_of_process("VmRSS")
     jax.block_until_ready(jd.load_state(path, jd.Adam(1e-3)))
-    return size("VmHWM") - before
+    return memory_of_process("VmHWM") - before
 
 
 def _save_states(path: Path, workload: Workload) -> None:

@@ -126,18 +126,32 @@ class Tables:
         self._pairs("train_step beside grad and update (ms)", WORKLOADS, **systems)
 
     def objective(self) -> None:
-        rows = [workload for workload in self.workloads if workload.name.startswith("field")]
         systems = {
             "a loss function": "with_jax.jaxdense_own_loss_step",
             "JAX+Optax": "with_jax.optax_step",
         }
         header("A step with a loss of one's own", "", "ms", "speed-up", "temporary MB")
-        for row in self._chosen(rows):
+        for row in self._chosen(self._single):
             with Arena(self.rounds) as arena:
                 pair = arena.compare({n: builder(at, row) for n, at in systems.items()}).values()
             ours, theirs = (measurement.seconds for measurement in pair)
             megabytes = " / ".join(f"{m.temporary_bytes / 1e6:.3g}" for m in pair)
             line(row.name, f"{ms(ours)} / {ms(theirs)}", times(theirs / ours), megabytes)
+
+    def flax(self) -> None:
+        for name in ("nnx", "linen"):
+            where = f"with_flax.{name}_step"
+            systems = {"our module": (where, True), "Flax's layers": (where, False)}
+            self._pairs(f"A step in Flax's {name} (ms)", self._single, **systems)
+
+    def streams(self) -> None:
+        systems = {"fit": ("streams.over_loader", True), "loop": ("streams.over_loader", False)}
+        self._pairs("An epoch over a DataLoader (ms)", [WORKLOADS[3], WORKLOADS[2]], **systems)
+        from .streams import peak_over_file  # it imports JAX
+
+        header("fit over an h5py file", "file (MB)", "peak memory (MB)")
+        for megabytes in (100, 1000):
+            line(str(megabytes), f"{peak_over_file(megabytes) / 1e6:.0f}")
 
     def forward(self) -> None:
         rows = [

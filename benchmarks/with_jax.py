@@ -79,7 +79,9 @@ def _initial(init: Callable[..., Any], key: jax.Array) -> Any:
         return jax.device_get(jax.jit(init)(key))
 
 
-def _training(workload: Workload, init: Callable[..., Any], step: Callable[..., Any]) -> Runner:
+def training_runner(
+    workload: Workload, init: Callable[..., Any], step: Callable[..., Any]
+) -> Runner:
     key = jax.random.key(0)
     if workload.members:
         key = jax.random.split(key, workload.members)
@@ -102,17 +104,17 @@ def jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
 
 def jaxdense_step(workload: Workload) -> Runner:
     step = functools.partial(jd.train_step, loss=workload.loss)
-    return _training(workload, functools.partial(jaxdense_state, workload), step)
+    return training_runner(workload, functools.partial(jaxdense_state, workload), step)
 
 
 def jaxdense_own_loss_step(workload: Workload) -> Runner:
-    """For a workload with the loss "mse"."""
+    of_elements = optax_parts(workload)[1]
 
     def loss(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return jnp.square(outputs - targets).mean()
+        return of_elements(outputs.astype(jnp.float32), targets).mean()
 
     step = functools.partial(jd.train_step, loss=loss)
-    return _training(workload, functools.partial(jaxdense_state, workload), step)
+    return training_runner(workload, functools.partial(jaxdense_state, workload), step)
 
 
 def jaxdense_composed_step(workload: Workload) -> Runner:
@@ -126,7 +128,7 @@ def jaxdense_composed_step(workload: Workload) -> Runner:
         (value, blocks), grads = gradient(state.params, x, targets, key)
         return jd.update(state, grads, params=blocks), value
 
-    return _training(workload, functools.partial(jaxdense_state, workload), step)
+    return training_runner(workload, functools.partial(jaxdense_state, workload), step)
 
 
 def _inference(
@@ -189,8 +191,8 @@ def _plain_apply(workload: Workload, model: Any, x: jax.Array, key: jax.Array | 
     return dense(x, last), statistics
 
 
-def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """``init(key)`` and ``step(state, x, targets)``."""
+def optax_parts(workload: Workload) -> tuple[optax.GradientTransformation, Callable[..., Any]]:
+    """The optimiser, and the loss of each element."""
     optimizer = optax.adamw(
         LEARNING_RATE,
         weight_decay=WEIGHT_DECAY,
@@ -203,6 +205,12 @@ def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[...
         "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
         "mse": optax.squared_error,
     }[workload.loss]
+    return optimizer, loss
+
+
+def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """``init(key)`` and ``step(state, x, targets)``."""
+    optimizer, loss = optax_parts(workload)
 
     def init(key: jax.Array) -> Any:
         params, statistics = _plain_model(workload, key)
@@ -224,7 +232,7 @@ def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[...
 
 
 def optax_step(workload: Workload) -> Runner:
-    return _training(workload, *optax_training(workload))
+    return training_runner(workload, *optax_training(workload))
 
 
 def jax_forward(workload: Workload, scans: bool = True) -> Runner:

@@ -13,7 +13,12 @@ PAGE = Path(__file__).with_name("reference.md")
 
 
 def public_objects() -> Iterator[tuple[str, Any]]:
-    for prefix, module in (("jd", jd), ("jd.ops", jd.ops)):
+    for prefix, module in (
+        ("jd", jd),
+        ("jd.ops", jd.ops),
+        ("jd.nnx", jd.nnx),
+        ("jd.linen", jd.linen),
+    ):
         for name in sorted(set(module.__all__) - {"ops"}, key=lambda name: (name.lower(), name)):
             value = getattr(module, name)
             yield f"{prefix}.{name}", value
@@ -29,11 +34,14 @@ def signature(value: Any) -> str:
     """Without annotations. Empty for a class that users do not construct."""
     if value in (jd.DenseBlock, jd.RNN, jd.TrainState, jd.History, jd.CheckpointError):
         return ""
+    is_module = inspect.isclass(value) and issubclass(value, jd.nnx.Chain)  # its metaclass hides it
     parameters = [
         p.replace(annotation=p.empty)
-        for p in inspect.signature(value).parameters.values()
+        for p in inspect.signature(value.__init__ if is_module else value).parameters.values()
         if p.name != "self"
     ]
+    if value is jd.linen.MLP:
+        return "(features, **mlp_options)"
     return str(inspect.Signature(parameters)).replace("<class 'jax.numpy.float32'>", "jnp.float32")
 
 

@@ -1,10 +1,13 @@
 """Fused neural-network kernels for JAX."""
 
+import importlib as _importlib
+
 from . import ops
 from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
 from ._kernels.product import dots_saveable
 from ._nn.dense import DenseBlock, mlp
 from ._nn.forward import forward, forward_train
+from ._nn.from_torch import from_torch
 from ._nn.rnn import RNN
 from ._nn.rnn_forward import rnn
 from ._optim.optimizers import SGD, Adam
@@ -14,7 +17,8 @@ from ._primitive.modules import ffi_targets
 from ._selfcheck.explain import explain
 from ._train.fit import History, Plateau, fit, predict
 from ._train.gradients import value_and_grad
-from ._train.state import TrainState, init_state
+from ._train.init import init_state
+from ._train.state import TrainState
 from ._train.step import train_step
 from ._train.update import update
 from .ops._loss import loss
@@ -37,6 +41,7 @@ __all__ = [
     "fit",
     "forward",
     "forward_train",
+    "from_torch",
     "init_state",
     "load",
     "load_state",
@@ -57,3 +62,10 @@ __all__ = [
 # So that no pickle or printed name depends on the private folders.
 for _class in (RNN, SGD, Adam, CheckpointError, DenseBlock, History, Plateau, TrainState):
     _class.__module__ = __name__
+
+
+def __getattr__(name: str) -> object:
+    """`jd.nnx` and `jd.linen` import Flax, so they wait for their first use."""
+    if name in ("linen", "nnx"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

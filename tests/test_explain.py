@@ -73,4 +73,4 @@ def test_the_reasons_on_a_gpu():
         assert read(jd.forward, stored_small, X)[1] == {"types"}
         assert of_step(optimizer=(None, jd.SGD(0.1)))[1] == {"optimizer"}
         assert of_step((8, 8200, 8), norm="layer")[1] == {"plan"}
-        assert of_step((8, 300, 8), lambda y, t: (y * t).sum())[1] == {"objective", "update"}
+        assert of_step((8, 300, 8), lambda y, t: (y * t).sum())[1] == {"update"}

@@ -60,7 +60,7 @@ def test_imports_run_downward():
 
 def test_public_classes_do_not_show_the_private_folders():
     classes = [value for _, value in make_reference.public_objects() if isinstance(value, type)]
-    assert {each.__module__ for each in classes} == {"jaxdense"}
+    assert {each.__module__ for each in classes} == {"jaxdense", "jaxdense.nnx", "jaxdense.linen"}
 
 
 def test_both_languages_have_the_same_activations_and_losses():

@@ -37,6 +37,7 @@ OptimizerOptions OptimizerOptions::Parse(Call& call) {
   options.skipped = call.Input("skipped", 1, DType::kS32);
   options.finite = call.Input("finite", 1, DType::kBool);
   options.nesterov = call.Flag("nesterov");
+  options.ema = call.OptionalInput("ema", 1, kWideFloating);
   return options;
 }
 

@@ -39,6 +39,10 @@ struct OptimizerOptions {
   Buffer finite;         // false leaves everything as it is
   int moments;           // 2 for Adam, 1 for SGD with momentum, else 0
   bool nesterov;
+  Buffer ema;  // the decay of each parameter's running average, which follows its moments
+
+  // Of a parameter's buffer `moments`.
+  JAXDENSE_INLINE int rows() const { return moments + static_cast<bool>(ema); }
 
   template <class Real>
   JAXDENSE_INLINE Real Get(Setting setting, int64_t group) const {

@@ -51,7 +51,7 @@ template <class Real>
 struct Stepper {
   OptimizerStep<Real> step;
   Real *w, *moments;
-  int64_t pitch;  // from the first moment to the second
+  int64_t pitch;  // from one moment to the next
 
   // `gradient` holds the elements of `span`. Those that lie `ahead` of them come next.
   JAXDENSE_INLINE void Apply(Range span, const Real* gradient, int64_t ahead) const {
@@ -60,6 +60,12 @@ struct Stepper {
     } else {
       Apply<false>(span, gradient, ahead);
     }
+    if (!step.has_ema()) return;
+    Real* const average = moments + step.moments() * pitch;
+    ForVectors<Real>(span, [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+      __builtin_prefetch(average + i + ahead);
+      Store(average + i, step.Averaged(Load(average + i, count), Load(w + i, count)), count);
+    });
   }
 
  private:

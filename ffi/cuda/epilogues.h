@@ -71,7 +71,7 @@ struct OptimizerEpilogue {
   OptimizerStep<Real> step;
   bool skipped;
   Real *w, *moments;
-  int64_t pitch, stride;  // from the first moment to the second, and from row to row
+  int64_t pitch, stride;  // from one moment to the next, and from row to row
 
   JAXDENSE_FORMULA OptimizerEpilogue(const OptimizerOptions& options, int64_t group, bool decayed,
                                      const Buffer& w, const Buffer& moments, int64_t stride)
@@ -79,7 +79,7 @@ struct OptimizerEpilogue {
         skipped(IsSkipped(options, group)),
         w(w[group].as<Real>()),
         moments(moments[group].as<Real>()),
-        pitch(moments.size / 2),
+        pitch(MomentGap(moments, options)),
         stride(stride) {}
 
   JAXDENSE_FORMULA void Prefetch(int64_t row, int64_t column) const {
@@ -94,8 +94,8 @@ struct OptimizerEpilogue {
 
   template <class Rows, class QuadOf>
   JAXDENSE_FORMULA void ApplyToRows(Rows rows, Place place, const QuadOf& quad_of) const {
-    const bool is_usual = step.IsPlainAdam() && place.count == 4 && (stride | pitch) % 4 == 0 &&
-                          IsAligned(w, 16) && IsAligned(moments, 16);
+    const bool is_usual = step.IsPlainAdam() && !step.has_ema() && place.count == 4 &&
+                          (stride | pitch) % 4 == 0 && IsAligned(w, 16) && IsAligned(moments, 16);
     if (is_usual) return ApplyInBatches<true, 16 / sizeof(Real)>(rows, place, quad_of);
     ApplyInBatches<false, 2>(rows, place, quad_of);
   }
@@ -129,6 +129,11 @@ struct OptimizerEpilogue {
           const View row = ViewOf(arrays[j] + rows.At(top + i) * stride);
           kUsual ? StoreWhole(row + place.first, quads[i][j]) : Store(row, place, quads[i][j]);
         }
+        if (kUsual || !step.has_ema()) continue;
+        const View row = ViewOf(moments + kept * pitch + rows.At(top + i) * stride);
+        Quad<Real> average = Load<Real>(row, place);
+        JAXDENSE_FOR_QUAD(j) average[j] = step.Averaged(average[j], weight[j]);
+        Store(row, place, average);
       }
     }
   }

@@ -31,14 +31,6 @@ JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
 
 #define JAXDENSE_ASSUME(condition) __builtin_assume(condition)
 
-// A pointer that the compiler knows to be in global memory. __cvta_global_to_generic says the same,
-// but with it NVRTC's optimiser never ends on some kernels.
-JAXDENSE_FORMULA void* GlobalPointer(uint64_t address) {
-  void* const pointer = reinterpret_cast<void*>(address);
-  JAXDENSE_ASSUME(__isGlobal(pointer));
-  return pointer;
-}
-
 // Keeps the compiler from moving the work on a register across this point.
 JAXDENSE_FORMULA void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAXDENSE_FORMULA void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -66,12 +66,17 @@ struct TensorMaps<0> {
 // The kernel's argument, as ops/generated lays it out: the tensor maps, each buffer's address and,
 // if there are several groups, then the bytes from one group's to the next.
 struct Buffers : TensorMaps<kSpec.maps> {
-  uint64_t words[kSpec.buffers * (kSpec.has_groups ? 2 : 1)];
+  // The compiler knows that an argument's pointers are global. Were they integers, it would take
+  // __cvta_global_to_generic to say so, and with that NVRTC's optimiser never ends on some kernels.
+  char* words[kSpec.buffers * (kSpec.has_groups ? 2 : 1)];
+
+  JAXDENSE_FORMULA uint64_t StrideOf(Slot slot) const {
+    return kSpec.has_groups ? reinterpret_cast<uint64_t>(words[kSpec.buffers + slot.index]) : 0;
+  }
 
   JAXDENSE_FORMULA View operator[](Slot slot) const {
     if (!slot) return {};
-    const uint64_t stride = kSpec.has_groups ? words[kSpec.buffers + slot.index] : 0;
-    return {GlobalPointer(words[slot.index] + Group() * stride), slot.dtype};
+    return {words[slot.index] + Group() * StrideOf(slot), slot.dtype};
   }
 
   template <class T>
@@ -80,9 +85,7 @@ struct Buffers : TensorMaps<kSpec.maps> {
   }
 
   // The group's place in a tensor map, which has only one if all groups share the buffer.
-  JAXDENSE_FORMULA int GroupIn(Slot slot) const {
-    return kSpec.has_groups && words[kSpec.buffers + slot.index] ? Group() : 0;
-  }
+  JAXDENSE_FORMULA int GroupIn(Slot slot) const { return StrideOf(slot) ? Group() : 0; }
 
   // For the formulas of math/, which then take it for group 0.
   JAXDENSE_FORMULA Buffer AsBuffer(Slot slot) const {

@@ -126,6 +126,7 @@ struct UpdateSpec {
   int moment_count;
   bool nesterov;
   Slot settings, learning_rate, lr_scale, counters;
+  Slot ema;    // with it, a member's running average follows its moments
   Slot limit;  // on gradients, if several optimisers must agree on one
   Slot clip_norm, squares;
   int square_count;

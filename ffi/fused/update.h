@@ -7,7 +7,6 @@
 
 namespace jaxdense::cuda {
 
-inline constexpr int kMoments = kUpdate.moment_count;
 // A small tile's parameters are on their way to the registers while the tensor cores form their
 // gradient. A large tile leaves no room for that, and is stepped in bands afterwards.
 inline constexpr int kWeightsEach = kTiling.rows * kTiling.columns / kThreads;
@@ -21,7 +20,8 @@ class Stepper {
   // Returns the sum of the squares, over the elements for which counts(i).
   template <class Counts>
   JAXDENSE_FORMULA float Apply(Quad<float> gradient, Quad<float>& w, Quad<float>& first,
-                               Quad<float>& second, const Counts& counts) const {
+                               Quad<float>& second, Quad<float>& average,
+                               const Counts& counts) const {
     float squares = 0;
     const GradientTerms<float>& terms = step_.terms();
     if (terms.only_unscales()) {
@@ -34,6 +34,7 @@ class Stepper {
         squares += counts(i) ? gradient[i] * gradient[i] : 0;
       } else {
         step_.ApplyShaped(gradient[i], w[i], first[i], second[i]);
+        if (kHasEma) average[i] = step_.Averaged(average[i], w[i]);
       }
     }
     return squares;
@@ -79,7 +80,7 @@ JAXDENSE_FORMULA void PrefetchParameters(const Buffers& buffers, const GradientT
     if (line >= kTiling.rows * kLines || row >= kMember.rows || column >= kMember.columns) return;
     const int64_t element = int64_t{row} * kMember.columns + column;
     PrefetchLine(buffers.As<float>(kMember.w) + element);
-    JAXDENSE_FOR(k, kMoments)
+    JAXDENSE_FOR(k, kKept)
       PrefetchLine(buffers.As<float>(kMember.moments) + k * kMember.moment_gap + element);
   }
 }
@@ -92,6 +93,7 @@ JAXDENSE_FORMULA void StepTile(const Buffers& buffers) {
   float* const weights = buffers.As<float>(Tile::kMember.w);
   float* const firsts = buffers.As<float>(Tile::kMember.moments);
   float* const seconds = firsts + Tile::kMember.moment_gap;
+  float* const averages = firsts + kMoments * Tile::kMember.moment_gap;
   float squares = 0;
   if (kBands > 1) tile.product.Finish();
 #pragma unroll 1
@@ -100,15 +102,17 @@ JAXDENSE_FORMULA void StepTile(const Buffers& buffers) {
     Held<Quads, true> w(quads, weights);
     Held<Quads, (kMoments > 0)> first(quads, firsts);
     Held<Quads, (kMoments > 1)> second(quads, seconds);
+    Held<Quads, kHasEma> average(quads, averages);
     if (kBands == 1) tile.product.Finish();
     const Stepper stepper;
     quads.ForEach([&](int j, int64_t start, int column) {
       squares += stepper.Apply(quads.Sums(j), w.values[j], first.values[j], second.values[j],
-                               [&](int i) { return Quads::IsLive(column + i); });
+                               average.values[j], [&](int i) { return Quads::IsLive(column + i); });
       if (kUpdate.only_measures) return;
       w.Store(weights + start, j, column);
       first.Store(firsts + start, j, column);
       second.Store(seconds + start, j, column);
+      average.Store(averages + start, j, column);
     });
   }
   ReportSquares(buffers, squares);
@@ -136,14 +140,13 @@ JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
     const int64_t run = int64_t{Block() - member.first_block} * member.repeats + repeat;
     const int64_t first = 4 * run * member.width + (Thread() - team * member.width);
     const int left = Min<int64_t>(member.size - first, 4 * member.width);
-    float* const arrays[3] = {member.w + first, member.moments + first,
-                              member.moments + member.moment_gap + first};
-    Quad<float> values[3] = {}, gradients{};
+    Quad<float> values[4] = {}, gradients{};
     const auto for_values = [&](const auto& visit) {
       JAXDENSE_FOR(j, 4) {
-        JAXDENSE_FOR(k, 1 + kMoments) {
+        JAXDENSE_FOR(k, 1 + kKept) {
+          float* const array = k == 0 ? member.w : member.moments + (k - 1) * member.moment_gap;
           if (team == 0 && j * member.width < left && (k == 0 || has_moments))
-            visit(values[k][j], arrays[k][j * member.width]);
+            visit(values[k][j], (array + first)[j * member.width]);
         }
       }
     };
@@ -170,7 +173,7 @@ JAXDENSE_FORMULA void StepRun(const Buffers& buffers, const Parts& member) {
       __syncthreads();
     }
     if (has_moments) {
-      squares += Stepper().Apply(gradients, values[0], values[1], values[2],
+      squares += Stepper().Apply(gradients, values[0], values[1], values[2], values[1 + kMoments],
                                  [&](int j) { return team == 0 && j * member.width < left; });
     } else {
       JAXDENSE_FOR(j, 4) {

@@ -7,6 +7,11 @@
 
 namespace jaxdense::cuda {
 
+inline constexpr int kMoments = kUpdate.moment_count;
+inline constexpr bool kHasEma = static_cast<bool>(kUpdate.ema);
+// What a parameter keeps beside itself: its moments, and then its running average.
+inline constexpr int kKept = kMoments + kHasEma;
+
 // This thread's share of an array, combined.
 template <int kCount, class Combine>
 JAXDENSE_FORMULA float ShareOf(const float* values, const Combine& combine) {
@@ -67,10 +72,11 @@ JAXDENSE_FORMULA OptimizerOptions OptionsFrom(const Buffers& buffers) {
   options.settings = buffers.AsBuffer(kUpdate.settings);
   options.learning_rate = buffers.AsBuffer(kUpdate.learning_rate);
   options.lr_scale = buffers.AsBuffer(kUpdate.lr_scale);
+  options.ema = buffers.AsBuffer(kUpdate.ema);
   options.step = counter(0, DType::kS32);
   options.skipped = counter(1, DType::kS32);
   options.loss_scale = counter(2, DType::kF32);
-  options.moments = kUpdate.moment_count;
+  options.moments = kMoments;
   return options;
 }
 
@@ -81,9 +87,8 @@ JAXDENSE_FORMULA float GradientLimit(const Buffers& buffers) {
   const auto get = [&](Setting setting) { return options.Get<float>(setting, 0); };
   const float rate = Abs(ScalarOr(options.learning_rate, 0, get(kLearningRate)) *
                          ScalarOr<float>(options.lr_scale, 0, 1));
-  const float room = kUpdate.moment_count == 2
-                         ? 0x1p63f
-                         : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
+  const float room =
+      kMoments == 2 ? 0x1p63f : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
   const float others =
       rate * (1 + get(kWeightDecay)) + get(kL1) + get(kL2) + get(kB1) + get(kB2) + get(kEps);
   const float scale = ScalarOr<float>(options.loss_scale, 0, 1),

@@ -10,6 +10,12 @@ JAXDENSE_FORMULA bool IsSkipped(const OptimizerOptions& options, int64_t group) 
   return !*options.finite[group].as<bool>();
 }
 
+// From one of a parameter's moments to the next.
+JAXDENSE_FORMULA int64_t MomentGap(const Buffer& moments, const OptimizerOptions& options) {
+  const int rows = options.rows();
+  return rows == 3 ? moments.size / 3 : rows == 2 ? moments.size / 2 : 0;
+}
+
 template <class Real>
 JAXDENSE_FORMULA Real ClipValue(const OptimizerOptions& options, int64_t group) {
   const Real value = options.Get<Real>(kClipValue, group);
@@ -49,6 +55,8 @@ class OptimizerStep {
       : terms_(options, group, decayed),
         moments_(options.moments),
         nesterov_(options.nesterov),
+        has_ema_(options.ema),
+        ema_(ScalarOr<Real>(options.ema, group, 0)),
         rate_(ScalarOr(options.learning_rate, group, options.Get<Real>(kLearningRate, group)) *
               ScalarOr<Real>(options.lr_scale, group, 1)),
         decay_(decayed ? options.Get<Real>(kWeightDecay, group) : 0),
@@ -78,6 +86,7 @@ class OptimizerStep {
   JAXDENSE_FORMULA void ClipBy(Real scale) { clip_scale_ = scale; }
   JAXDENSE_FORMULA const GradientTerms<Real>& terms() const { return terms_; }
   JAXDENSE_FORMULA int moments() const { return moments_; }
+  JAXDENSE_FORMULA bool has_ema() const { return has_ema_; }
   JAXDENSE_FORMULA bool IsPlainAdam() const { return moments_ == 2 && terms_.only_unscales(); }
 
   // `first` is Adam's first moment or SGD's velocity. Moments that do not exist are left alone.
@@ -103,11 +112,17 @@ class OptimizerStep {
     w -= rate_ * (direction + decay_ * w);
   }
 
+  // The running average after a step to `w`.
+  template <class V>
+  JAXDENSE_FORMULA V Averaged(V average, V w) const {
+    return w + ema_ * (average - w);
+  }
+
  private:
   GradientTerms<Real> terms_;
   int moments_;
-  bool nesterov_;
-  Real rate_, decay_, clip_scale_, b1_, b2_, eps_;
+  bool nesterov_, has_ema_;
+  Real ema_, rate_, decay_, clip_scale_, b1_, b2_, eps_;
   Real debias1_ = 1, debias2_ = 1;
 };
 

@@ -158,3 +158,14 @@ def as_key(name: str, key: Any) -> Array:
     if batch := (shape if is_typed else shape[:-1]):
         raise ValueError(f"{name} holds {batch} keys, expected one. Use jax.vmap for several.")
     return key
+
+
+def own_copy(tree: Any) -> Any:
+    """Each leaf in a buffer of its own, so that donating a state harms nothing else."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Array):
+            return leaf.copy() if not jax.typeof(leaf).weak_type else jnp.array(leaf, leaf.dtype)
+        return jnp.array(as_array("each leaf", np.asarray(leaf)))
+
+    return jax.tree.map(copy, tree)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .hosts import to_host
 
@@ -17,6 +18,14 @@ def is_foreign(value: Any) -> bool:
     return isinstance(value, np.ndarray) or any(
         hasattr(value, n) for n in ("iloc", "detach", "nnz")
     )
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is an array that reads its values when they are asked for, as h5py's does."""
+    is_array = isinstance(getattr(value, "dtype", None), np.dtype) and bool(
+        getattr(value, "shape", None)
+    )
+    return is_array and not (is_foreign(value) or isinstance(value, Array))
 
 
 def place_of(name: str, index: Any, columns: Any = None) -> str:
@@ -68,3 +77,29 @@ def host_numbers(name: str, value: Any) -> np.ndarray:
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{name} has type {array.dtype}, expected numbers. Encode them first.")
     return array
+
+
+class LazyRows:
+    """What a data set needs of an array, for one that `is_lazy`."""
+
+    def __init__(self, name: str, source: Any, shape: tuple[int, ...] | None = None) -> None:
+        self._name, self._source, self.shape = name, source, shape or tuple(source.shape)
+        self.dtype = host_numbers(name, source[:1]).dtype
+        self.ndim, self.itemsize = len(self.shape), self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, *shape: int) -> "LazyRows":
+        return LazyRows(self._name, self._source, shape)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        if isinstance(rows, slice):
+            values = host_numbers(self._name, self._source[rows])
+            return values.reshape(len(values), *self.shape[1:])
+        wanted, places = np.unique(rows, return_inverse=True)  # h5py reads only rising indices
+        is_run = wanted[-1] - wanted[0] < len(wanted)
+        values = host_numbers(
+            self._name, self._source[slice(wanted[0], wanted[-1] + 1) if is_run else wanted]
+        )
+        return values[places.ravel()].reshape(*rows.shape, *self.shape[1:])

@@ -57,16 +57,16 @@ MISSES = {
         "Run it on one device, without jax.export, and install 'jax[cuda12]' or 'jax[cuda13]'."
     ),
     "optimizer": Miss(
-        f"{_GENERAL} the fused step must train every leaf with jd.Adam or jd.SGD. Give frozen "
-        "blocks a learning rate of 0 instead."
+        "The loss and the update run on the general kernels, since the fused step must train every "
+        "leaf with jd.Adam or jd.SGD, and not accumulate. Give frozen blocks a learning rate of 0."
     ),
     "plan": Miss(
-        f"{_GENERAL} the fused ones have no room for a norm's row or column, or too little for a "
-        "narrow network on this GPU. Use narrower layers, or a smaller batch under BatchNorm."
+        f"{_GENERAL} the fused ones have no room for a norm's row or column. Use narrower layers, "
+        "or a smaller batch under BatchNorm."
     ),
-    "objective": Miss(
-        f"{_GENERAL} only a narrow network is one op under any objective. Use train_step with a "
-        "named loss, or at most 256 columns and 144 KiB of weights."
+    "tracing": Miss(
+        f"{_GENERAL} the default device was not a GPU when they were traced. Trace them under "
+        "jax.default_device."
     ),
     "update": Miss(
         "The update runs on the general kernels. Only train_step with blocks and a named loss "

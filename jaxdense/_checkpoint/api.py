@@ -64,7 +64,7 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None
     tensors = blocks.to_tensors(members_of(params)) if is_chain else trees.to_tensors(params)
     if _is_single_state(tree):
         about["state"] = states.describe(tree, is_chain)
-        tensors |= states.moments_to_tensors(tree, is_chain)
+        tensors |= states.to_tensors(tree, is_chain)
 
     together, written = any(map(spans_processes, leaves)), False
     try:
@@ -130,11 +130,14 @@ def load_state(
         optimizer: of the kind that wrote the file; its numbers may differ.
         like: as for `load`.
         step: the count of steps, for a file that holds none.
-        init_state_options: a ``norm_optimizer`` must be given again. ``key``, ``clip_norm`` and
-            ``loss_scale`` take the place of the saved ones.
+        init_state_options: a ``norm_optimizer`` must be given again. The others take the place of
+            the saved ones. Another ``accumulate`` drops the gradients that were waiting, and moves
+            ``step`` so that the count of updates stays.
     """
     check_option_names(
-        "load_state", init_state_options, ("key", "norm_optimizer", "clip_norm", "loss_scale")
+        "load_state",
+        init_state_options,
+        ("key", "norm_optimizer", "clip_norm", "loss_scale", "accumulate", "ema"),
     )
     step = None if step is None else static_integer("step", step, 0)
     with open_tensors(_as_path(path)) as file:

@@ -8,23 +8,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.arguments import static_integer
 from .._base.hosts import to_host
 from .._nn.chain import members_of
 from .._optim.moments import MOMENT_NAMES
+from .._optim.optimizers import as_setting
 from .._optim.parameters import zero_moments
 from .._optim.protocol import Parameter
+from .._train.init import state_around
 from .._train.state import (
     NO_BEST,
+    RULE_FIELDS,
     TrainState,
     as_count,
     is_dynamic,
     key_fields,
-    moments_of,
-    state_around,
+    moments_and_averages,
+    parameters,
+    steps_an_update,
 )
-from . import blocks
+from . import blocks, trees
 from .files import TensorFile, empty
-from .roles import PROGRESS, kinds_of_moments, moments_by_name, names_of
+from .roles import (
+    PROGRESS,
+    arrays_by_name,
+    extras_by_name,
+    kinds_of_moments,
+    moments_by_name,
+    names_of,
+    state_like,
+)
 
 _OF_SOKLYN = (
     " Unless it was trained on cross-entropy, its moments are too large: soklyn sums the other "
@@ -41,6 +54,7 @@ def parameter_names(params: Any, is_chain: bool) -> list[str]:
 
 def describe(state: TrainState, is_chain: bool) -> dict[str, Any]:
     numbers = {name: getattr(state, name) for name in ("loss_scale", "lr_scale", "clip_norm")}
+    numbers["ema"] = state._ema
     numbers |= dict(zip(PROGRESS, to_host(state._progress), strict=True))
     names = parameter_names(state.params, is_chain)
     return {name: None if a is None else float(to_host(a)).hex() for name, a in numbers.items()} | {
@@ -48,16 +62,19 @@ def describe(state: TrainState, is_chain: bool) -> dict[str, Any]:
         "skipped": int(state.skipped),
         "key": None if state._key_data is None else to_host(state._key_data).tolist(),
         "key_impl": state._key_impl and str(state._key_impl),
+        "accumulate": steps_an_update(state),
         "scaling": state._scaling,
         "dynamic": is_dynamic(state),
         "optimizers": dict(zip(names, kinds_of_moments(state), strict=True)),
     }
 
 
-def moments_to_tensors(state: TrainState, is_chain: bool) -> dict[str, np.ndarray]:
+def to_tensors(state: TrainState, is_chain: bool) -> dict[str, np.ndarray]:
+    extras = trees.as_tensors(extras_by_name(state))
     if is_chain:
-        return blocks.moments_to_tensors(members_of(state.params), moments_of(state).by_leaf())
-    return {name: to_host(moment) for name, moment in moments_by_name(state).items()}
+        moments = moments_and_averages(state)[0]
+        return extras | blocks.moments_to_tensors(members_of(state.params), moments)
+    return extras | trees.as_tensors(moments_by_name(state))
 
 
 def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
@@ -84,11 +101,41 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
             "clip_norm": None if saved["clip_norm"] is None else number("clip_norm", np.float64),
             "_progress": jnp.stack([number(name) for name in PROGRESS]),
             "_scaling": saved["scaling"],
+            "ema": as_setting("ema", float.fromhex(saved["ema"])) if saved.get("ema") else None,
+            "accumulate": static_integer("accumulate", saved.get("accumulate", 1)),
             "dynamic": bool(saved["dynamic"]),
             "optimizers": dict(saved["optimizers"]),
         }
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         file.fail(f"the training state in its metadata is damaged ({error!r})")
+
+
+def _with_extras(
+    file: TensorFile, state: TrainState, writers: list[Any], was: dict[str, Any]
+) -> TrainState:
+    """With the file's `extras_by_name`. `was` has the options that it was written with."""
+    wanted, stored = extras_by_name(state), {}
+    pairs = zip(parameters(state), writers, strict=True)
+    if all(leaf.rule for leaf, writer in pairs if writer == "optax"):
+        of_optax = {name for name in file.names if name.startswith(tuple(RULE_FIELDS))}
+        if differing := of_optax ^ {name for name in wanted if name.startswith(tuple(RULE_FIELDS))}:
+            file.fail(
+                f"it has the state of another Optax optimiser: they differ in {min(differing)}. "
+                "To start a new one, call init_state on what load returns"
+            )
+    # Averages that are new start as the parameters, and gradients wait only for the same count.
+    anew = ("ema_params",) * (was["ema"] is None)
+    anew += ("accumulated",) * (was["accumulate"] != steps_an_update(state))
+    was_frozen = {
+        role + path
+        for path, writer in zip(names_of("", state.params), writers, strict=True)
+        for role in ("ema_params", "accumulated")
+        if role + path not in file.names and (writer is None or role == "accumulated")
+    }
+    for name in wanted.keys() - was_frozen:
+        if not name.startswith(anew):
+            stored[name] = trees.read_like(file, name, wanted[name])
+    return state_like(state, arrays_by_name(state) | stored) if stored else state
 
 
 def restore(
@@ -103,6 +150,7 @@ def restore(
     """The state around `params`. `options` of `init_state` win over the `saved` ones."""
     fields = {} if saved is None else _parse(file, saved)
     writers, was_dynamic = fields.pop("optimizers", None), fields.pop("dynamic", None)
+    was = {"ema": fields.pop("ema", None), "accumulate": fields.pop("accumulate", 1)}
     has_moments = saved is not None or (is_chain and blocks.has_moments(file))
     names = parameter_names(params, is_chain)
     if writers is not None and (stray := set(names).symmetric_difference(writers)):
@@ -127,9 +175,13 @@ def restore(
         moments = empty((len(tensors), *leaf.value.shape), leaf.value.dtype)
         for i, name in enumerate(tensors):
             file.read_into(name, moments[i, ...])
-        return jax.device_put(moments) if tensors else None
+        has_average = "ema_params" + jax.tree_util.keystr(leaf.path) in file.names
+        keeps_average = has_average and (was | options)["ema"] is not None
+        return jax.device_put(moments) if tensors or keeps_average else None
 
-    fresh = state_around(params, optimizer, moments_for, **options)
+    fresh = state_around(params, optimizer, moments_for, **was | options)
+    if writers is not None:
+        fresh = _with_extras(file, fresh, [writers[name] for name in names], was)
     if not has_moments:
         warnings.warn(
             f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3
@@ -147,6 +199,11 @@ def restore(
     if "loss_scale" in options:
         fields["_scaling"] = fresh._scaling
     state = dataclasses.replace(fresh, **fields)
+    if saved is not None and (every := steps_an_update(state)) != was["accumulate"]:
+        skipped = int(state.skipped)  # the count of updates must stay, for schedules and for Adam
+        state = state.replace(
+            step=skipped + (int(state.step) - skipped) // was["accumulate"] * every
+        )
     if is_dynamic(state) != was_dynamic or ("loss_scale" in options and not was_dynamic):
         state = dataclasses.replace(state, loss_scale=fresh.loss_scale)
     return (

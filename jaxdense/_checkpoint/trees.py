@@ -42,8 +42,12 @@ def _leaves_of(tree: Any, of_state: Callable[[TrainState], dict[str, Any]]) -> d
 
 
 def to_tensors(tree: Any) -> dict[str, np.ndarray]:
+    return as_tensors(_leaves_of(tree, arrays_by_name))
+
+
+def as_tensors(leaves: dict[str, Any]) -> dict[str, np.ndarray]:
     tensors = {}
-    for name, leaf in _leaves_of(tree, arrays_by_name).items():
+    for name, leaf in leaves.items():
         array = to_host(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         if (
             array.dtype.newbyteorder("=") not in TYPES.values()
@@ -56,9 +60,9 @@ def to_tensors(tree: Any) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _read_like(file: TensorFile, name: str, like: Any) -> Any:
+def read_like(file: TensorFile, name: str, like: Any) -> Any:
     if _is_key(like):
-        words = _read_like(file, name, jax.eval_shape(jax.random.key_data, like))
+        words = read_like(file, name, jax.eval_shape(jax.random.key_data, like))
         impl = jax.random.key_impl(like) if isinstance(like, jax.Array) else None
         return jax.random.wrap_key_data(words, impl=impl)
     dtype = like.dtype if hasattr(like, "dtype") else np.asarray(like).dtype
@@ -82,7 +86,7 @@ def from_tensors(file: TensorFile, like: Any) -> Any:
     wanted = _leaves_of(like, shapes_of)
     if extra := {name for name in file.names if name.startswith("params")}.difference(wanted):
         file.fail(f"it has the tensor {min(extra)}, which like lacks")
-    leaves = {name: _read_like(file, name, leaf) for name, leaf in wanted.items()}
+    leaves = {name: read_like(file, name, leaf) for name, leaf in wanted.items()}
     nodes = [
         state_like(node, {role: leaves[f"{name}.{role}"] for role in shapes_of(node)})
         if isinstance(node, TrainState)

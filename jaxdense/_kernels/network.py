@@ -1,7 +1,7 @@
 """A whole narrow network as one op: a tile of rows goes through every layer while it is in cache.
 
 These ops have a kernel on the CPU. Elsewhere they expand to one call for each layer, unless those
-of `chain` find a plan on a GPU.
+of `gpu_network` find a plan on a GPU.
 """
 
 import dataclasses
@@ -78,6 +78,14 @@ class Network(Op):
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
         return {"y": Spec((*x.shape[:-1], layers[-1]["w"].shape[1]), self.dtype)}
+
+    def measured(self, layers: list[Arrays]) -> list[Arrays]:
+        """The results for each layer's statistics of the batch."""
+        names, dtype = ("batch_mean", "batch_var"), arithmetic_type(self.dtype)
+        return [
+            dict.fromkeys(names * layer.measures, Spec(layer.w.shape[1:], dtype))
+            for layer in self.fused_layers(layers)
+        ]
 
     def fused_layers(self, layers: list[Arrays]) -> list[FusedLayer]:
         return [FusedLayer(self.dtype, *pair, {}) for pair in zip(self.passes, layers, strict=True)]
@@ -159,13 +167,8 @@ class NetworkLoss(_WithGradients):
         return super().attributes() | self.loss.attributes()
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
-        names = ("batch_mean", "batch_var")
-        measured = [
-            dict.fromkeys(names * layer.measures, Spec(layer.w.shape[1:], x.dtype))
-            for layer in self.fused_layers(layers)
-        ]
         gradients = {"gradients": as_gradients(layers)} if self.returns_gradients else {}
-        return {"value": Spec((), x.dtype), "measured": measured} | gradients
+        return {"value": Spec((), x.dtype), "measured": self.measured(layers)} | gradients
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
         def value_at(layers: list[Arrays]) -> tuple[Array, Any]:

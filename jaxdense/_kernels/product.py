@@ -82,6 +82,8 @@ class Epilogue(Op):
     exact: bool = dataclasses.field(default_factory=wants_exact_products)
     returns_z: bool = False
 
+    holds_products = True
+
     @property
     def keeps(self) -> tuple[str, ...]:
         return {"identity": (), "relu": ("y",)}.get(self.activation, ("z",))
@@ -121,8 +123,9 @@ def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
     """A policy for ``jax.checkpoint`` that saves JAX's products and convolutions, and ours.
 
     JAX's policy of this name sees only its own. A narrow network keeps just its input under either.
+    On a GPU, a wider chain is one op, which keeps all of its layers' results under this one.
     """
-    is_ours = isinstance(params.get("op"), Epilogue)
+    is_ours = getattr(params.get("op"), "holds_products", False)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 

@@ -77,6 +77,11 @@ def _debiased(moment: Array, decay: Array, count: Array) -> Array:
     return moment / -jnp.expm1(count * log_decay)
 
 
+def averaged(average: Array, w: Array, decay: Array) -> Array:
+    """``decay * average + (1 - decay) * w``, which stays put where the two are equal."""
+    return w + decay.astype(w.dtype) * (average - w)
+
+
 def _step(
     gradient: Array,
     w: Array,
@@ -87,22 +92,25 @@ def _step(
 ) -> tuple[Array, Array | None]:
     s = _settings(operands, w.dtype)
     gradient = _shaped(jnp.where(s["finite"], gradient, 0), w, s, decayed) * s.get("clip_scale", 1)
-    direction, kept = gradient, []
-    if moments is not None and len(moments) == 2:
+    direction, kept, given = gradient, [], [] if moments is None else list(moments)
+    average = given.pop() if "ema" in s else None
+    if len(given) == 2:
         limits = jnp.finfo(w.dtype)  # ffi/math/optimizer.h has the reasons
         s |= {name: jnp.where(s[name] < 1, s[name], 1 - limits.epsneg) for name in ("b1", "b2")}
         s["eps"] = jnp.maximum(s["eps"], 32 * limits.tiny**0.5)
-        first = s["b1"] * moments[0] + (1 - s["b1"]) * gradient
-        second = s["b2"] * moments[1] + (1 - s["b2"]) * jnp.square(gradient)
+        first = s["b1"] * given[0] + (1 - s["b1"]) * gradient
+        second = s["b2"] * given[1] + (1 - s["b2"]) * jnp.square(gradient)
         count = jnp.maximum(operands["step"] - operands["skipped"], 0).astype(w.dtype) + 1
         spread = safe_sqrt(_debiased(second, s["b2"], count)) + s["eps"]
         direction, kept = _debiased(first, s["b1"], count) / spread, [first, second]
-    elif moments is not None:
-        velocity = gradient + s["b1"] * moments[0]
+    elif given:
+        velocity = gradient + s["b1"] * given[0]
         direction, kept = gradient + s["b1"] * velocity if nesterov else velocity, [velocity]
     if decayed:
         direction += s["weight_decay"] * w
     new_w = jnp.where(s["finite"], w - s["learning_rate"] * s["lr_scale"] * direction, w)
+    if average is not None:
+        kept.append(averaged(average, new_w, s["ema"]))
     return new_w, None if moments is None else jnp.where(s["finite"], jnp.stack(kept), moments)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from .._kernels.update import averaged
+
 # What each kind of optimiser keeps for a parameter.
 MOMENT_NAMES = {
     "sgd": (),
@@ -19,6 +21,8 @@ Layout = tuple[tuple[int, int], ...]
 
 class Moments(NamedTuple):
     """Leaf i of the parameters has the moments ``[count, *shape]``, or None.
+
+    If the state keeps running averages, the leaf's follows its moments as one more row.
 
     Every leaf of a state costs each jitted call a microsecond or more. So the moments of the
     layers' vectors lie side by side in one *pack*, ``[count, sum of sizes]``.
@@ -57,6 +61,16 @@ class Moments(NamedTuple):
         if pack is None and new.keys().isdisjoint(self.packed):
             pack = self.pack
         return self._from([new.get(p, old) for p, old in enumerate(self.by_leaf())], pack)
+
+    def averaged(self, values: Mapping[int, Array], ema: Array | None, finite: Array) -> "Moments":
+        """With the averages of some leaves moved toward these values. Kernels move their own."""
+        if ema is None:
+            return self
+        rows = {p: own for p, own in enumerate(self.by_leaf()) if p in values and own is not None}
+        moved = {
+            p: jnp.where(finite, averaged(rows[p][-1], values[p], ema), rows[p][-1]) for p in rows
+        }
+        return self.updated({p: rows[p].at[-1].set(moved[p]) for p in rows})
 
     def in_types_of(self, values: Sequence[Array]) -> "Moments":
         """`TrainState.replace` may have changed the parameters' type."""

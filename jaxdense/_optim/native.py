@@ -36,7 +36,8 @@ def _calls(parameters: dict[int, Parameter]) -> Iterator[tuple[list[int], int]]:
     """The positions that one call can take, and a bit for each that says whether it decays."""
     alike: dict[Any, list[int]] = {}
     for position, parameter in parameters.items():
-        alike.setdefault(parameter.value.dtype, []).append(position)
+        if parameter.value.size:
+            alike.setdefault(parameter.value.dtype, []).append(position)
     for positions in alike.values():
         for first in range(0, len(positions), MAX_PARAMETERS):
             own = positions[first : first + MAX_PARAMETERS]
@@ -85,9 +86,20 @@ class NativeRule(Record, Rule):
     def nesterov(self) -> bool:
         return getattr(self._options, "nesterov", False)
 
-    def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
+    @property
+    def stored(self) -> Optimizer:
+        return self.optimizer
+
+    def restored(self, stored: Optimizer) -> Rule:
+        return self.of(stored)
+
+    @property
+    def stored_rate(self) -> Array:
+        return self.settings[..., SETTINGS.index("learning_rate")]
+
+    def scheduled_rate(self, updates: Array) -> Array | None:
         rate = self._options.learning_rate
-        return as_scalar("the schedule's rate", rate(step - skipped)) if callable(rate) else None
+        return as_scalar("the schedule's rate", rate(updates)) if callable(rate) else None
 
     def gradient_limit(
         self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
@@ -109,12 +121,12 @@ class NativeRule(Record, Rule):
         return jnp.asarray(sum(parts))
 
     def apply(
-        self, parameters: dict[int, Parameter], gradients: Gradients, moments: Moments, step: Step
+        self, parameters: dict[int, Parameter], prepared: Gradients, moments: Moments, step: Step
     ) -> tuple[dict[int, Array], Moments, Rule]:
         shared, by_leaf = step._asdict() | {"settings": self.settings}, moments.by_leaf()
         new: dict[int, Arrays] = {}
         for p, parameter in parameters.items():
-            if isinstance(factors := gradients[p], Factors):
+            if parameter.value.size and isinstance(factors := prepared[p], Factors):
                 fused = ProductUpdate(self.moment_count, self.nesterov, factors.exact)
                 new[p] = fused(
                     a=factors.a, b=factors.b, w=parameter.value, moments=by_leaf[p], **shared
@@ -127,7 +139,7 @@ class NativeRule(Record, Rule):
             count = len(moments.packed) * (own[: len(moments.packed)] == moments.packed)
             members = [
                 {
-                    "gradient": gradients[p],
+                    "gradient": prepared[p],
                     "w": parameters[p].value,
                     "moments": None if i < count else by_leaf[p],
                 }

@@ -17,6 +17,7 @@ Schedule = Callable[[Array], Any]
 _BELOW_ONE = {"high": 1, "ends": "[)"}
 _LIMITS: dict[str, dict[str, Any]] = {
     "momentum": _BELOW_ONE,
+    "ema": _BELOW_ONE,
     "b1": _BELOW_ONE,
     "b2": _BELOW_ONE,
     "eps": {"ends": "()"},

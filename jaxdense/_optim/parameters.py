@@ -11,6 +11,7 @@ from .._kernels.update import MAX_PARAMETERS
 from .._nn.layer import Role, is_layer
 from .moments import Layout
 from .native import NativeRule
+from .optax_rule import OptaxRule
 from .optimizers import Optimizer
 from .protocol import Parameter, Rule
 
@@ -38,10 +39,10 @@ def _children(node: Any) -> tuple[list[Any], Any]:
     return children, len(node) if isinstance(node, list | tuple) else structure
 
 
-def _spread(name: str, prefix: Any, params: Any) -> list[Rule | None]:
-    """One rule for each leaf of `params`, from a prefix tree of them."""
+def _spread(name: str, prefix: Any, params: Any) -> list[tuple[Rule | None, Any, int]]:
+    """The rule, part and place of each leaf of `params`, from a prefix tree of rules."""
     if prefix is None or isinstance(prefix, Rule):
-        return [prefix] * len(jax.tree.leaves(params))
+        return [(prefix, params, place) for place in range(len(jax.tree.leaves(params)))]
     (own, own_form), (parts, form) = _children(prefix), _children(params)
     if own_form != form:
         came, expected = (f"{f} entries" if isinstance(f, int) else f for f in (own_form, form))
@@ -59,7 +60,13 @@ def parameters_of(params: Any, rules: Any, norm_rules: Any) -> list[Parameter]:
         strict=True,
     )
     return [
-        Parameter(path, value, role, is_bare, own and ((role is Role.NORM and for_norm) or own))
+        Parameter(
+            path,
+            value,
+            role,
+            is_bare,
+            *(for_norm if role is Role.NORM and own[0] and for_norm[0] else own),
+        )
         for (path, value), (role, is_bare), own, for_norm in columns
     ]
 
@@ -73,20 +80,22 @@ def by_rule(leaves: Sequence[Parameter]) -> dict[Rule, dict[int, Parameter]]:
     return trained
 
 
-def map_rules(function: Callable[[Rule], Any], rules: Any) -> Any:
-    return jax.tree.map(function, rules, is_leaf=lambda node: isinstance(node, Rule))
+def map_rules(function: Callable[..., Any], rules: Any, *others: Any) -> Any:
+    return jax.tree.map(function, rules, *others, is_leaf=lambda node: isinstance(node, Rule))
 
 
 def as_rules(name: str, optimizers: Any) -> Any:
     """A prefix tree of optimisers, with a rule for each."""
 
     def as_rule(node: Any) -> Rule:
-        if not isinstance(node, Optimizer | Rule):
-            raise TypeError(
-                f"{name} holds a {type(node).__name__}, expected jd.SGD, jd.Adam or None. "
-                "An Optax optimiser runs through Optax itself, with jd.trainable_mask."
-            )
-        return node if isinstance(node, Rule) else NativeRule.of(node)
+        if isinstance(node, Optimizer | Rule):
+            return node if isinstance(node, Rule) else NativeRule.of(node)
+        if hasattr(node, "init") and hasattr(node, "update"):
+            return OptaxRule.of(node)
+        raise TypeError(
+            f"{name} holds a {type(node).__name__}, expected jd.SGD, jd.Adam, None, or an Optax "
+            "transformation such as optax.lion(1e-4)."
+        )
 
     return jax.tree.map(
         as_rule,
@@ -99,6 +108,13 @@ def zero_moments(parameter: Parameter) -> Array | None:
     count = parameter.rule.moment_count if parameter.rule and parameter.is_trained else 0
     # Stacking, unlike a new array, keeps the parameter's sharding.
     return jnp.stack([jnp.zeros_like(parameter.value)] * count) if count else None
+
+
+def with_average(parameter: Parameter, moments: Array | None) -> Array | None:
+    """The moments, followed by a running average that starts as the parameter."""
+    if moments is None:
+        return parameter.value[None].copy() if parameter.is_trained else None
+    return jnp.concatenate([moments, parameter.value[None]])
 
 
 def layout_for(leaves: Sequence[Parameter]) -> Layout:

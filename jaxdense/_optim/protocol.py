@@ -25,13 +25,14 @@ class Step(NamedTuple):
     clip_scale: Array | None  # and multiplied by this last
     lr_scale: Array
     learning_rate: Array | None  # from `Rule.scheduled_rate`
+    ema: Array | None  # the decay of the running averages, if there are any
 
 
 class Rule(abc.ABC):
     """An optimiser as a state holds it: a frozen pytree, which may hold arrays of its own.
 
     The state keeps the moments for it, since they outlive a change of optimiser. Whatever else it
-    needs, such as Optax's state or accumulated gradients, it keeps in itself.
+    needs, such as Optax's state, it keeps in itself.
     """
 
     # Whether a gradient may come to `apply` as `Factors`.
@@ -51,7 +52,22 @@ class Rule(abc.ABC):
     def moment_count(self) -> int:
         return len(MOMENT_NAMES.get(self.kind, ()))
 
-    def scheduled_rate(self, step: Array, skipped: Array) -> Array | None:
+    @property
+    @abc.abstractmethod
+    def stored(self) -> Any:
+        """Its arrays, in the tree by which a checkpoint names them."""
+
+    @abc.abstractmethod
+    def restored(self, stored: Any) -> "Rule":
+        """With other such arrays."""
+
+    @property
+    @abc.abstractmethod
+    def stored_rate(self) -> Array | None:
+        """Its learning rate, if that is known and `scheduled_rate` gives none."""
+
+    def scheduled_rate(self, updates: Array) -> Array | None:
+        """For the update that follows so many. It reads none of the rule's arrays."""
         return None
 
     def gradient_limit(
@@ -64,6 +80,16 @@ class Rule(abc.ABC):
         """The rule as it is before the first step of these parameters."""
         return self
 
+    def taking_over(self, before: "Rule | None", parameters: dict[int, "Parameter"]) -> "Rule":
+        """The rule as it goes on from the one that trained just these parameters `before`."""
+        return self
+
+    def prepared(
+        self, parameters: dict[int, "Parameter"], gradients: Gradients, step: Step
+    ) -> tuple[Any, Array | bool]:
+        """What `apply` is to get, and whether the step may be taken. No rule has stepped yet."""
+        return gradients, True
+
     @abc.abstractmethod
     def squares(
         self, parameters: dict[int, "Parameter"], gradients: Gradients, loss_scale: Array | None
@@ -72,7 +98,7 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def apply(
-        self, parameters: dict[int, "Parameter"], gradients: Gradients, moments: Moments, step: Step
+        self, parameters: dict[int, "Parameter"], prepared: Any, moments: Moments, step: Step
     ) -> tuple[dict[int, Array], Moments, "Rule"]:
         """The parameters' new values, all moments, and the rule for the next step."""
 
@@ -84,6 +110,8 @@ class Parameter:
     role: Role
     is_bare: bool  # not part of a layer
     rule: Rule | None  # None if the leaf is frozen
+    part: Any  # of the model: the subtree that the rule was given for
+    place: int  # among the leaves of that
 
     @property
     def name(self) -> str:

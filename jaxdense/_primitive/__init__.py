@@ -1,7 +1,7 @@
 """The mechanism that makes a JAX op of a reference and a native kernel."""
 
 from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
-from .backend import current_backend, use_backend
+from .backend import current_backend, expects_gpu, use_backend
 from .op import Arrays, Op, Shaped, Site, Spec, like, nominal
 from .trees import Path, by_path
 from .varying import varying_axes
@@ -15,6 +15,7 @@ __all__ = [
     "Spec",
     "by_path",
     "current_backend",
+    "expects_gpu",
     "like",
     "nominal",
     "use_backend",

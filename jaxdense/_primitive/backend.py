@@ -39,6 +39,11 @@ def default_device() -> Any:
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 
+def expects_gpu() -> bool:
+    """A guess, while tracing, at where the work will run. It may only choose between equal ways."""
+    return current_backend() == "cuda-emulated" or default_device().platform == "gpu"
+
+
 def describe_backend(device: Any = None) -> str:
     """What the current choice runs on a device, in words for a log. By default on JAX's default."""
     device = device or default_device()

@@ -13,7 +13,7 @@ from jax import Array
 from .._base.misses import missing
 from .._kernels import masks
 from .._kernels.chain import obstacle as obstacle_of_layers
-from .._kernels.fused import layers, narrow
+from .._kernels.fused import narrow, passes
 from .._kernels.fused.call import Caller
 from .._kernels.fused.gpu import target_at
 from .._kernels.fused.layers import NoPlanError
@@ -52,7 +52,7 @@ def obstacle(state: TrainState, chain: Chain, x: Array, given: Arrays) -> str | 
     lacks_key = state.key is None and chain.drops
     lacks_rows = x.size == x.shape[-1] and any(layer.measures for layer in chain.numbered)
     trains_all = (
-        not (lacks_key or lacks_rows)
+        not (lacks_key or lacks_rows or state._accumulator)
         and sorted(position for _, position in used) == list(range(len(leaves)))
         and all(leaves[p].role in _ROLES.get(name, {Role.BIAS, Role.NORM}) for name, p in used)
         and all(isinstance(leaf.rule, NativeRule) for leaf in leaves)
@@ -106,7 +106,7 @@ def _is_one_launch(state: TrainState) -> bool:
 
 
 def _update(
-    call: Caller, state: TrainState, chain: Chain, gradients: layers.Passes, rates: Rates
+    call: Caller, state: TrainState, chain: Chain, gradients: passes.Passes, rates: Rates
 ) -> Arrays:
     leaves, moments = parameters(state), moments_of(state)
     shapes = [layer.w.shape for layer in chain.layers]
@@ -120,7 +120,7 @@ def _update(
             (rule, rate, own[i : i + MAX_MEMBERS - 1]) for i in range(0, len(own), MAX_MEMBERS - 1)
         ]
 
-    scalars = {"lr_scale": state.lr_scale, "clip_norm": state.clip_norm}
+    scalars = {"lr_scale": state.lr_scale, "clip_norm": state.clip_norm, "ema": state._ema}
     if len(rates) > 1:
         scalars["limit"] = gradient_limit(state, rates, active_loss_scale(state))
     if state.clip_norm is not None and not gradients.launch:
@@ -199,7 +199,7 @@ class TrainStep(Op):
             gradients = narrow.differentiate(*problem, _is_one_launch(state), clips)
             if gradients is None:
                 with missing(narrow.obstacle(chain.layers)):
-                    gradients = layers.differentiate(*problem)
+                    gradients = passes.differentiate(*problem)
             return _update(call, state, chain, gradients, rates)
         return missing("plan")(self._by_gradients)(state, rates, x, given)
 

@@ -70,8 +70,8 @@ def step_by_gradients(
     def backward() -> Gradients:
         return pull_back(jnp.ones_like(result))[0]
 
-    # The global clip needs each gradient before any step, and outside `jit` no code is dead.
-    if state.clip_norm is None and isinstance(result, jax.core.Tracer):
+    # The global clip and the accumulator need each gradient, and outside `jit` no code is dead.
+    if state.clip_norm is None and not state._accumulator and isinstance(result, jax.core.Tracer):
         gradients = with_factors(backward)
     else:
         gradients = backward()

@@ -1,8 +1,7 @@
 """`TrainState`: everything that a training run carries from step to step."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,18 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.arguments import arithmetic_type, as_array, as_key, one_of
+from .._base.arguments import arithmetic_type, as_key, one_of
 from .._base.record import Record
 from .._nn.layer import check_option_names, layers_in, size_of
+from .._optim.accumulator import Accumulator
 from .._optim.moments import Layout, Moments
 from .._optim.optimizers import as_setting
 from .._optim.parameters import (
     as_rules,
     by_rule,
-    layout_for,
     map_rules,
     parameters_of,
-    zero_moments,
 )
 from .._optim.protocol import Parameter, Rule
 
@@ -33,7 +31,7 @@ NO_BEST = float(np.finfo(np.float32).max)  # JAX's debug mode would stop at an i
 # The count of steps circles through its last values, so that it stays large and masks still change.
 LAST_STEP, STEP_AFTER_LAST = 2**31 - 1, 2**31 - 2**24
 
-_RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
+RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -46,7 +44,10 @@ class TrainState(Record):
         step: the number of steps so far. From 2**31 on, it circles through its last 2**24 values.
         skipped: how many of them were not finite, and so changed nothing.
         loss_scale: the current factor on the loss.
-        lr_scale: a factor on every learning rate, 1 at first.
+        lr_scale: a factor on every learning rate, and on Optax's updates. It is 1 at first.
+        ema_params: the running average of ``params``, or None without ``ema``.
+        moments: ``params`` with each leaf's moments in its place, ``[count, *shape]``, or None.
+            `Adam` has two and `SGD` at most one; Optax's state is not among them.
     """
 
     params: Any
@@ -60,6 +61,8 @@ class TrainState(Record):
     _norm_rules: Any
     _moments: tuple[Any, ...]  # these two are the fields of `Moments`
     _layout: Layout = dataclasses.field(metadata={"static": True})
+    _ema: Array | None  # the decay
+    _accumulator: Accumulator | None
     _progress: Array  # at GOOD_STEPS and the others
     # A typed key costs every jitted call as much as eight arrays do.
     _key_data: Array | None
@@ -82,6 +85,17 @@ class TrainState(Record):
             return self._key_data
         return jax.random.wrap_key_data(self._key_data, impl=self._key_impl)
 
+    @property
+    def ema_params(self) -> Any:
+        if self._ema is None:
+            return None
+        pairs = zip(moments_and_averages(self)[1], jax.tree.leaves(self.params), strict=True)
+        return _like_params(self, [w if average is None else average for average, w in pairs])
+
+    @property
+    def moments(self) -> Any:
+        return _like_params(self, moments_and_averages(self)[0])
+
     def replace(self, **changes: Any) -> "TrainState":
         """A checked copy with other attributes.
 
@@ -89,7 +103,7 @@ class TrainState(Record):
         leaves' shapes. The moments and the step stay, and a default loss scale follows the type.
         """
         plain = ("params", "clip_norm", "step", "skipped", "loss_scale", "lr_scale")
-        check_option_names("TrainState.replace", changes, (*plain, *_RULE_FIELDS, "key"))
+        check_option_names("TrainState.replace", changes, (*plain, *RULE_FIELDS, "key"))
         fields = {name: value for name, value in changes.items() if name in plain}
         if "key" in changes:
             fields |= key_fields(changes["key"])
@@ -99,20 +113,21 @@ class TrainState(Record):
             fields[name] = jnp.broadcast_to(jnp.array(value, old.dtype), old.shape)
         if "step" in changes and "skipped" not in changes:
             fields["skipped"] = jnp.minimum(self.skipped, fields["step"])
-        for name in changes.keys() & _RULE_FIELDS:
-            fields[_RULE_FIELDS[name]] = as_rules(name, changes[name])
+        for name in changes.keys() & RULE_FIELDS:
+            fields[RULE_FIELDS[name]] = as_rules(name, changes[name])
         if changes.get("clip_norm") is not None:
             fields["clip_norm"] = jnp.array(as_setting("clip_norm", changes["clip_norm"]))
         state = dataclasses.replace(self, **fields)
         if changes.keys() & {"params", "optimizer", "norm_optimizer"}:
             _check_moments(state, self)
+            state = _taking_over(state, self)
         if "loss_scale" in changes:
-            scale = _scale_fields(changes["loss_scale"], state.params)
+            scale = scale_fields(changes["loss_scale"], state.params)
             if scale["_scaling"] == "fixed" and is_dynamic(self):
                 scale["_scaling"] = self._scaling  # a new value, from which the scale moves on
             return dataclasses.replace(state, **scale)
         if is_dynamic(state) != is_dynamic(self):
-            return dataclasses.replace(state, **_scale_fields(None, state.params))
+            return dataclasses.replace(state, **scale_fields(None, state.params))
         return state
 
     def __repr__(self) -> str:
@@ -167,6 +182,30 @@ def moments_of(state: TrainState) -> Moments:
     return Moments(state._moments, state._layout)
 
 
+def moments_and_averages(state: TrainState) -> tuple[list[Any], list[Any]]:
+    """For each leaf, or None. The axes of an ensemble stay in front."""
+    by_leaf, lead = moments_of(state).by_leaf(), (slice(None),) * state.step.ndim
+    if state._ema is None:
+        return by_leaf, [None] * len(by_leaf)
+    return (
+        [None if a is None or a.shape[len(lead)] == 1 else a[*lead, :-1] for a in by_leaf],
+        [None if a is None else a[*lead, -1] for a in by_leaf],
+    )
+
+
+def _like_params(state: TrainState, leaves: list[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(state.params), leaves)
+
+
+def steps_an_update(state: TrainState) -> int:
+    return state._accumulator.every if state._accumulator else 1
+
+
+def updates_of(state: TrainState, step: Array, skipped: Array) -> Array:
+    """How many updates have been applied, at those values of the state's counters."""
+    return (step - skipped) // state._accumulator.every if state._accumulator else step - skipped
+
+
 def with_rules(state: TrainState, new: Mapping[Rule, Rule]) -> TrainState:
     rules, norm_rules = map_rules(
         lambda rule: new.get(rule, rule), (state._rules, state._norm_rules)
@@ -194,7 +233,7 @@ def active_loss_scale(state: TrainState) -> Array | None:
     return state.loss_scale if state._scaling == "fixed" or is_dynamic(state) else None
 
 
-def _scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
+def scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
     if loss_scale is None:
         scaling, value = "default", _FIRST_DYNAMIC_SCALE if _computes_in_float16(params) else 1
     elif isinstance(loss_scale, str):
@@ -212,18 +251,7 @@ def key_fields(key: Any) -> dict[str, Any]:
     return {"_key_data": jnp.array(jax.random.key_data(key)), "_key_impl": impl}
 
 
-def _own_copy(tree: Any) -> Any:
-    """Each leaf in a buffer of its own, so that donating the state harms nothing else."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, Array):
-            return leaf.copy() if not jax.typeof(leaf).weak_type else jnp.array(leaf, leaf.dtype)
-        return jnp.array(as_array("each leaf", np.asarray(leaf)))
-
-    return jax.tree.map(copy, tree)
-
-
-def _check_trainable(parameter: Parameter) -> None:
+def check_trainable(parameter: Parameter) -> None:
     dtype = parameter.value.dtype
     if dtype != arithmetic_type(dtype):
         remedy = (
@@ -250,8 +278,10 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
             raise ValueError(f"{parameter.name} has shape {came}, expected {leaf.shape}.")
         if parameter.rule is None or not parameter.is_trained:
             continue
-        _check_trainable(parameter)
-        count = 0 if moments is None else moments.shape[state.step.ndim]
+        check_trainable(parameter)
+        if moments is None and state._ema is not None:
+            raise ValueError(f"{parameter.name} has no average. Call jd.init_state to start one.")
+        count = 0 if moments is None else moments.shape[state.step.ndim] - (state._ema is not None)
         if parameter.rule.moment_count != count:
             raise ValueError(
                 f"{parameter.name} has {count} moments, but {parameter.rule.optimizer} keeps "
@@ -259,70 +289,12 @@ def _check_moments(state: TrainState, before: TrainState) -> None:
             )
 
 
-def state_around(
-    params: Any,
-    optimizer: Any,
-    moments_for: Callable[[int, Parameter], Array | None],
-    key: Array | None = None,
-    norm_optimizer: Any = None,
-    clip_norm: Any = None,
-    loss_scale: Any = None,
-) -> TrainState:
-    """A state at step 0 that owns `params`."""
-    rules, norm_rules = as_rules("optimizer", optimizer), as_rules("norm_optimizer", norm_optimizer)
-    if key is None and not any(getattr(layer, "dropout", 0) for layer in layers_in(params)):
-        key = jax.random.key(0)
-    leaves = parameters_of(params, rules, norm_rules)
-    for leaf in leaves:
-        if leaf.is_trained:
-            _check_trainable(leaf)
-    moments = Moments.of(
-        list(itertools.starmap(moments_for, enumerate(leaves))), layout_for(leaves)
-    )
-    state = TrainState(
-        params=params,
-        clip_norm=None if clip_norm is None else jnp.array(as_setting("clip_norm", clip_norm)),
-        step=jnp.zeros((), jnp.int32),
-        skipped=jnp.zeros((), jnp.int32),
-        lr_scale=jnp.ones((), jnp.float32),
-        _rules=rules,
-        _norm_rules=norm_rules,
-        _moments=moments.arrays,
-        _layout=moments.layout,
-        _progress=jnp.array([0, NO_BEST, 0, 0], jnp.float32),
-        **key_fields(key),
-        **_scale_fields(loss_scale, params),
-    )
-    return with_rules(state, {rule: rule.init(own) for rule, own in by_rule(leaves).items()})
-
-
-def init_state(
-    params: Any,
-    optimizer: Any,
-    key: Array | None = None,
-    *,
-    norm_optimizer: Any = None,
-    clip_norm: float | None = None,
-    loss_scale: float | str | None = None,
-) -> TrainState:
-    """The state before the first step. It holds copies, so donating it leaves ``params`` usable.
-
-    Args:
-        params: any pytree of blocks, RNNs and arrays, with float32 or float64 leaves.
-        optimizer: one optimiser, or a prefix tree of ``params``, such as a list with one entry a
-            block. None freezes that part, its running statistics included.
-        key: for dropout and shuffling. A model without dropout gets a fixed one by default.
-        norm_optimizer: in the same form; takes over ``norm_w`` and ``norm_b`` of the blocks that
-            are not frozen. None there means the block's own optimiser.
-        clip_norm: scales all gradients together down to this L2 norm.
-        loss_scale: a number fixes it. ``"dynamic"`` starts at 2**15, halves on a skipped step (down
-            to 1) and doubles after 2,000 good ones. The default is dynamic with float16, else 1.
-    """
-    if isinstance(params, TrainState):
-        raise TypeError("params is a TrainState, expected a model. Pass state.params.")
-    if not jax.tree.leaves(params):
-        raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
-    options = {"norm_optimizer": norm_optimizer, "clip_norm": clip_norm, "loss_scale": loss_scale}
-    return state_around(
-        _own_copy(params), optimizer, lambda _, leaf: zero_moments(leaf), key=key, **options
-    )
+def _taking_over(state: TrainState, before: TrainState) -> TrainState:
+    """The state with what its rules keep in themselves, and its accumulator, fitted to it."""
+    leaves = parameters(state)
+    old = {tuple(own): rule for rule, own in by_rule(parameters(before)).items()}
+    rules = {
+        rule: rule.taking_over(old.get(tuple(own)), own) for rule, own in by_rule(leaves).items()
+    }
+    accumulator = state._accumulator and state._accumulator.fitted_to(leaves)
+    return dataclasses.replace(with_rules(state, rules), _accumulator=accumulator)

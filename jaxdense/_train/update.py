@@ -26,6 +26,7 @@ from .state import (
     is_dynamic,
     moments_of,
     parameters,
+    updates_of,
     with_rules,
 )
 
@@ -39,8 +40,8 @@ Rates = tuple[Array | None, ...]
 
 
 def scheduled_rates(state: TrainState) -> Rates:
-    rules = by_rule(parameters(state))
-    return tuple(rule.scheduled_rate(state.step, state.skipped) for rule in rules)
+    updates = updates_of(state, state.step, state.skipped)
+    return tuple(rule.scheduled_rate(updates) for rule in by_rule(parameters(state)))
 
 
 def gradient_limit(state: TrainState, rates: Rates, loss_scale: Array | None) -> Array:
@@ -90,6 +91,12 @@ def _new_statistics(
     }
 
 
+def _with_values(own: dict[int, Parameter], values: dict[int, Array]) -> dict[int, Parameter]:
+    return {
+        p: dataclasses.replace(leaf, value=values.get(p, leaf.value)) for p, leaf in own.items()
+    }
+
+
 def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
     step = jnp.where(state.step == LAST_STEP, STEP_AFTER_LAST, state.step + 1)
     skipped = jnp.minimum(state.skipped, step - 1) + (~finite).astype(step.dtype)
@@ -123,10 +130,12 @@ def take_step(
     # lets XLA update them without a copy.
     finite = all_finite([*gradients.values()], gradient_limit(state, rates, loss_scale), floating)
 
-    trained = {
-        rule: {p: leaf for p, leaf in own.items() if leaf.value.size}
-        for rule, own in by_rule(leaves).items()
-    }
+    step, skipped, accumulator = state.step, state.skipped, state._accumulator
+    if accumulator:
+        gradients = accumulator.with_newest(gradients, loss_scale, step - skipped)
+        step, skipped, loss_scale = updates_of(state, step, skipped), jnp.zeros_like(skipped), None
+
+    trained = by_rule(leaves)
     clip_scale = None
     if state.clip_norm is not None:
         squares = sum(
@@ -137,18 +146,39 @@ def take_step(
         clip_scale = jnp.where(is_short, 1, state.clip_norm) / jnp.where(is_short, 1, norm)
         finite &= jnp.isfinite(norm) & (state.clip_norm >= 0)
 
+    steps = {
+        rule: Step(finite, step, skipped, loss_scale, clip_scale, state.lr_scale, rate, state._ema)
+        for (rule, own), rate in zip(trained.items(), rates, strict=True)
+        if own
+    }
+    prepared = {}
+    for rule, own_step in steps.items():
+        own = _with_values(trained[rule], statistics)
+        prepared[rule], is_finite = rule.prepared(own, gradients, own_step)
+        finite = finite if is_finite is True else finite & is_finite
+
+    applies = finite
+    if accumulator:
+        applies &= accumulator.is_full(good := state.step - state.skipped)
+        accumulator = accumulator.after(gradients, finite, good)
     values = {p: leaf.value for p, leaf in enumerate(leaves)}
     values |= {p: jnp.where(finite, new, values[p]) for p, new in statistics.items()}
-    moments, rules = moments_of(state).in_types_of(list(values.values())), {}
-    for (rule, own), rate in zip(trained.items(), rates, strict=True):
-        step = Step(finite, state.step, state.skipped, loss_scale, clip_scale, state.lr_scale, rate)
-        own = {p: dataclasses.replace(leaf, value=values[p]) for p, leaf in own.items()}
-        stepped, moments, rules[rule] = rule.apply(own, gradients, moments, step)
+    frozen = {p: leaf.value for p, leaf in enumerate(leaves) if not leaf.is_trained}
+    moments = moments_of(state).in_types_of(list(values.values()))
+    moments, rules = moments.averaged(frozen, state._ema, applies), {}
+    for rule, own_step in steps.items():
+        stepped, moments, rules[rule] = rule.apply(
+            _with_values(trained[rule], values),
+            prepared[rule],
+            moments,
+            own_step._replace(finite=applies),
+        )
         values |= stepped
     return dataclasses.replace(
         with_rules(state, rules),
         params=jax.tree.unflatten(jax.tree.structure(state.params), values.values()),
         _moments=moments.arrays,
+        _accumulator=accumulator,
         **_counted(state, finite),
     )
 

@@ -7,11 +7,11 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxdense as jd
 from jaxdense._kernels.fused.gpu import Gpu
 from jaxdense._selfcheck.samples import TOLERANCES
-from jaxdense._train.state import moments_of
 
 from ..support import KEY, assert_close, kernels_in, reference
 
@@ -24,6 +24,10 @@ LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")
 SMOOTH = ("sigmoid", "tanh", "silu", "mish", "gelu")
 # With this eps a step is a smooth function of the gradient.
 ADAM = jd.Adam(0.5, eps=0.1, weight_decay=0.01)
+
+
+def emulated_if(is_chosen, *values):
+    return pytest.param(*values, marks=pytest.mark.extended if is_chosen else pytest.mark.hardware)
 
 
 def coarse(array):
@@ -101,8 +105,10 @@ def assert_same_step(actual, expected, before, tolerance):
 
     def changes(result):
         state, value = result
-        moved = jax.tree.map(jnp.subtract, state.params, jax.device_get(before.params))
-        return {"value": value, "params": moved, "moments": moments_of(state).by_leaf()}
+        first = jax.device_get(before.params)
+        moved = jax.tree.map(jnp.subtract, state.params, first)
+        averages = state.ema_params and jax.tree.map(jnp.subtract, state.ema_params, first)
+        return {"value": value, "params": moved, "moments": state.moments, "averages": averages}
 
     for counter in ("step", "skipped", "loss_scale", "_progress"):
         np.testing.assert_array_equal(getattr(actual[0], counter), getattr(expected[0], counter))

@@ -25,6 +25,7 @@ from .support import (
     Case,
     check_forward,
     check_step,
+    emulated_if,
     fused,
 )
 
@@ -53,10 +54,6 @@ def force(monkeypatch, way):
         return max(suited, key=lambda plan: (min(plan.row_warps, 2), -plan.warps * plan.tiles))
 
     monkeypatch.setattr(narrow_plans, "plan_narrow", choose)
-
-
-def emulated_if(is_chosen, *values):
-    return pytest.param(*values, marks=pytest.mark.extended if is_chosen else pytest.mark.hardware)
 
 
 def test_a_small_step_is_one_launch(monkeypatch):
@@ -114,7 +111,8 @@ def test_weights_soft_targets_and_an_optimisers_options(monkeypatch, way):
     targets, weights = np.eye(3, dtype=np.float32)[labels] * 0.8 + 0.1, np.arange(40.0) % 3
     targets[0] = np.nan  # its weight is 0
     optimizer = jd.SGD(lambda count: 0.1 * count, momentum=0.5, l1=0.01, l2=0.01, clip_value=0.3)
-    state = SMALL.state(optimizer, clip_norm=0.1, loss_scale=8.0).replace(step=7, skipped=2)
+    state = SMALL.state(optimizer, clip_norm=0.1, loss_scale=8.0, ema=0.5)
+    state = state.replace(step=7, skipped=2)
     step = functools.partial(SMALL.step, weights=weights.reshape(5, 8))
     check_step(SMALL, state, step, (x.reshape(5, 8, -1), targets.reshape(5, 8, -1)))
 
@@ -140,7 +138,7 @@ def test_a_step_that_is_not_finite_changes_only_the_counters(monkeypatch, way):
 @pytest.mark.parametrize("way", [emulated_if(True, "steps"), emulated_if(False, "holds")])
 def test_each_member_of_an_ensemble_has_its_own_batch_clip_and_update(monkeypatch, way):
     force(monkeypatch, way)
-    state, (x, labels) = SMALL.state(ADAM, clip_norm=0.1), SMALL.batch()
+    state, (x, labels) = SMALL.state(ADAM, clip_norm=0.1, ema=0.5), SMALL.batch()
 
     def member(number):
         own = state.replace(params=jax.tree.map(lambda leaf: leaf * number, state.params))

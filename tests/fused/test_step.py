@@ -29,9 +29,9 @@ def test_a_step_is_one_launch_for_each_layer_and_direction_and_one_for_all_updat
     [
         (jd.Adam(0.5, eps=0.1, l1=0.01, l2=0.01, clip_value=0.3), {"clip_norm": 0.1}, 2),
         (jd.SGD(lambda count: 0.5 + count), {"loss_scale": 8.0}, 1),
-        (jd.SGD(0.5, momentum=0.5, nesterov=True), {"clip_norm": 100.0}, 2),
+        (jd.SGD(0.5, momentum=0.5, nesterov=True), {"clip_norm": 100.0, "ema": 0.25}, 2),
         (ADAM, {"norm_optimizer": jd.SGD(0.25), "clip_norm": 0.1}, 4),
-        ([ADAM, jd.SGD(0.5), jd.SGD(0.25, momentum=0.5)], {}, 3),
+        ([ADAM, jd.SGD(0.5), jd.SGD(0.25, momentum=0.5)], {"ema": 0.5}, 3),
     ],
 )
 def test_optimisers(optimizer, options, updates):
@@ -155,16 +155,33 @@ def test_a_step_and_a_forward_pass_can_be_differentiated():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("reason", ["a frozen block", "exact products", "a very wide norm"])
+@pytest.mark.parametrize("reason", ["exact products", "a very wide norm"])
 def test_what_the_plans_cannot_take_runs_on_the_general_kernels(reason):
     case = dataclasses.replace(SMALL, sizes=(9, 8200, 3)) if reason == "a very wide norm" else SMALL
-    state = case.state([None, ADAM, ADAM] if reason == "a frozen block" else ADAM)
+    state = case.state(ADAM)
     with jax.default_matmul_precision("highest" if reason == "exact products" else "default"):
         kernels = set(kernels_in(compiled_text(case.step, state, *case.batch())))
         actual = jax.device_get(jax.jit(case.step)(state, *case.batch()))
     assert "normalize" in kernels
     assert not any(kernel.startswith("fused_") for kernel in kernels)
     assert_same_step(actual, reference(case.step, state, *case.batch()), state, case.tolerance)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    "case", [Case(200, (784, 2048, 10)), Case(4096, (1024, 4096, 1024), "bfloat16")]
+)
+def test_averages_of_large_tiles(case):
+    check_step(case, case.state(ADAM, ema=0.5))
+
+
+@pytest.mark.extended
+def test_beside_a_frozen_block_only_the_loss_and_the_update_are_general():
+    state = SMALL.state([None, ADAM, ADAM])
+    kernels = set(kernels_in(compiled_text(SMALL.step, state, *SMALL.batch())))
+    assert {"fused_backward", "update"} <= kernels
+    actual = jax.device_get(jax.jit(SMALL.step)(state, *SMALL.batch()))
+    assert_same_step(actual, reference(SMALL.step, state, *SMALL.batch()), state, SMALL.tolerance)
 
 
 def test_bad_input_is_still_refused_while_tracing():

@@ -13,7 +13,7 @@ JAXDENSE_FORMULA void PrefetchMoments(const Buffers& buffers) {
     if (!kMember.moments) return;
     const float* const moments = buffers.As<float>(kMember.moments) + kMember.first_moment;
     for (int i = 32 * Thread(); i < kMember.rows * kMember.columns; i += 32 * kThreads) {
-      JAXDENSE_FOR(k, kUpdate.moment_count) PrefetchLine(moments + k * kMember.moment_gap + i);
+      JAXDENSE_FOR(k, kKept) PrefetchLine(moments + k * kMember.moment_gap + i);
     }
   });
 }
@@ -27,13 +27,15 @@ class Elements {
     if (kNarrow.holds_parameters) Load(0);
   }
 
-  // Calls visit(is_decayed, gradient, w, first, second). With kStores the last three go back.
+  // Calls visit(is_decayed, gradient, w, first, second, average). With kStores, all from w on
+  // go back.
   template <bool kStores, class Visit>
   JAXDENSE_FORMULA void ForEach(const Visit& visit) {
-    const auto take = [&](Quad<float>(&run)[4], int at) {
+    const auto take = [&](Quad<float>(&run)[5], int at) {
       JAXDENSE_FOR(i, kRun)
-        visit(kMember.action == Action::kDecayedStep, run[0][i], run[1][i], run[2][i], run[3][i]);
-      JAXDENSE_FOR(k, kStores ? 1 + kUpdate.moment_count : 0)
+        visit(kMember.action == Action::kDecayedStep, run[0][i], run[1][i], run[2][i], run[3][i],
+              run[2 + kMoments][i]);
+      JAXDENSE_FOR(k, kStores ? 1 + kKept : 0)
         StoreQuad<kRun, true>(Array(k + 1) + at, 0, run[k + 1]);
     };
     if constexpr (kNarrow.holds_parameters) {
@@ -53,7 +55,7 @@ class Elements {
   static constexpr int kRuns = CeilDiv(kSize, kRun* kThreads);
   static constexpr int kAtOnce = kNarrow.holds_parameters ? kRuns : Min(kRuns, 16 / kRun);
 
-  // The gradient, w, and the moments.
+  // The gradient, w, the moments and the average.
   JAXDENSE_FORMULA View Array(int k) const {
     if (k < 2) return buffers_[k == 0 ? kMember.parts : kMember.w];
     return buffers_[kMember.moments] + (kMember.first_moment + (k - 2) * kMember.moment_gap);
@@ -69,14 +71,14 @@ class Elements {
 
   JAXDENSE_FORMULA void Load(int first) {
     JAXDENSE_FOR(j, kAtOnce)
-      JAXDENSE_FOR(k, 4) runs_[j][k] = {};
-    ForRuns(first, [&](Quad<float>(&run)[4], int at) {
-      JAXDENSE_FOR(k, 2 + kUpdate.moment_count) run[k] = LoadQuad<kRun, true>(Array(k) + at, 0);
+      JAXDENSE_FOR(k, 5) runs_[j][k] = {};
+    ForRuns(first, [&](Quad<float>(&run)[5], int at) {
+      JAXDENSE_FOR(k, 2 + kKept) run[k] = LoadQuad<kRun, true>(Array(k) + at, 0);
     });
   }
 
   const Buffers& buffers_;
-  Quad<float> runs_[kAtOnce][4];
+  Quad<float> runs_[kAtOnce][5];
   Elements<kIndex + 1> rest_;
 };
 
@@ -119,8 +121,10 @@ JAXDENSE_FORMULA void StepAll(const Buffers& buffers, float bound) {
   }
   if (Thread() == 0) Count(buffers, is_finite);
   if (!is_finite) return;
-  for_shaped(Number<true>{}, [](const auto& step, float gradient, auto&... values) {
-    step.ApplyShaped(gradient, values...);
+  for_shaped(Number<true>{}, [](const auto& step, float gradient, float& w, float& first,
+                                float& second, float& average) {
+    step.ApplyShaped(gradient, w, first, second);
+    if (kHasEma) average = step.Averaged(average, w);
   });
 }
 

@@ -42,7 +42,7 @@ ProductUpdateArgs ProductUpdateArgs::Parse(Call& call) {
   if (!f.transpose_a) Refuse("a weight gradient needs 'transpose_a'");
   args.optimizer = OptimizerOptions::Parse(call);
   args.w = call.InPlace("w", f.m * f.n, f.real);
-  if (const int moments = args.optimizer.moments) {
+  if (const int moments = args.optimizer.rows()) {
     args.moments = call.InPlace("moments", moments * f.m * f.n, f.real);
   }
   return args;

@@ -30,7 +30,7 @@ struct ProductArgs {
 struct ProductUpdateArgs {
   Factors factors;
   OptimizerOptions optimizer;
-  Buffer w, moments;  // [m, n] and [optimizer.moments, m, n]
+  Buffer w, moments;  // [m, n] and [optimizer.rows(), m, n]
 
   static ProductUpdateArgs Parse(Call& call);
 };

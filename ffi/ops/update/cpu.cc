@@ -21,7 +21,7 @@ void Run(const UpdateArgs& args, const Threads& threads) {
                                 {list.optimizer, group, list.IsDecayed(member)},
                                 p.w[group].as<Real>(),
                                 p.moments[group].as<Real>(),
-                                p.moments.size / 2};
+                                MomentGap(p.moments, list.optimizer)};
                             stepper.Apply(span, p.gradient[group].as<Real>() + span.begin, 256);
                           });
   });

@@ -24,7 +24,7 @@ UpdateArgs UpdateArgs::Parse(Call& call) {
   UpdateArgs args{ParseGradients(call)};
   ParameterList& list = args.list;
   list.optimizer = OptimizerOptions::Parse(call);
-  const int moments = list.optimizer.moments;
+  const int moments = list.optimizer.rows();
   const int packed = call.Integer("packed", 0, moments ? list.count : 0);
   int64_t packed_size = 0;
   for (int i = 0; i < packed; ++i) packed_size += list.members[i].gradient.size;

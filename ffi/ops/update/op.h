@@ -10,7 +10,7 @@ inline constexpr int kMaxParameters = 32;
 
 struct Parameter {
   Buffer w, gradient;
-  Buffer moments;  // the second starts halfway, also where several parameters share the buffer
+  Buffer moments;  // its rows have one length, also where several parameters share the buffer
 };
 
 struct ParameterList {

@@ -1,14 +1,14 @@
-"""The two passes through a chain. `LayerSpec` in ``ffi/fused/spec.h`` has the terms."""
+"""One layer's kernels. `LayerSpec` in ``ffi/fused/spec.h`` has the terms."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._primitive import Arrays
+from ..._primitive import Arrays, Spec
 from ..layers import FusedLayer
 from ..loss import Loss
 from ..normalize import Normalize
@@ -35,27 +35,6 @@ def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[P
         for layer in layers
         for depth, columns in [layer.w.shape]
     ]
-
-
-class LayerGradients(NamedTuple):
-    """What a layer leaves for the update."""
-
-    # The "parts" of its weights' gradient, or the two factors: its input "a", and "dz".
-    of_w: Arrays
-    parts: Arrays  # for each of its vectors, rows that add up to its gradient or its statistic
-
-
-class Passes(NamedTuple):
-    """What the two passes leave for the update."""
-
-    x: Array  # [rows, inputs]
-    layers: list[LayerGradients]
-    bounds: list[Arrays]  # the largest magnitudes in pairs of factors
-    losses: Any  # they add up to the loss
-    counters: Any  # the step, the skipped steps and the loss scale, as they were
-    # If their launch is to take the step too, it waits here for an `UpdateSpec`, and each of the
-    # above is only a `Result`.
-    launch: Callable[[Mapping[str, Any]], dict[Any, Array]] | None = None
 
 
 def _floats(*shape: int) -> Result:
@@ -188,7 +167,7 @@ def _result_tells_slope(layer: FusedLayer) -> bool:
     return layer.after.norm == "none" and layer.after.activation in ("identity", "relu")
 
 
-def _forward(
+def forward_of(
     call: Caller, layer: FusedLayer, a: Array, mask: Arrays, is_first: bool, is_last: bool
 ) -> Arrays:
     columns = layer.w.shape[1]
@@ -206,7 +185,7 @@ def _forward(
     return saved if sums.plan.product else saved | {"z": saved["sums"]}
 
 
-def _backward(
+def backward_of(
     call: Caller, layer: FusedLayer, saved: Arrays, mask: Arrays, dz: Array, w: Array | None
 ) -> Arrays:
     """From the next layer's `dz` and `w`, or from the gradient of y itself."""
@@ -220,7 +199,7 @@ def _backward(
     return sums.finish("backward", options_of(layer.after), operands, results)
 
 
-def _loss(
+def loss_of(
     call: Caller,
     loss: Loss,
     a: Array,
@@ -240,38 +219,11 @@ def _loss(
     )
 
 
-def differentiate(
-    call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays, loss: Loss, of_loss: Arrays
-) -> Passes:
-    """Both passes. `of_loss` has the loss call's operands."""
-    last = layers[-1]
-    # Only a bare product fits in front of the loss. Any other last layer gets calls of its own.
-    is_bare = (
-        last.after.norm == "none" and last.after.activation == "identity" and not last.after.dropout
-    )
-    inputs, saved = [as_first_factor(x, last.dtype)], []
-    for position, layer in enumerate(layers[:-1] if is_bare else layers):
-        is_last = position == len(layers) - 1
-        saved.append(_forward(call, layer, inputs[-1], mask, position == 0, is_last))
-        inputs.append(saved[-1]["y"])
-    head = _loss(
-        call, loss, inputs[-1], last if is_bare else None, last.w.shape[1], of_loss, not saved
-    )
-
-    chain = [head]
-    for position in reversed(range(len(saved))):
-        w = layers[position + 1].w if position + 1 < len(layers) else None
-        chain.insert(0, _backward(call, layers[position], saved[position], mask, chain[0]["dz"], w))
-
-    gradients = []
-    for position, (layer, found) in enumerate(zip(layers, chain, strict=False)):
-        parts = {name: found[f"d{name}"] for name in layer.vectors if f"d{name}" in found}
-        if layer.measures:
-            parts |= {name: saved[position][name] for name in ("mean", "var")}
-        gradients.append(LayerGradients({"a": inputs[position], "dz": found["dz"]}, parts))
-    of_inputs = [(saved or chain)[0]["largest_a"], *(each["largest"] for each in saved)]
-    bounds = [
-        {"of_a": of_input, "of_dz": found["largest"]}
-        for of_input, found in zip(of_inputs, chain, strict=True)
-    ]
-    return Passes(inputs[0], gradients, bounds, head["losses"], head["counters"])
+def saved_specs(layer: FusedLayer, rows: int) -> dict[str, Spec]:
+    """What `backward_of` needs from `forward_of`, whatever the plan is."""
+    columns = layer.w.shape[1]
+    names = ["y"] + ["z"] * (not _result_tells_slope(layer))
+    specs = dict.fromkeys(names, Spec((rows, pitch_of(columns)), layer.dtype))
+    if coupling_of(layer) == "rows":
+        specs["statistics"] = Spec((rows, 2), jnp.float32)
+    return specs | dict.fromkeys(("mean", "var") * layer.measures, Spec((columns,), jnp.float32))

@@ -12,12 +12,12 @@ from ..layers import FusedLayer
 from ..loss import Loss
 from . import narrow_plans, plans
 from .call import Caller, Result, type_code
-from .layers import LayerGradients, NoPlanError, Passes, options_of, options_of_loss, problems_of
+from .layers import options_of, options_of_loss, problems_of
 from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
-from .update import MAX_MEMBERS, Updater
+from .passes import LayerGradients, Passes
 
-# What the other ways take on narrow networks, over `plans.time_of_step`.
-_OF_LAYERS, _OF_GENERAL = 1.15, 3.0
+# What narrow networks take layer by layer, over `plans.time_of_step`.
+_OF_LAYERS = 1.15
 
 
 def _effort(layer: FusedLayer) -> int:
@@ -58,12 +58,13 @@ def _spec(
     return plan.spec(**slots) | {"type": type_code(layers[0].dtype), "chain": chain}
 
 
-def _parts_in(spec: Mapping[str, Any]) -> list[dict[str, Result]]:
-    """For each layer, the parts of each gradient, by the name of its operand."""
-    return [
-        {name[1:]: slot for name, slot in layer.items() if isinstance(slot, Result)}
+def _gradients(spec: Mapping[str, Any], made: Mapping[Any, Array]) -> list[LayerGradients]:
+    """A part that has not been `made` yet stays a `Result`."""
+    parts = [
+        {name[1:]: made.get(slot, slot) for name, slot in layer.items() if isinstance(slot, Result)}
         for layer in spec["chain"]["layers"]
     ]
+    return [LayerGradients({"parts": own.pop("w")}, own) for own in parts]
 
 
 def infers_sooner(call: Caller, layers: Sequence[FusedLayer], x: Array) -> bool:
@@ -74,30 +75,24 @@ def infers_sooner(call: Caller, layers: Sequence[FusedLayer], x: Array) -> bool:
 
 
 def forward(call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays) -> Array:
-    if not (plan := _plan(call, layers, x, False)):
-        raise NoPlanError
+    """For a chain that `infers_sooner`."""
+    plan = _plan(call, layers, x, False)
+    assert plan is not None
     y = Result((*x.shape[:-1], layers[-1].w.shape[1]), layers[0].dtype)
     return call("narrow", _spec(plan, layers, x, mask, y), plan.launch)[y]
 
 
 def backward(
     call: Caller, layers: Sequence[FusedLayer], x: Array, mask: Arrays, dy: Array, wants_dx: bool
-) -> tuple[list[Arrays], Array | None]:
-    """Each layer's gradients by the names of its operands, and that of x if it is wanted."""
+) -> tuple[Passes, Array | None] | None:
+    """Both passes from x, unless they are quicker layer by layer."""
     plan = _plan(call, layers, x, True)
-    if not plan or not steps_sooner(call, layers, plan, _OF_GENERAL):
-        raise NoPlanError
+    if plan is None or not steps_sooner(call, layers, plan):
+        return None
     dx = Result(x.shape, x.dtype) if wants_dx else None
     spec = _spec(plan, layers, x, mask, dy=dy, dx=dx)
-    made, parts = call("narrow", spec, plan.launch), _parts_in(spec)
-    arrays = [made[result] for own in parts for result in own.values()]
-    if plan.blocks == 1:
-        totals = iter([array[0] for array in arrays])
-    else:
-        updater = Updater(call, Passes(x, [], [], None, None), [], clips=False)
-        runs = (arrays[i : i + MAX_MEMBERS] for i in range(0, len(arrays), MAX_MEMBERS))
-        totals = (total for run in runs for total in updater.totals(run))
-    return [{name: next(totals) for name in own} for own in parts], made.get(dx)
+    made = call("narrow", spec, plan.launch)
+    return Passes(x, _gradients(spec, made), [], None, None), made.get(dx)
 
 
 def obstacle(layers: Sequence[FusedLayer]) -> str | None:
@@ -107,12 +102,10 @@ def obstacle(layers: Sequence[FusedLayer]) -> str | None:
     return "batch_norm" if any(layer.measures for layer in layers) else "chip"
 
 
-def steps_sooner(
-    call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan, factor: float
-) -> bool:
+def steps_sooner(call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan) -> bool:
     gpu, problems = call.device.gpu, problems_of(call, layers, plan.problem.rows)
     layered = plans.time_of_step(gpu, problems, plan.problem.clips)
-    return narrow_plans.microseconds(gpu, plan) < factor * layered
+    return narrow_plans.microseconds(gpu, plan) < _OF_LAYERS * layered
 
 
 def differentiate(
@@ -127,7 +120,7 @@ def differentiate(
 ) -> Passes | None:
     """Both passes, unless they are quicker layer by layer. `of_loss` has the loss's operands."""
     plan = _plan(call, layers, x, True, may_step, clips)
-    if plan is None or not steps_sooner(call, layers, plan, _OF_LAYERS):
+    if plan is None or not steps_sooner(call, layers, plan):
         return None
     x = x.reshape(-1, x.shape[-1])
     losses, counters = Result(() if plan.steps else (plan.blocks,)), Result((3,), jnp.int32)
@@ -139,8 +132,7 @@ def differentiate(
         return call("narrow", spec | {"update": update}, plan.launch)
 
     made = {} if plan.steps else launch({})
-    parts = [{name: made.get(own, own) for name, own in each.items()} for each in _parts_in(spec)]
-    gradients = [LayerGradients({"parts": own.pop("w")}, own) for own in parts]
+    gradients = _gradients(spec, made)
     if plan.steps:
         return Passes(x, gradients, [], losses, counters, launch)
     return Passes(x, gradients, [{"of_dz": made[largest]}], made[losses], made[counters])

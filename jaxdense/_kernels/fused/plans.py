@@ -270,8 +270,15 @@ def _time_of_gradients(
 
 
 def plan_gradients(
-    gpu: Gpu, batch: int, shapes: Sequence[tuple[int, ...]], itemsize: int, groups: int, clips: bool
+    gpu: Gpu,
+    batch: int,
+    shapes: Sequence[tuple[int, ...]],
+    itemsize: int,
+    groups: int,
+    clips: bool,
+    stores: bool = False,
 ) -> GradientPlan:
+    """If it `stores`, no update of ours follows that could form a gradient."""
     by_xla = tuple(estimates.xla_forms_gradient_sooner(batch, shape, itemsize) for shape in shapes)
     ours = [shape for shape, theirs in zip(shapes, by_xla, strict=True) if not theirs]
     plan = functools.partial(gradient_plan, gpu, by_xla, batch, itemsize)
@@ -287,5 +294,9 @@ def plan_gradients(
     if gpu.warpgroups and itemsize == 2 and any(by_xla):
         # With this tile our product is nearly as quick as cuBLAS, and no gradient is stored.
         candidates.append(gradient_plan(gpu, (False,) * len(shapes), batch, 2, (256, 128), 0, 1))
+    if stores and ours:
+        candidates = [candidate for candidate in candidates if candidate.is_stored]
+    elif stores:
+        candidates = candidates[:1]
     sizes = batch, shapes, itemsize, groups, clips
     return min(candidates, key=lambda candidate: _time_of_gradients(gpu, candidate, *sizes))

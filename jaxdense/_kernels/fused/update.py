@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 
 from ..._primitive import Arrays
 from ..product import dot
 from . import plans
 from .call import Caller, Launch, Operand, Result, enumerator, type_code
-from .layers import Passes
+from .passes import Passes
 from .plans import THREADS
 from .tiles import WARP, ceil_div, shared_layout
 
@@ -53,13 +54,14 @@ class Updater:
     gradients: Passes
     shapes: Sequence[tuple[int, ...]]  # of the weight matrices
     clips: bool  # then a launch measures the gradients before the update's
+    stores: bool = False  # then only `totals` is called
 
     @functools.cached_property
     def plan(self) -> plans.GradientPlan:
         x, call = self.gradients.x, self.call
         shapes = self.shapes if any("dz" in own.of_w for own in self.gradients.layers) else []
         return plans.plan_gradients(
-            call.device.gpu, len(x), shapes, x.dtype.itemsize, call.groups, self.clips
+            call.device.gpu, len(x), shapes, x.dtype.itemsize, call.groups, self.clips, self.stores
         )
 
     def weight_sources(self) -> list[Arrays]:
@@ -129,12 +131,25 @@ class Updater:
         launch = Launch(blocks, THREADS, shared_bytes, plan.blocks_at_once if has_products else 4)
         return self.call(kernel, spec, launch)
 
-    def totals(self, parts: Sequence[Array]) -> list[Array]:
-        """The sum of each array's parts."""
-        members = [Member("store", {"parts": own}, Result(own.shape[1:])) for own in parts]
-        specs = [spec | {"w": m.w} for m, spec in zip(members, self._dealt(members), strict=True)]
-        made = self._launch("update", specs, {})
-        return [made[member.w] for member in members]
+    def totals(self) -> list[Arrays]:
+        """Each layer's gradients, by the names of its operands."""
+        parts = [
+            {"w": of_w["parts"].reshape(-1, *shape)} | layer.parts
+            for of_w, shape, layer in zip(
+                self.weight_sources(), self.shapes, self.gradients.layers, strict=True
+            )
+        ]
+        arrays, structure = jax.tree.flatten(parts)
+        totals = [array[0] for array in arrays]
+        several = [i for i, array in enumerate(arrays) if len(array) > 1]
+        for first in range(0, len(several), MAX_MEMBERS):
+            own = {i: Result(totals[i].shape) for i in several[first : first + MAX_MEMBERS]}
+            specs = self._dealt([Member("store", {"parts": arrays[i]}, own[i]) for i in own])
+            specs = [spec | {"w": total} for spec, total in zip(specs, own.values(), strict=True)]
+            made = self._launch("update", specs, {})
+            for i, total in own.items():
+                totals[i] = made[total]
+        return jax.tree.unflatten(structure, totals)
 
     def squares(self, settings: Array, members: Sequence[Member]) -> Array:
         """Terms of the squared norm of the members' gradients, as the global clip sees them."""

@@ -1,4 +1,4 @@
-"""A data set on the host. It is read a piece at a time, so a memory map may be larger than RAM."""
+"""A data set on the host. It is read a piece at a time, so a file may be larger than RAM."""
 
 import warnings
 import zlib
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._base.arguments import refuse_pixels
+from ..._base.foreign import LazyRows
 from ..._kernels.loss import checked_targets
 from ..._nn.chain import members_of
 from ..._primitive import Shaped
@@ -17,6 +18,7 @@ from .field import Field
 
 # The most that is read at once.
 PIECE_BYTES = 8 << 20
+_MOST_ROWS = 1024
 # Probabilities may have been rounded.
 _SLACK = 1e-3
 
@@ -55,6 +57,19 @@ class Dataset:
         sizes = (f.array[:1].size * max(f.array.itemsize, f.dtype.itemsize) for f in self._fields)
         return max(1, sum(sizes))
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [field.array for field in self._fields]
+
+    @property
+    def is_lazy(self) -> bool:
+        return any(isinstance(field.array, LazyRows) for field in self._fields)
+
+    @property
+    def usual_batch_size(self) -> int:
+        """For inference, if none is given."""
+        return max(1, min(_MOST_ROWS, PIECE_BYTES // self.row_bytes))
+
     def arrange_as(self, other: "Dataset") -> None:
         by_name = {field.name.removeprefix(other.prefix): field for field in other._fields}
         for field in self._fields:
@@ -67,7 +82,7 @@ class Dataset:
         if x.columns is None:
             refuse_pixels(x.name, x.array.dtype)
         if x.array.ndim == 1 and first.in_features == 1:
-            x.array = x.array[:, None]
+            x.reshape_rows(1)
         x.expect_reals()
         self._first_type = first.dtype
 
@@ -79,7 +94,7 @@ class Dataset:
         is_categorical, came = kind == "cross_entropy", list(targets.array.shape[1:])
         targets.expect_reals()
         if is_categorical and came != shape and came in (shape[:-1], [*shape[:-1], 1]):
-            targets.array = targets.array.reshape(self.rows, *shape[:-1])
+            targets.reshape_rows(*shape[:-1])
             targets.convert_to(np.int32)
             otherwise = f"a label outside [0, {shape[-1]}), or not whole: {{}}"
             targets.expect_between(0, shape[-1] - 1, otherwise)
@@ -87,11 +102,11 @@ class Dataset:
             high = float(jnp.finfo(targets.dtype).max) if is_categorical else 1 + _SLACK
             targets.expect_between(-_SLACK, high, f"{{}}, but {kind} takes probabilities, 0 to 1")
         if not is_categorical and [*came, 1] == shape:
-            targets.array = targets.array[..., None]
+            targets.reshape_rows(*shape)
         if weights:
             weights.expect_reals()
             if list(weights.array.shape[1:]) == [*shape[:-1], 1]:
-                weights.array = weights.array[..., 0]
+                weights.reshape_rows(*shape[:-1])
         _, *given = self.shapes(outputs.shape[0])
         jax.eval_shape(lambda *given: checked_targets(kind, outputs, *given), *given)
 
@@ -115,7 +130,7 @@ class Dataset:
     def has_binary_targets(self) -> bool:
         return all(np.isin(self._targets.array[piece], (0, 1)).all() for piece in self.pieces())
 
-    def check_values(self) -> None:
+    def check_values(self, is_whole: bool = True) -> None:
         """Name the first value that cannot arrive as it is meant."""
         weights = self._weights
         for piece in self.pieces():
@@ -126,7 +141,7 @@ class Dataset:
             )
             if fault := min(filter(None, faults), key=lambda fault: fault[0], default=None):
                 raise ValueError(fault[1])
-        if weights and weights.extremes == (0, 0):
+        if is_whole and weights and weights.extremes == (0, 0):
             raise ValueError(f"{weights.name} are all 0, so there is nothing to learn from.")
         if weights and weights.extremes[0] < 0:
             _warn(f"{weights.name} has negative values, and each batch is divided by their sum.")

@@ -53,6 +53,22 @@ def resident_bytes(device: Any) -> int:
     return (memory["bytes_limit"] - memory["bytes_in_use"]) // 4
 
 
+def device_of(state: TrainState) -> Any:
+    return state.step.addressable_shards[0].device
+
+
+def most_batches(state: TrainState, batch_size: int, row_bytes: int, has_apply: bool) -> int:
+    """For one call, which brings so many bytes for each row from the host."""
+    kind = _kind_of(device_of(state))
+    work = sum(map(size_of, jax.tree.leaves(state.params))) * max(batch_size, _LEAST_ROWS[kind])
+    limits = [
+        _WORK_PER_CALL[kind] // max(1, work),
+        _MOST_BATCHES_WITH_APPLY if has_apply else _MOST_BATCHES,
+        PIECE_BYTES // max(1, row_bytes * batch_size),
+    ]
+    return max(1, int(min(limits)))
+
+
 class Feed:
     """Data that fits stays on the device and is gathered there. Other data goes piece by piece."""
 
@@ -65,22 +81,14 @@ class Feed:
         has_apply: bool,
     ) -> None:
         self.rows, self._data, self._placement = data.rows, data, placement
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._resident: Any = None
-        self._device = state.step.addressable_shards[0].device
+        self._device = device_of(state)
         self._kind = _kind_of(self._device)
         fits = data.rows * data.row_bytes <= resident_bytes(self._device) and data.rows < 1 << 31
-        self._is_resident = placement.is_one_device and fits
-        work = sum(map(size_of, jax.tree.leaves(state.params))) * max(
-            batch_size, _LEAST_ROWS[self._kind]
-        )
-        limits = [
-            _WORK_PER_CALL[self._kind] // max(1, work),
-            _MOST_BATCHES_WITH_APPLY if has_apply else _MOST_BATCHES,
-        ]
-        if not self._is_resident:
-            limits.append(PIECE_BYTES // (data.row_bytes * batch_size))
-        self._most = max(1, int(min(limits)))
+        self._is_resident = placement.is_one_device and fits and not data.is_lazy
+        row_bytes = 0 if self._is_resident else data.row_bytes
+        self._most = most_batches(state, batch_size, row_bytes, has_apply)
 
     def forget(self) -> None:
         """Drop the device's copy, after something may have changed the data on the host."""
@@ -101,8 +109,8 @@ class Feed:
 
     def calls(self, order: np.ndarray, full: int) -> Iterator[tuple[Batches, int]]:
         """Each call's batches and their number: `full` whole batches, then the rest as one."""
-        whole, rest = np.split(order, [full * self._batch_size])
-        whole, most = whole.reshape(full, self._batch_size), max(1, min(full, self._most))
+        whole, rest = np.split(order, [full * self.batch_size])
+        whole, most = whole.reshape(full, self.batch_size), max(1, min(full, self._most))
         if self._kind == "gpu":
             # A loop whose length is an argument makes the host wait for the GPU at every step. So
             # each length is compiled, and it is best if all calls have the same.
@@ -112,6 +120,6 @@ class Feed:
             if self._kind == "gpu":
                 yield self._batches(rows, None), len(rows)
             else:
-                yield self._batches(np.resize(rows, (most, self._batch_size)), len(rows)), len(rows)
+                yield self._batches(np.resize(rows, (most, self.batch_size)), len(rows)), len(rows)
         if len(rest):
             yield self._batches(rest[None], None), 1

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base.foreign import host_numbers, is_frame, place_of
+from ..._base.foreign import LazyRows, host_numbers, is_frame, is_lazy, place_of
 
 
 class Field:
     def __init__(self, name: str, value: Any) -> None:
-        self.name, self.array = name, host_numbers(name, value)
+        self.name = name
+        self.array: Any = LazyRows(name, value) if is_lazy(value) else host_numbers(name, value)
         if self.array.ndim == 0:
             raise ValueError(f"{name} is a scalar, expected one entry a row.")
         self.columns = list(value.columns) if is_frame(value) else None
@@ -38,6 +39,9 @@ class Field:
 
     def expect_between(self, low: float, high: float, otherwise: str) -> None:
         self.bounds, self._beyond = (low, high), otherwise
+
+    def reshape_rows(self, *shape: int) -> None:
+        self.array = self.array.reshape(len(self.array), *shape)
 
     def arrange_as(self, other: "Field") -> None:
         """Match the columns of two frames by name."""

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from ..._base.neighbours import optional
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -15,15 +17,13 @@ _PANELS = {
 class History(dict[str, list[float]]):
     """One value an epoch under ``"loss"``, ``"learning_rate"`` and ``"skipped"``, a count of steps.
 
-    Validation adds ``"val_loss"`` and, for classification, ``"val_accuracy"``.
+    Validation adds ``"val_loss"``, each metric and, for classification, ``"val_accuracy"``. An
+    Optax optimiser's learning rate is NaN, unless it comes from ``optax.inject_hyperparams``.
     """
 
     def plot(self) -> "Figure":
         """Draw the curves. This needs matplotlib."""
-        try:
-            from matplotlib import pyplot, ticker
-        except ImportError as error:
-            raise ImportError("History.plot needs matplotlib: pip install matplotlib") from error
+        pyplot = optional("matplotlib.pyplot", "History.plot")
         panels = {title: curves for title, curves in _PANELS.items() if curves.keys() & self.keys()}
         figure, (row,) = pyplot.subplots(
             1, len(panels), figsize=(3.8 * len(panels), 3), squeeze=False, layout="constrained"
@@ -34,7 +34,7 @@ class History(dict[str, list[float]]):
                 epochs = range(1, len(self[name]) + 1)
                 axes.plot(epochs, self[name], ".-", color=color, label=curves[name])
             axes.set(title=title, xlabel="epoch")
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(pyplot.MaxNLocator(integer=True))
             axes.grid(alpha=0.3)
             low, high = axes.dataLim.intervaly
             if low > 0 and high > 20 * low:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,17 +13,40 @@ from ..._base.arguments import static_integer
 from ..objective import Apply, LossFunction, check_loss
 from ..state import TrainState, as_state
 from .data import Dataset
+from .feed import Feed
 from .history import History
 from .placement import Placement
 from .plateau import Plateau, after_epoch, before_run
 from .run import Epoch, Run, copy_of
+from .stream import Stream, is_stream
 
 
-def _check_options(validation: Any, plateau: Any, keep_best: bool) -> None:
-    if validation is not None and not (
-        isinstance(validation, tuple | list) and len(validation) == 2
-    ):
-        raise TypeError(f"validation is a {type(validation).__name__}, expected (x, targets).")
+def _check_data(x: Any, is_streamed: bool, given: Mapping[str, Any], steps: int | None) -> None:
+    if not is_streamed:
+        if given["batch_size"] is None:
+            raise TypeError("batch_size is None, but x is an array. Give one, such as 128.")
+        return
+    for name in (name for name, value in given.items() if value is not None):
+        raise ValueError(f"{name} was given, but x is an iterable of whole batches. Leave it out.")
+    if isinstance(x, Iterator) and steps is None:
+        raise ValueError("x can be read only once, as a generator. Give steps_per_epoch.")
+
+
+def _check_options(validation: Any, plateau: Any, keep_best: bool, metrics: Any) -> None:
+    is_arrays = isinstance(validation, tuple | list) and len(validation) in (2, 3)
+    if not (validation is None or is_arrays or is_stream(validation)):
+        raise TypeError(
+            f"validation is a {type(validation).__name__}, expected (x, targets), "
+            "(x, targets, weights) or an iterable of such batches."
+        )
+    if isinstance(validation, Iterator):
+        raise TypeError("validation can be read only once, as a generator. Pass a list of it.")
+    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+        raise TypeError(f"metrics is {metrics!r}, expected a dict of functions.")
+    if "loss" in metrics:
+        raise ValueError("metrics has the name 'loss', which is taken. Choose another.")
+    if validation is None and metrics:
+        raise ValueError("metrics are measured on validation=(x, targets), which is missing.")
     if not isinstance(plateau, Plateau | None):
         raise TypeError(f"plateau is a {type(plateau).__name__}, expected a jd.Plateau.")
     if validation is None and keep_best:
@@ -34,22 +57,49 @@ def _check_options(validation: Any, plateau: Any, keep_best: bool) -> None:
         )
 
 
+def _validation(
+    run: Run, given: Any, training: Dataset, batch_size: int | None
+) -> tuple[Feed | Stream, Dataset]:
+    """Its batches, and the data by which to tell what it holds."""
+    if is_stream(given):
+        stream = run.stream("validation", given, None, training)
+        return stream, stream.first
+    data = Dataset("validation ", *given)
+    data.arrange_as(training)
+    check_loss(run.state.params, run.loss, given[2] if len(given) > 2 else None, run.apply)
+    return run.feed(data, batch_size or data.usual_batch_size), data
+
+
+def _check_plateau(plateau: Plateau, run: Run, metrics: Mapping[str, Any]) -> None:
+    if plateau.monitor == "val_accuracy" and "accuracy" not in metrics:
+        raise ValueError(
+            f"plateau monitors 'val_accuracy', but the loss {run.loss!r} has no classes here."
+        )
+    if plateau.min_learning_rate and any(rule.stored_rate is None for rule in run.rules):
+        raise ValueError(
+            "plateau has a min_learning_rate, but Optax does not tell its rate. "
+            "Make the optimiser with optax.inject_hyperparams."
+        )
+
+
 def fit(
     state: TrainState,
     x: Any,
-    targets: Any,
+    targets: Any = None,
     *,
     loss: str | LossFunction,
     epochs: int,
-    batch_size: int,
+    batch_size: int | None = None,
     weights: Any = None,
     apply: Apply | None = None,
-    validation: tuple[Any, Any] | None = None,
+    validation: Any = None,
     shuffle: bool = True,
     plateau: Plateau | None = None,
     keep_best: bool = False,
     on_epoch: Callable[[TrainState, History], Any] | None = None,
     progress: bool = True,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    steps_per_epoch: int | None = None,
 ) -> tuple[TrainState, History]:
     """Run `train_step` over every row, ``epochs`` times. ``state`` stays usable.
 
@@ -57,53 +107,61 @@ def fit(
     with the same result. Ctrl-C returns what has been trained so far, with a warning.
 
     Args:
-        x: ``[rows, ...]``, as a NumPy or JAX array, a memory map, a tensor or a pandas frame. For
-            blocks, integers and booleans are converted, but an array of uint8 pixels is refused.
+        x: ``[rows, ...]``, as a NumPy or JAX array, a memory map, an h5py data set, a tensor or a
+            pandas frame. For blocks, integers and booleans are converted, but an array of uint8
+            pixels is refused. Without ``targets`` and ``batch_size``, it is an iterable of batches
+            ``(x, targets)`` or ``(x, targets, weights)``, which each epoch starts anew.
         targets: one entry a row, like ``weights``. ``loss`` and ``apply`` are `train_step`'s.
-        validation: ``(x, targets)``, measured after each epoch. Frames are matched by column name.
-        shuffle: in an order drawn from ``state.key`` and ``state.step``.
+        validation: ``(x, targets)``, ``(x, targets, weights)`` or an iterable of such batches,
+            measured after each epoch. Frames are matched by column name.
+        shuffle: arrays' rows, in an order drawn from ``state.key`` and ``state.step``.
         plateau: lowers the learning rate when progress stops.
         keep_best: return the state of the epoch with the lowest validation loss.
         on_epoch: called with ``(state, history)``. It may save, or return true to stop. It may also
             change the data in place, so that is sent to the device again after each call.
         progress: show a bar.
+        metrics: by name, ``(outputs, targets) -> one value a row``. Its mean on the validation
+            data becomes ``history["val_" + name]``.
+        steps_per_epoch: ends each epoch early. A generator needs it, and goes on where it was.
 
     Raises:
         ValueError: before training, for the first value that the model or the loss cannot take.
+            An iterable's batches are checked as they come.
         FloatingPointError: if a whole epoch was skipped, unless a loss scale is still falling.
             If over a twentieth of one was, there is a warning.
     """
     check_loss(as_state(state).params, loss, weights, apply)
-    _check_options(validation, plateau, keep_best)
+    _check_options(validation, plateau, keep_best, {} if metrics is None else metrics)
     epochs = static_integer("epochs", epochs, 0)
-    batch_size = static_integer("batch_size", batch_size)
-    data, placement = Dataset("", x, targets, weights), Placement(state, x)
-    held_out = None if validation is None else Dataset("validation ", *validation)
-    if held_out:
-        held_out.arrange_as(data)
-    run = Run(copy_of(placement.state(state)), placement, batch_size, loss, apply)
-    training, _ = run.feed(data)
-    checking, classifies = run.feed(held_out) if held_out else (None, False)
-    if plateau and plateau.monitor == "val_accuracy" and not classifies:
-        raise ValueError(
-            f"plateau monitors 'val_accuracy', but the loss {loss!r} has no classes here."
-        )
+    batch_size = None if batch_size is None else static_integer("batch_size", batch_size)
+    if steps_per_epoch is not None:
+        steps_per_epoch = static_integer("steps_per_epoch", steps_per_epoch)
+    is_streamed = is_stream(x) and (batch_size is None or not isinstance(x, list))
+    given = {"targets": targets, "weights": weights, "batch_size": batch_size}
+    _check_data(x, is_streamed, given, steps_per_epoch)
+    placement = Placement(state, None if is_streamed else x)
+    run = Run(copy_of(placement.state(state)), placement, steps_per_epoch, loss, apply)
+    training: Feed | Stream
+    if batch_size is None:
+        training = run.stream("x", x, steps_per_epoch)
+        data = training.first
+    else:
+        training = run.feed(data := Dataset("", x, targets, weights), batch_size)
+    checking, held_out, measures = None, None, {}
+    if validation is not None:
+        checking, held_out = _validation(run, validation, data, batch_size)
+        measures = {**dict(run.accuracy_for(held_out)), **(metrics or {})}
     if plateau:
-        run.state = placement.state(before_run(plateau, run.state, loss, held_out))
+        _check_plateau(plateau, run, measures)
+        known = held_out if isinstance(checking, Feed) else None
+        run.state = placement.state(before_run(plateau, run.state, loss, known))
 
-    names = [
-        "loss",
-        *["val_loss"] * bool(held_out),
-        *["val_accuracy"] * classifies,
-        "learning_rate",
-        "skipped",
-    ]
+    validated_names = [f"val_{name}" for name in ("loss", *measures) if checking]
+    names = ["loss", *validated_names, "learning_rate", "skipped"]
     history, best = History({name: [] for name in names}), None
-    per_epoch = run.full_batches(data.rows)
-    per_epoch += per_epoch * batch_size < data.rows
-    bar = tqdm(
-        total=epochs * per_epoch, unit="step", disable=not progress or jax.process_index() > 0
-    )
+    per_epoch = run.steps_of(training)
+    total = None if per_epoch is None else epochs * per_epoch
+    bar = tqdm(total=total, unit="step", disable=not progress or jax.process_index() > 0)
     unread: list[Epoch] = []
 
     def record(**validated: float) -> None:
@@ -117,8 +175,14 @@ def fit(
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
             with placement.context():
-                unread.append(run.train(training, shuffle, epoch == epochs, bar, record))
-                validated = run.validate(checking, classifies) if checking else {}
+                trained = run.train(training, shuffle, epoch == epochs, bar, record)
+                if not trained.steps:
+                    record()
+                    message = f"jaxdense: x has no batches for epoch {epoch}, so fit returns early."
+                    warnings.warn(message, stacklevel=2)
+                    break
+                unread.append(trained)
+                validated = run.validate(checking, tuple(measures.items())) if checking else {}
             if not (checking or plateau or on_epoch or epoch == epochs):
                 continue  # nothing waits for its results, so the next epoch starts first
             record(**validated)

@@ -60,6 +60,8 @@ def after_epoch(plateau: Plateau, state: TrainState, measured: dict[str, float])
         progress[PLATEAU_COUNT] += 1
     else:
         progress[PLATEAU_COUNT] = 0
-        if (rate := measured["learning_rate"]) > plateau.min_learning_rate:
+        if np.isnan(rate := measured["learning_rate"]):  # Optax does not tell it
+            scale *= np.float32(plateau.factor)
+        elif rate > plateau.min_learning_rate:
             scale *= np.float32(max(plateau.factor, plateau.min_learning_rate / rate))
     return dataclasses.replace(state, lr_scale=np.asarray(scale), _progress=progress)  # type: ignore[arg-type]

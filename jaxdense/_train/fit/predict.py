@@ -1,5 +1,6 @@
 """`predict`: inference on data as `fit` takes it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,11 +9,22 @@ import numpy as np
 from ..._base.arguments import static_integer
 from ..._base.hosts import to_host
 from ..objective import Apply
-from .data import PIECE_BYTES, Dataset
+from .data import Dataset
 from .steps import outputs_of
+from .stream import is_stream
 
-_MOST_ROWS = 1024
 _compiled = jax.jit(outputs_of, static_argnames="apply")
+
+
+def _datasets(x: Any) -> Iterator[Dataset]:
+    if not is_stream(x):
+        yield Dataset("", x)
+        return
+    first = None
+    for number, batch in enumerate(x):
+        data = Dataset(f"batch {number}'s ", batch[0] if isinstance(batch, tuple | list) else batch)
+        data.arrange_as(first := first or data)
+        yield data
 
 
 def predict(
@@ -21,21 +33,24 @@ def predict(
     """`forward` in batches, on whatever `fit` takes, and with the same checks.
 
     Args:
-        x: ``[rows, ...]``. A frame's columns must be in the order that they had in training.
+        x: ``[rows, ...]``, or an iterable of batches, which may be without targets. A frame's
+            columns must be in the order that they had in training.
         batch_size: by default 1,024 rows, or fewer if they are large.
         apply: as for `train_step`; it is called with ``training=False``.
 
     Returns:
         ``[rows, ...]``, on the host.
     """
-    data = Dataset("", x)
-    if apply is None:
-        data.suit_blocks(params)
-    data.check_values()
-    default = max(1, min(_MOST_ROWS, PIECE_BYTES // data.row_bytes))
-    step = default if batch_size is None else static_integer("batch_size", batch_size)
+    step = None if batch_size is None else static_integer("batch_size", batch_size)
     key, outputs = jax.random.key(0), []
-    for first in range(0, max(1, data.rows), step):
-        batch = data.take(slice(first, first + step))[0]
-        outputs.append(jax.tree.map(to_host, _compiled(params, key, batch, apply)))
+    for data in _datasets(x):
+        if apply is None:
+            data.suit_blocks(params)
+        data.check_values()
+        rows = step or data.usual_batch_size
+        for first in range(0, max(1, data.rows), rows):
+            batch = data.take(slice(first, first + rows))[0]
+            outputs.append(jax.tree.map(to_host, _compiled(params, key, batch, apply)))
+    if not outputs:
+        raise ValueError("x has no batches, but predict needs at least one.")
     return jax.tree.map(lambda *batches: np.concatenate(batches), *outputs)

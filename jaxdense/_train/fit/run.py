@@ -20,11 +20,12 @@ from ..._kernels.update import LARGEST_RATE
 from ..._nn.chain import Chain
 from ..._optim.protocol import Rule
 from ..objective import Apply
-from ..state import TrainState, is_dynamic
+from ..state import TrainState, is_dynamic, updates_of
 from . import steps
 from .data import Dataset
-from .feed import Feed
+from .feed import Batches, Feed, device_of, most_batches
 from .placement import Placement
+from .stream import Stream
 
 
 def copy_of(tree: Any) -> Any:
@@ -57,61 +58,123 @@ class Epoch(NamedTuple):
 
     results: list[Array]
     steps: int
-    counters: tuple[Array, ...]  # copies of the state's `step`, `skipped`, `loss_scale`, `lr_scale`
+    # Copies of the state's `step`, `skipped`, `loss_scale` and `lr_scale`, and the stored rates.
+    counters: tuple[Any, ...]
 
 
 @dataclasses.dataclass
 class Run:
     state: TrainState  # its own copy, which every call donates
     placement: Placement
-    batch_size: int
+    steps_per_epoch: int | None
     loss: Any
     apply: Apply | None
 
     def __post_init__(self) -> None:
         state = self.state
         self._order = functools.lru_cache(maxsize=1)(_order)
-        key, step, self._rules, self._skipped, self._loss_scale = jax.device_get(
-            (state._key_data, state.step, state._rules, state.skipped, state.loss_scale)
+        self._outputs: dict[Any, Any] = {}
+        key, step, self._skipped, self._loss_scale = jax.device_get(
+            (state._key_data, state.step, state.skipped, state.loss_scale)
         )
         self._step, self._seed = int(step), () if key is None else tuple(key.tolist())
         # So many steps may be skipped without a warning, while a loss scale finds its level.
         self._spare_skips: float = 8 * is_dynamic(state)
 
-    def feed(self, data: Dataset) -> tuple[Feed, bool]:
-        """Check the data against the model, and also say whether it has an accuracy."""
-        if data.rows == 0:
-            raise ValueError(f"{data.prefix}x has no rows, but fit needs at least one.")
+    @property
+    def rules(self) -> list[Rule]:
+        return jax.tree.leaves(self.state._rules, is_leaf=lambda node: isinstance(node, Rule))
+
+    def _outputs_for(self, data: Dataset, batch_size: int) -> Any:
+        batch = data.shapes(max(2, min(data.rows, batch_size)))[0]
+        if (kind := repr(batch)) not in self._outputs:
+            model = functools.partial(steps.outputs_of, apply=self.apply)
+            self._outputs[kind] = jax.eval_shape(model, self.state.params, self.state.key, batch)
+        return self._outputs[kind]
+
+    def _suit(self, data: Dataset, batch_size: int) -> None:
+        """Check the data's shapes and types against the model."""
         if self.apply is None:
             data.suit_blocks(self.state.params)
-        model = functools.partial(steps.outputs_of, apply=self.apply)
-        batch = data.shapes(max(2, min(data.rows, self.batch_size)))[0]
-        outputs = jax.eval_shape(model, self.state.params, self.state.key, batch)
+        outputs = self._outputs_for(data, batch_size)
         if isinstance(self.loss, str):
             data.suit_loss(self.loss, outputs)
-        feed = Feed(data, self.state, self.placement, self.batch_size, self.apply is not None)
+
+    def feed(self, data: Dataset, batch_size: int) -> Feed:
+        if data.rows == 0:
+            raise ValueError(f"{data.prefix}x has no rows, but fit needs at least one.")
+        self._suit(data, batch_size)
+        feed = Feed(data, self.state, self.placement, batch_size, self.apply is not None)
         feed.send()  # it travels while the values are checked
         data.check_values()
         self.placement.check_same_everywhere(data)
-        is_binary = self.loss == "binary_cross_entropy" and data.has_binary_targets()
-        return feed, is_binary or self.loss == "cross_entropy"
+        return feed
 
-    def full_batches(self, rows: int) -> int:
-        """The rest is one more batch. BatchNorm cannot train on one row, so that joins the last."""
-        may_normalize = self.apply is not None or any(
-            layer.after.norm == "columns" for layer in Chain(self.state.params, True).numbered
+    def stream(
+        self, name: str, source: Any, count: int | None, like: Dataset | None = None
+    ) -> Stream:
+        def most(data: Dataset) -> int:
+            return most_batches(self.state, data.rows, data.row_bytes, self.apply is not None)
+
+        stream = Stream(
+            name, source, count, self.placement, device_of(self.state), self._suit, most
         )
-        count, rest = divmod(rows, self.batch_size)
-        return count - (rest == 1 and count > 0 and may_normalize)
+        stream.first.arrange_as(like or stream.first)
+        self._suit(stream.first, stream.first.rows)
+        stream.first.check_values(is_whole=False)
+        self.placement.check_same_everywhere(stream.first)
+        return stream
+
+    def accuracy_for(self, data: Dataset) -> steps.Metrics:
+        """The metric "accuracy", if the loss and the data have classes."""
+        if self.loss == "binary_cross_entropy" and data.has_binary_targets():
+            return (("accuracy", steps.binary_accuracy),)
+        return (("accuracy", steps.accuracy),) if self.loss == "cross_entropy" else ()
+
+    @functools.cached_property
+    def _has_batch_norm(self) -> bool:
+        layers = [] if self.apply else Chain(self.state.params, True).numbered
+        return any(layer.after.norm == "columns" for layer in layers)
+
+    def _full_batches(self, feed: Feed) -> int:
+        """The rest is one more batch. BatchNorm cannot train on one row, so that joins the last."""
+        count, rest = divmod(feed.rows, feed.batch_size)
+        return count - (rest == 1 and count > 0 and (bool(self.apply) or self._has_batch_norm))
+
+    def steps_of(self, feed: Feed | Stream) -> int | None:
+        """In an epoch, if that is known."""
+        if isinstance(feed, Stream):
+            return feed.steps
+        full = self._full_batches(feed)
+        return min(full + (full * feed.batch_size < feed.rows), self.steps_per_epoch or feed.rows)
+
+    def _takes(self, rows: int) -> bool:
+        if rows == 1 and self._has_batch_norm:
+            message = "jaxdense: BatchNorm cannot train on a batch of one row, so that is left out."
+            warnings.warn(message, stacklevel=5)
+        return rows > self._has_batch_norm
+
+    def _calls(self, feed: Feed | Stream, shuffle: bool) -> Iterator[tuple[Batches, int]]:
+        if isinstance(feed, Stream):
+            return feed.calls(self._takes)
+        order = self._order(feed.rows, (self._step, *self._seed) if shuffle else None)
+        full = self._full_batches(feed)
+        if self.steps_per_epoch and self.steps_per_epoch <= full:
+            full, order = self.steps_per_epoch, order[: self.steps_per_epoch * feed.batch_size]
+        return feed.calls(order, full)
 
     def train(
-        self, feed: Feed, shuffle: bool, is_last: bool, bar: tqdm, meanwhile: Callable[[], Any]
+        self,
+        feed: Feed | Stream,
+        shuffle: bool,
+        is_last: bool,
+        bar: tqdm,
+        meanwhile: Callable[[], Any],
     ) -> Epoch:
         """Calls `meanwhile` whenever the device has been given work."""
         first_step = self._step
-        order = self._order(feed.rows, (first_step, *self._seed) if shuffle else None)
         results: list[Array] = []
-        for batches, count in feed.calls(order, self.full_batches(feed.rows)):
+        for batches, count in self._calls(feed, shuffle):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
                 self.state, result = steps.train_batches(
@@ -121,22 +184,21 @@ class Run:
             self._step += count
             bar.update(count)
             meanwhile()
-        state = self.state
-        counters = copy_of((state.step, state.skipped, state.loss_scale, state.lr_scale))
-        if shuffle and not is_last:  # the device is still busy, so the next epoch's order is free
-            self._order(feed.rows, (self._step, *self._seed))
+        state, rates = self.state, [rule.stored_rate for rule in self.rules]
+        counters = *copy_of((state.step, state.skipped, state.loss_scale, state.lr_scale)), rates
+        if shuffle and not is_last and isinstance(feed, Feed):
+            self._order(feed.rows, (self._step, *self._seed))  # free while the device is busy
         return Epoch(results, self._step - first_step, counters)
 
     def measure(self, epoch: Epoch) -> dict[str, float]:
-        """Waits for the epoch. Its learning rate is the largest of those for the next step."""
+        """Waits for the epoch. Its learning rate is the largest of those that are known."""
         results, counters = jax.device_get((epoch.results, epoch.counters))
-        step, skipped, loss_scale, lr_scale = counters
-        rates = [
-            rule.optimizer.learning_rate
-            if (rate := rule.scheduled_rate(step, skipped)) is None
-            else rate
-            for rule in jax.tree.leaves(self._rules, is_leaf=lambda node: isinstance(node, Rule))
-        ]
+        step, skipped, loss_scale, lr_scale, stored = counters
+        scheduled = (
+            rule.scheduled_rate(updates_of(self.state, step, skipped)) for rule in self.rules
+        )
+        pairs = zip(scheduled, stored, strict=True)
+        rates = [own if rate is None else rate for rate, own in pairs if own is not None]
         count = max(0, int(skipped - self._skipped))
         is_adapting = is_dynamic(self.state) and loss_scale < self._loss_scale
         self._skipped, self._loss_scale = skipped, loss_scale
@@ -145,7 +207,7 @@ class Run:
         values, weights = table[np.isfinite(table[:, 0]) & (table[:, 1] != 0)].T
         return {
             "loss": float(values @ weights / weights.sum()) if weights.sum() else math.nan,
-            "learning_rate": float(max(rates, default=0) * lr_scale),
+            "learning_rate": float(max(rates, default=math.nan if stored else 0) * lr_scale),
             "skipped": count,
         }
 
@@ -163,16 +225,22 @@ class Run:
             )
             warnings.warn(message, stacklevel=5)
 
-    def validate(self, feed: Feed, classifies: bool) -> dict[str, float]:
+    def validate(self, feed: Feed | Stream, metrics: steps.Metrics) -> dict[str, float]:
         results: list[Array] = []
-        for batches, _ in feed.calls(np.arange(feed.rows), feed.rows // self.batch_size):
+        if isinstance(feed, Stream):
+            calls = feed.calls()
+        else:
+            calls = feed.calls(np.arange(feed.rows), feed.rows // feed.batch_size)
+        for batches, _ in calls:
             jax.block_until_ready(results[-1:])
             results.append(
                 steps.evaluate(
-                    self.state, batches, loss=self.loss, apply=self.apply, classifies=classifies
+                    self.state, batches, loss=self.loss, apply=self.apply, metrics=metrics
                 )
             )
         table = np.concatenate(jax.device_get(results), dtype=np.float64)
-        rows, *columns = table[table[:, 0] > 0].T
-        means = (float(np.average(column, weights=rows)) for column in columns)
-        return dict(zip(("val_loss", "val_accuracy"), means, strict=False))
+        weights, *columns = table[table[:, 0] != 0].T
+        if not weights.sum():
+            raise ValueError("validation's weights add up to 0, so there is nothing to measure.")
+        means = (float(np.average(column, weights=weights)) for column in columns)
+        return dict(zip(("val_loss", *(f"val_{name}" for name, _ in metrics)), means, strict=True))

@@ -14,6 +14,8 @@ from ..state import TrainState
 from ..step import train_step
 from .feed import Batches
 
+Metrics = tuple[tuple[str, Callable[[Any, Any], Any]], ...]
+
 # A GPU idles for some microseconds between the rounds of a loop, so a round takes several steps.
 _STEPS_A_ROUND = 4
 
@@ -50,20 +52,40 @@ def outputs_of(params: Any, key: Array | None, x: Any, apply: Apply | None) -> A
     return forward(params, x) if apply is None else apply(params, x, key, False)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("loss", "apply", "classifies"))
+def accuracy(outputs: Array, targets: Array) -> Array:
+    return outputs.argmax(-1) == (targets.argmax(-1) if targets.ndim == outputs.ndim else targets)
+
+
+def binary_accuracy(outputs: Array, targets: Array) -> Array:
+    return jnp.mean((outputs > 0) == (targets > 0.5), -1)
+
+
+def _mean_of(name: str, values: Any, rows: int, weights: Array | None) -> Array:
+    expected = (rows,) if weights is None else weights.shape
+    if jnp.shape(values)[: len(expected)] != expected:
+        raise ValueError(
+            f"the metric {name!r} gave shape {jnp.shape(values)}, expected one value a row, "
+            f"{expected}."
+        )
+    of_rows = jnp.asarray(values, float).reshape(*expected, -1).mean(-1)
+    if weights is None:
+        return of_rows.mean()
+    total = weights.sum()
+    return jnp.where(weights == 0, 0, of_rows * weights).sum() / jnp.where(total == 0, 1, total)
+
+
+@functools.partial(jax.jit, static_argnames=("loss", "apply", "metrics"))
 def evaluate(
-    state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None, classifies: bool
+    state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None, metrics: Metrics
 ) -> Array:
-    """Each batch's rows, its loss and, if it `classifies`, its accuracy."""
+    """Each batch's weight, its loss and its metrics."""
 
-    def step(_: None, x: Any, targets: Any, weights: None) -> tuple[None, Any]:
-        outputs = outputs_of(state.params, state.key, x, apply)
-        measured = [len(jax.tree.leaves(x)[0]), mean_loss(loss, outputs, targets)]
-        if classifies and loss == "binary_cross_entropy":
-            measured.append(jnp.mean((outputs > 0) == (targets > 0.5)))
-        elif classifies:
-            labels = targets.argmax(-1) if targets.ndim == outputs.ndim else targets
-            measured.append(jnp.mean(outputs.argmax(-1) == labels))
-        return None, measured
+    def step(_: None, x: Any, targets: Any, weights: Array | None) -> tuple[None, Any]:
+        outputs, rows = outputs_of(state.params, state.key, x, apply), len(jax.tree.leaves(x)[0])
+        means = [
+            _mean_of(name, metric(outputs, targets), rows, weights) for name, metric in metrics
+        ]
+        weight = rows if weights is None else weights.sum()
+        return None, [weight, mean_loss(loss, outputs, targets, weights), *means]
 
-    return _over(batches, step, None, 2 + classifies)[1]
+    return _over(batches, step, None, 2 + len(metrics))[1]

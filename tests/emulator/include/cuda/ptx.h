@@ -18,8 +18,6 @@ void CopyAsync(void* to, const void* from, bool reads) {
 #define JAXDENSE_ASSUME(condition) \
   if (!(condition)) emulator::Fail("an assumption is false")
 
-inline void* GlobalPointer(uint64_t address) { return reinterpret_cast<void*>(address); }
-
 template <class T>
 void Pin(T&) {}
 

@@ -1,0 +1,132 @@
+"""PyTorch's modules as blocks."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from .._base.foreign import host_numbers
+from .._base.neighbours import optional
+from .dense import DenseBlock
+
+_ACTIVATIONS = {
+    "ReLU": "relu",
+    "LeakyReLU": "leaky_relu",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+    "SiLU": "silu",
+    "Mish": "mish",
+    "GELU": "gelu",
+}
+_NORMS = {"LayerNorm": "layer", "RMSNorm": "rms", "BatchNorm1d": "batch"}
+_KNOWN = ("Linear", *_NORMS, *_ACTIVATIONS, "Dropout", "Identity", "Sequential")
+# In the order in which a block applies them.
+_STAGES = ("w", "norm", "activation", "dropout")
+
+
+class _Module:
+    """One of PyTorch's, with the name by which to refuse it."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module, self.kind = name, module, type(module).__name__
+        # A subclass may compute anything.
+        if self.kind not in _KNOWN or type(module) is not getattr(_nn(), self.kind):
+            self.refuse(f"expected one of nn.{', '.join(_KNOWN)}")
+        if module._forward_hooks or module._forward_pre_hooks:
+            self.refuse("it has hooks, which may change its result")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"{self.name} is a {self.kind} that no block can stand for: {reason}.")
+
+    def members(self) -> Iterator["_Module"]:
+        if self.kind == "Sequential":
+            for i, child in enumerate(self.module):
+                yield from _Module(f"{self.name}[{i}]", child).members()
+        elif self.kind != "Identity":
+            yield self
+
+    def _arrays(self, **names: str) -> dict[str, np.ndarray]:
+        """Copies, since PyTorch trains its own in place."""
+        tensors = {ours: getattr(self.module, theirs, None) for ours, theirs in names.items()}
+        arrays = {n: host_numbers(self.name, t).copy() for n, t in tensors.items() if t is not None}
+        if any(jax.dtypes.canonicalize_dtype(a.dtype) != a.dtype for a in arrays.values()):
+            self.refuse("it is float64. Call float() on it, or use JAX's x64 mode")
+        return arrays
+
+    def _norm(self, w: np.ndarray) -> dict[str, Any]:
+        module, options = self.module, {}
+        shape = getattr(module, "normalized_shape", None) or (module.num_features,)
+        if tuple(shape) != w.shape[1:]:
+            self.refuse(
+                f"it normalises {tuple(shape)}, but the Linear before it gives {w.shape[1]}"
+            )
+        if self.kind == "BatchNorm1d":
+            if module.momentum is None or not module.track_running_stats:
+                self.refuse("it needs a momentum and running statistics")
+            options = {"norm_momentum": 1 - module.momentum}
+            options |= self._arrays(running_mean="running_mean", running_var="running_var")
+        if module.eps is None and w.itemsize == 2:
+            self.refuse("in 16 bits it needs an eps")
+        eps = float(np.finfo(w.dtype).eps) if module.eps is None else module.eps
+        arrays = self._arrays(norm_w="weight", norm_b="bias")
+        return {"norm": _NORMS[self.kind], "eps": eps, **options, **arrays}
+
+    def arguments(self, block: dict[str, Any]) -> dict[str, Any]:
+        """For `DenseBlock.from_arrays`. The first is among `_STAGES`. `block` has those so far."""
+        module = self.module
+        if self.kind == "Linear":
+            arrays = self._arrays(w="weight", b="bias")
+            return arrays | {"w": arrays["w"].T}
+        if not block:
+            self.refuse("it must follow a Linear")
+        if self.kind in _NORMS:
+            return self._norm(block["w"])
+        if self.kind == "Dropout":
+            return {"dropout": module.p} if module.p < 1 else self.refuse("it drops everything")
+        if self.kind == "GELU" and module.approximate != "tanh":
+            self.refuse("ours is the tanh form, nn.GELU('tanh')")
+        slope = {"negative_slope": module.negative_slope} if self.kind == "LeakyReLU" else {}
+        return {"activation": _ACTIVATIONS[self.kind], **slope}
+
+
+def _nn() -> Any:
+    return optional("torch.nn", "jd.from_torch")
+
+
+def from_torch(module: Any) -> tuple[DenseBlock, ...]:
+    """Blocks that compute what a PyTorch module does, with copies of its weights.
+
+    In training, a norm also learns a weight or a bias that PyTorch's lacks, and BatchNorm's running
+    variance is the biased one.
+
+    Args:
+        module: an ``nn.Linear``, or an ``nn.Sequential`` of them. Each may be followed by a norm,
+            an activation and dropout, in that order.
+
+    Raises:
+        ValueError: with the name of the first module that no block can stand for exactly.
+    """
+    if not isinstance(module, _nn().Module):
+        raise TypeError(f"module is a {type(module).__name__}, expected an nn.Sequential.")
+    blocks: list[dict[str, Any]] = []
+    weights: list[Any] = []
+    for member in _Module("module", module).members():
+        for weight in member.module.parameters():
+            if any(weight is other for other in weights):
+                member.refuse("it shares its weights with another")
+            weights.append(weight)
+        arguments = member.arguments(blocks[-1] if blocks else {})
+        if (stage := next(iter(arguments))) == "w":
+            blocks.append({})
+        later = set(_STAGES[_STAGES.index(stage) :])
+        if member.kind in ("ReLU", "LeakyReLU"):  # dropout may come before them or after
+            later.discard("dropout")
+        if taken := later & blocks[-1].keys():
+            member.refuse(
+                f"it follows the block's {min(taken)}. The order is norm, activation, dropout"
+            )
+        blocks[-1] |= arguments
+    if not blocks:
+        raise ValueError("module has no Linear, but a chain needs at least one.")
+    return tuple(DenseBlock.from_arrays(**arguments) for arguments in blocks)
