@@ -25,7 +25,11 @@ def is_lazy(value: Any) -> bool:
     is_array = isinstance(getattr(value, "dtype", None), np.dtype) and bool(
         getattr(value, "shape", None)
     )
-    return is_array and not (is_foreign(value) or isinstance(value, Array))
+    return (
+        is_array
+        and hasattr(value, "__getitem__")
+        and not (is_foreign(value) or isinstance(value, Array))
+    )
 
 
 def place_of(name: str, index: Any, columns: Any = None) -> str:

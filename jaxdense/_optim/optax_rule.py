@@ -83,6 +83,8 @@ class OptaxRule(Record, Rule):
         def shapes(rule: Any) -> list[Any]:
             return [(path, a.shape) for path, a in jax.tree.leaves_with_path(rule.own)]
 
+        if before is self:
+            return self
         fresh = self.init(parameters)
         if not shapes(fresh):
             return fresh

@@ -1,5 +1,6 @@
 """`fit` and `predict` on iterables of batches and on lazy arrays, and what validation measures."""
 
+import collections
 import functools
 import threading
 
@@ -56,6 +57,11 @@ def test_a_generator_goes_on_where_it_was_and_may_reuse_its_arrays():
     assert fit(fresh(), X, LABELS, batch_size=8, steps_per_epoch=2)[0].step == 4
 
 
+def test_a_sequence_of_rows_is_no_stream():
+    state = fit(fresh(), collections.deque(X), LABELS, batch_size=8, shuffle=False)[0]
+    assert_same(state, on_arrays()[0])
+
+
 def test_faults_reach_the_user_and_name_their_batch():
     def failing():
         yield from batches(X, LABELS)[:3]
@@ -78,6 +84,12 @@ def test_faults_reach_the_user_and_name_their_batch():
         (TypeError, "batch 0 of x is a ndarray", iter([X]), {"steps_per_epoch": 1}),
         (TypeError, "batch_size is None", X, {"targets": LABELS}),
         (TypeError, "validation can be read only once", good, {"validation": iter(good)}),
+        (
+            ValueError,
+            "loss is a function",
+            good,
+            {"validation": batches(X, X[:, :3], LABELS), "loss": lambda y, t: y.sum()},
+        ),
         (ValueError, "metrics are measured on validation", good, {"metrics": {"a": np.add}}),
     ]
     for kind, cause, x, options in faults:

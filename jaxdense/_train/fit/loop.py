@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from .stream import Stream, is_stream
 def _check_data(x: Any, is_streamed: bool, given: Mapping[str, Any], steps: int | None) -> None:
     if not is_streamed:
         if given["batch_size"] is None:
-            raise TypeError("batch_size is None, but x is an array. Give one, such as 128.")
+            raise TypeError("batch_size is None, but x holds rows. Give one, such as 128.")
         return
     for name in (name for name, value in given.items() if value is not None):
         raise ValueError(f"{name} was given, but x is an iterable of whole batches. Leave it out.")
@@ -66,7 +66,6 @@ def _validation(
         return stream, stream.first
     data = Dataset("validation ", *given)
     data.arrange_as(training)
-    check_loss(run.state.params, run.loss, given[2] if len(given) > 2 else None, run.apply)
     return run.feed(data, batch_size or data.usual_batch_size), data
 
 
@@ -136,8 +135,11 @@ def fit(
     batch_size = None if batch_size is None else static_integer("batch_size", batch_size)
     if steps_per_epoch is not None:
         steps_per_epoch = static_integer("steps_per_epoch", steps_per_epoch)
-    is_streamed = is_stream(x) and (batch_size is None or not isinstance(x, list))
-    given = {"targets": targets, "weights": weights, "batch_size": batch_size}
+    is_streamed = targets is None and (isinstance(x, list) or is_stream(x))
+    is_streamed &= batch_size is None or not isinstance(x, Sequence)
+    if isinstance(x, tuple) and isinstance(validation, list) and len(validation) == 2:
+        validation = tuple(validation)  # its x is a tuple too, and no batch
+    given = {"weights": weights, "batch_size": batch_size}
     _check_data(x, is_streamed, given, steps_per_epoch)
     placement = Placement(state, None if is_streamed else x)
     run = Run(copy_of(placement.state(state)), placement, steps_per_epoch, loss, apply)

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ..._kernels.update import LARGEST_RATE
 from ..._nn.chain import Chain
 from ..._optim.protocol import Rule
-from ..objective import Apply
+from ..objective import Apply, check_loss
 from ..state import TrainState, is_dynamic, updates_of
 from . import steps
 from .data import Dataset
@@ -94,6 +94,7 @@ class Run:
 
     def _suit(self, data: Dataset, batch_size: int) -> None:
         """Check the data's shapes and types against the model."""
+        check_loss(self.state.params, self.loss, data.shapes(1)[2], self.apply)
         if self.apply is None:
             data.suit_blocks(self.state.params)
         outputs = self._outputs_for(data, batch_size)

@@ -57,7 +57,7 @@ def accuracy(outputs: Array, targets: Array) -> Array:
 
 
 def binary_accuracy(outputs: Array, targets: Array) -> Array:
-    return jnp.mean((outputs > 0) == (targets > 0.5), -1)
+    return (outputs > 0) == (targets > 0.5)
 
 
 def _mean_of(name: str, values: Any, rows: int, weights: Array | None) -> Array:

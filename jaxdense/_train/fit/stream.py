@@ -22,13 +22,15 @@ _STACK_BYTES = 1 << 20
 _MOST_BATCHES = 64
 
 
+def _is_batch(value: Any) -> bool:
+    is_short = isinstance(value, tuple | list) and 1 <= len(value) <= 3
+    return is_short and any(getattr(a, "ndim", 0) > 1 for a in jax.tree.leaves(value[0]))
+
+
 def is_stream(value: Any) -> bool:
-    """Whether it holds batches rather than rows. A list does if its entries begin with arrays."""
+    """Whether it holds batches rather than rows. A list does if each entry begins with a matrix."""
     if isinstance(value, list):
-        first = value[0] if value and isinstance(value[0], tuple | list) else ()
-        return 1 <= len(first) <= 3 and all(
-            getattr(a, "ndim", 0) > 1 for a in jax.tree.leaves(first[0])[:1]
-        )
+        return bool(value) and all(map(_is_batch, value))
     is_data = isinstance(value, tuple | Mapping | str) or hasattr(value, "shape")
     return isinstance(value, Iterable) and not (is_data or hasattr(value, "__array__"))
 
@@ -81,11 +83,13 @@ class Stream:
         self._name, self._source, self._steps = name, source, steps
         self._placement, self._device, self._suit, self._most = placement, device, suit, most
         self._sizes: dict[Any, int] = {}
-        # The first batch is looked at before training, and then put back.
+        # The first batch is looked at before training. The first epoch goes on from there.
         started = iter(source)
         if not (batches := list(itertools.islice(started, 1))):
             raise ValueError(f"{name} has no batches, but fit needs at least one.")
-        self._started: Iterator[Any] | None = itertools.chain(batches, started)
+        self._started: Iterator[Any] | None = (
+            itertools.chain(batches, started) if name == "x" else None
+        )
         self._is_read_once = started is source
         _flattened(f"batch 0 of {name}", batches[0])
         self.first = self._dataset(0, batches[0])
