@@ -362,7 +362,7 @@ def fresh(**options):
         (lambda: jd.SGD(0.1, nesterov=True), ValueError, "momentum is None"),
         (lambda: jd.Adam(0.1, b2=1), ValueError, "b2 is 1"),
         (lambda: jd.Adam(0.1).replace(lr=1), ValueError, "'lr'.*learning_rate"),
-        (lambda: jd.init_state(model(), optax.adam(0.1)), TypeError, "trainable_mask"),
+        (lambda: jd.init_state(model(), "adam"), TypeError, "holds a str, expected jd.SGD"),
         (lambda: jd.init_state(model(), [jd.SGD(0.1)]), ValueError, "1 entries.*3 entries"),
         (lambda: jd.init_state(model(), jd.SGD(0.1), loss_scale="auto"), ValueError, "'dynamic'"),
         (lambda: fresh(dtype=jnp.float16, param_dtype=jnp.float16), TypeError, "astype"),
