@@ -99,7 +99,7 @@ class TensorFile:
             array[...] = header["array"]
         else:
             self._file.seek(self._start + header["data_offsets"][0])
-            if self._file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+            if self._file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
                 self.fail(f"it was cut short while {name} was read")
         return array
 

@@ -54,7 +54,6 @@ def _recomputes(chain: Sequence[FusedLayer], x: Array, mask: Arrays) -> bool:
         _is_small(chain)
         and not any(layer.measures for layer in chain)
         and (not obstacle(chain, x) or is_narrow(chain, x, training=True))
-        and not varying_axes(x, *jax.tree.leaves((mask, [layer.operands for layer in chain])))
     )
 
 

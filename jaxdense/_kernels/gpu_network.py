@@ -33,7 +33,7 @@ class _AlsoFused(Network):
         raise NotImplementedError
 
     def expansion(
-        self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
+        self, site: Site, x: Spec, layers: list[Arrays], **given: Spec
     ) -> Callable[..., Arrays] | None:
         if site.kernels == "cpu":
             in_turn = super().expansion(site, x, layers)
@@ -41,7 +41,8 @@ class _AlsoFused(Network):
             return in_turn and missing("cpu_types" if is_held_back else None)(in_turn)
         if not suits_tensor_cores(self.dtype, self.exact):
             return missing("precision")(self.in_turn)
-        if not (target := target_at(site)):
+        # Only the general kernels number the rows of a device's piece for dropout.
+        if "first_row" in given or not (target := target_at(site)):
             return missing("sharding")(self.in_turn)
 
         def on_gpu(x: Array, layers: list[Arrays], **given: Any) -> Arrays:

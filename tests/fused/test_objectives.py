@@ -94,6 +94,18 @@ def test_second_derivatives_and_a_checkpoint():
 
 
 @pytest.mark.extended
+def test_a_narrow_network_under_shard_map_has_the_whole_batchs_masks():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    whole = jax.shard_map(
+        lambda *args: jax.lax.psum(objective(*args)[0], "data"), mesh=mesh, **specs
+    )
+    args = SMALL.blocks(), SMALL.batch()[0]
+    expected = reference(jax.grad(lambda *args: objective(*args)[0]), *args)
+    assert_close(jax.jit(jax.grad(whole))(*args), expected, SMALL.tolerance)
+
+
+@pytest.mark.extended
 def test_on_several_devices_the_general_kernels_run_once_each():
     if jax.device_count() < 2:
         pytest.skip("needs two devices")
