@@ -27,7 +27,7 @@ def conv_by(algorithm: str, row: Row) -> Runner:
 
 
 def epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:
-    state = jd.init_state(blocks_of(workload, jax.random.key(0)), jd.Adam(1e-3))
+    state = jaxdense_state(workload, jax.random.key(0))
     return state, [np.tile(array, (_EPOCH_STEPS, 1)) for array in workload.batch()]
 
 

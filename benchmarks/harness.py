@@ -1,5 +1,6 @@
 """Gives each system its own process, and times them in turn in short bursts."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -86,7 +87,7 @@ class Arena:
 
     def __exit__(self, *_: object) -> None:
         for process, connection in self._workers.values():
-            if process.is_alive():
+            with contextlib.suppress(BrokenPipeError):  # it has failed
                 connection.send(None)
             process.join()
 
