@@ -1,5 +1,6 @@
 """A data set on the host. It is read a piece at a time, so a file may be larger than RAM."""
 
+import functools
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -33,6 +34,11 @@ def _fields_in(name: str, tree: Any) -> Any:
         tree,
         is_leaf=lambda node: isinstance(node, list),
     )
+
+
+@functools.lru_cache(maxsize=64)  # a stream asks again for each of its calls
+def _check_shapes(kind: str, outputs: Shaped, *given: Any) -> None:
+    jax.eval_shape(functools.partial(checked_targets, kind, outputs), *given)
 
 
 class Dataset:
@@ -108,7 +114,7 @@ class Dataset:
             if list(weights.array.shape[1:]) == [*shape[:-1], 1]:
                 weights.reshape_rows(*shape[:-1])
         _, *given = self.shapes(outputs.shape[0])
-        jax.eval_shape(lambda *given: checked_targets(kind, outputs, *given), *given)
+        _check_shapes(kind, jax.ShapeDtypeStruct(outputs.shape, outputs.dtype), *given)
 
     def shapes(self, rows: int) -> tuple[Any, Any, Any]:
         return jax.tree.map(

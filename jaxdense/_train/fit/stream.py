@@ -17,8 +17,7 @@ from .data import Dataset
 from .feed import Batches
 from .placement import Placement
 
-# Small enough for a processor's cache, and for the device to get its first work soon.
-_STACK_BYTES = 1 << 20
+# So that the device gets its first work soon.
 _MOST_BATCHES = 64
 
 
@@ -120,9 +119,9 @@ class Stream:
     def _stack_size(self, number: int, batch: Any, kind: Any) -> int:
         """Only the first kind gets large stacks, which would be mostly empty for a last batch."""
         if kind not in self._sizes:
-            data = self._dataset(number, batch)
-            fitting = _STACK_BYTES // max(1, data.rows * data.row_bytes)
-            most = min(self._most(data), fitting, _MOST_BATCHES, self.steps or _MOST_BATCHES)
+            most = min(
+                self._most(self._dataset(number, batch)), _MOST_BATCHES, self.steps or _MOST_BATCHES
+            )
             self._sizes[kind] = 1 if self._sizes else max(1, most)
         return self._sizes[kind]
 
