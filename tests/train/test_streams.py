@@ -57,6 +57,26 @@ def test_a_generator_goes_on_where_it_was_and_may_reuse_its_arrays():
     assert fit(fresh(), X, LABELS, batch_size=8, steps_per_epoch=2)[0].step == 4
 
 
+@pytest.mark.extended
+def test_batches_are_read_while_the_device_works(monkeypatch):
+    results, was_busy = [], []
+
+    def train_batches(*args, train=steps.train_batches, **options):
+        results.append(train(*args, **options))
+        return results[-1]
+
+    def source():
+        for _ in range(20):
+            was_busy.extend(not result[1].is_ready() for result in results[-1:])
+            yield np.ones((512, 1024), np.float32), np.zeros(512, int)
+
+    monkeypatch.setattr(steps, "train_batches", train_batches)
+    state = jd.init_state(jd.mlp(KEY, [1024, 1024, 3]), jd.SGD(0.0))
+    with jax.default_device(cpu := jax.devices("cpu")[0]), jd.use_backend("native"):
+        fit(jax.device_put(state, cpu), source(), epochs=1, steps_per_epoch=20)
+    assert any(was_busy)
+
+
 def test_a_sequence_of_rows_is_no_stream():
     state = fit(fresh(), collections.deque(X), LABELS, batch_size=8, shuffle=False)[0]
     assert_same(state, on_arrays()[0])

@@ -178,7 +178,7 @@ class Run:
         for batches, count in self._calls(feed, shuffle):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
-                self.state, result = steps.train_batches(
+                self.state, result, _ = steps.train_batches(
                     self.state, batches, loss=self.loss, apply=self.apply
                 )
             results.append(result)

@@ -34,18 +34,27 @@ def _over(
     return jax.lax.fori_loop(0, count, one, first, unroll=unroll if batches.used is None else None)
 
 
+def _ballast(state: TrainState) -> Array:
+    """Work that XLA can count, so that the host is free to read the next batches.
+
+    On a CPU, a program of under 1,000 operations holds up its caller, and ours count as none.
+    """
+    return jnp.arange(2048) + state.step
+
+
 @functools.partial(jax.jit, static_argnames=("loss", "apply"), donate_argnums=0)
 def train_batches(
     state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None
-) -> tuple[TrainState, Array]:
-    """Also returns each batch's loss and its weight."""
+) -> tuple[TrainState, Array, Array | None]:
+    """Also returns each batch's loss and its weight, and `_ballast`."""
 
     def step(state: TrainState, x: Any, targets: Any, weights: Any) -> tuple[TrainState, Any]:
         state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
         return state, (value, len(jax.tree.leaves(x)[0]) if weights is None else weights.sum())
 
     # An `apply` may be slow to compile, and its steps are long enough.
-    return _over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND)
+    ballast = _ballast(state) if batches.rows is None else None
+    return *_over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND), ballast
 
 
 def outputs_of(params: Any, key: Array | None, x: Any, apply: Apply | None) -> Any:
