@@ -150,7 +150,7 @@ class Tables:
         from .streams import peak_over_file  # it imports JAX
 
         header("fit over an h5py file", "file (MB)", "peak memory (MB)")
-        for megabytes in (100, 1000):
+        for megabytes in (100, 4000):
             line(str(megabytes), f"{peak_over_file(megabytes) / 1e6:.0f}")
 
     def forward(self) -> None:

@@ -47,7 +47,8 @@ def mistakes(call):
     yield with_attributes(attributes | {"group_axes": 9})
     yield with_attributes(attributes | {"names": attributes["names"] + "x"})
     yield with_attributes({"names": 1.5, "group_axes": 0})
-    if call["target"] not in ("jaxdense_combine", "jaxdense_statistics"):  # they have no options
+    has_options = attributes.keys() > {"names", "group_axes"}
+    if has_options and call["target"] != "jaxdense_statistics":  # its handler reads none
         yield with_attributes(
             {n: v if n in ("names", "group_axes") else "?" for n, v in attributes.items()}
         )

@@ -249,7 +249,7 @@ def test_decay_touches_only_weight_matrices():
     )
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_more_parameters_than_one_call_takes():
     params = [normal(i % 5 + 1, 2, seed=i) for i in range(70)]
     state = jd.init_state(params, jd.Adam(0.1, l2=0.1), clip_norm=1.0)

@@ -56,7 +56,7 @@ def _order(rows: int, seed: tuple[int, ...] | None) -> np.ndarray:
 class Epoch(NamedTuple):
     """What a trained epoch leaves. The device may still be at work on it."""
 
-    results: list[Array]
+    results: list[Any]
     steps: int
     # Copies of the state's `step`, `skipped`, `loss_scale` and `lr_scale`, and the stored rates.
     counters: tuple[Any, ...]
@@ -174,13 +174,15 @@ class Run:
     ) -> Epoch:
         """Calls `meanwhile` whenever the device has been given work."""
         first_step = self._step
-        results: list[Array] = []
+        results: list[Any] = []
         for batches, count in self._calls(feed, shuffle):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
                 self.state, result, _ = steps.train_batches(
                     self.state, batches, loss=self.loss, apply=self.apply
                 )
+            if results:  # a small array that stayed would keep the allocator from reusing a piece
+                results[-1] = results[-1].tolist()
             results.append(result)
             self._step += count
             bar.update(count)
@@ -193,7 +195,7 @@ class Run:
 
     def measure(self, epoch: Epoch) -> dict[str, float]:
         """Waits for the epoch. Its learning rate is the largest of those that are known."""
-        results, counters = jax.device_get((epoch.results, epoch.counters))
+        last, counters = jax.device_get((epoch.results[-1], epoch.counters))
         step, skipped, loss_scale, lr_scale, stored = counters
         scheduled = (
             rule.scheduled_rate(updates_of(self.state, step, skipped)) for rule in self.rules
@@ -204,7 +206,7 @@ class Run:
         is_adapting = is_dynamic(self.state) and loss_scale < self._loss_scale
         self._skipped, self._loss_scale = skipped, loss_scale
         self._check_skips(count, epoch.steps, is_adapting, [float(r * lr_scale) for r in rates])
-        table = np.concatenate(results, dtype=np.float64)
+        table = np.concatenate([*epoch.results[:-1], last], dtype=np.float64)
         values, weights = table[np.isfinite(table[:, 0]) & (table[:, 1] != 0)].T
         return {
             "loss": float(values @ weights / weights.sum()) if weights.sum() else math.nan,
