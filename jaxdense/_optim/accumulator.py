@@ -48,8 +48,9 @@ class Accumulator(Record):
         return good % self.every == self.every - 1
 
     def after(self, means: Gradients, finite: Array, good: Array) -> "Accumulator":
+        is_full = self.is_full(good)
         kept = (
-            None if old is None else jnp.where(finite, means[p] * ~self.is_full(good), old)
+            None if old is None else jnp.where(finite, jnp.where(is_full, 0, means[p]), old)
             for p, old in enumerate(self.means)
         )
         return dataclasses.replace(self, means=tuple(kept))

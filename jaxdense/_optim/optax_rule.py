@@ -113,7 +113,14 @@ class OptaxRule(Record, Rule):
         updates, own = self.transformation.update(self._tree(given), self.own, self._tree(values))
         pairs = zip(values, self.form.flatten_up_to(updates), strict=True)
         old = values, self.own
-        new = jax.tree.map(_like, ([w + step.lr_scale * update for w, update in pairs], own), old)
+        new = jax.tree.map(
+            _like,
+            (
+                [w + step.lr_scale.astype(w.dtype) * update.astype(w.dtype) for w, update in pairs],
+                own,
+            ),
+            old,
+        )
         return new, jnp.array(jax.tree.leaves(jax.tree.map(_stays_finite, new, old))).all()
 
     def apply(

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxdense as jd
@@ -87,6 +88,17 @@ def test_a_frozen_leaf_keeps_its_average_which_catches_up(tmp_path):
     )
     with pytest.raises(ValueError, match="has no average"):
         jd.init_state(model(), [None, jd.SGD(0.5)], ema=0.5).replace(optimizer=jd.SGD(0.5))
+
+
+@pytest.mark.extended
+def test_both_work_in_jaxs_strict_modes():
+    state = jd.init_state(model(), [jd.Adam(0.1), optax.sgd(0.1)], accumulate=2, ema=0.9)
+    with (
+        jax.debug_nans(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        assert step(state, normal(12, 4))[0].skipped == 0
 
 
 def test_the_moments_by_parameter():
