@@ -80,6 +80,18 @@ def test_an_op_on_a_sharded_batch(subject, mode):
     assert set(subject.kernels) <= set(kernels_in(compiled.as_text()))
 
 
+@pytest.mark.extended
+def test_rows_cut_along_two_axes_in_the_meshs_order_get_one_devices_masks():
+    block, x = jd.DenseBlock.create(KEY, 3, 32, dropout=0.5), normal(8, 3)
+    rows, mesh = P(("d", "m")), mesh_of("auto", (2, 2), ("d", "m"))
+
+    def dropped(x):
+        return jd.forward_train(block, x, KEY)[0] == 0
+
+    sharded = jax.jit(jax.shard_map(dropped, mesh=mesh, in_specs=rows, out_specs=rows))
+    assert np.array_equal(sharded(x), dropped(x))
+
+
 def run(step, state, batches):
     values = []
     for batch in batches:
