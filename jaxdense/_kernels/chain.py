@@ -12,13 +12,9 @@ from .._base.misses import missing
 from .._primitive import Arrays, current_backend, expects_gpu, nominal, varying_axes
 from .fused.narrow_plans import MAX_WIDTH
 from .gpu_network import Inference, Layered, Recomputing, suits_tensor_cores
-from .layers import FusedLayer, run_in_turn
+from .layers import FusedLayer, lacks_rows, run_in_turn
 from .loss import Loss
-from .network import (
-    MAX_LAYERS,
-    NetworkLoss,
-    is_narrow,
-)
+from .network import MAX_LAYERS, NetworkLoss, is_narrow
 from .product import wants_exact_products
 
 # So many bytes of weights leave room for some rows in the shared memory of an H100.
@@ -59,8 +55,7 @@ def _recomputes(chain: Sequence[FusedLayer], x: Array, mask: Arrays) -> bool:
 
 def _is_layered(chain: Sequence[FusedLayer], x: Array, mask: Arrays) -> bool:
     """Whether it is a `Layered` op. On a CPU, single ops let the optimiser form the gradients."""
-    lacks_rows = x.size == x.shape[-1] and any(layer.measures for layer in chain)
-    return expects_gpu() and not (lacks_rows or obstacle(chain, x, *mask.values()))
+    return expects_gpu() and not (lacks_rows(chain, x) or obstacle(chain, x, *mask.values()))
 
 
 def _measured(chain: Sequence[FusedLayer], results: Arrays) -> list[Arrays]:

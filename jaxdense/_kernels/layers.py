@@ -99,6 +99,11 @@ def fuse(all_stages: Iterable[Stage]) -> list[FusedLayer]:
     return layers
 
 
+def lacks_rows(layers: Sequence[FusedLayer], x: Array) -> bool:
+    """Whether BatchNorm would measure a single row, which `run_in_turn` refuses."""
+    return x.size == x.shape[-1] and any(layer.measures for layer in layers)
+
+
 def _run(layer: FusedLayer, x: Array, mask: Arrays, exact: bool) -> tuple[Array, Arrays]:
     after, w, vectors, measured = layer.after, layer.operands.get("w"), layer.vectors, {}
     if w is not None and after.norm == "none" and not after.dropout:

@@ -18,6 +18,7 @@ from .._kernels.fused.call import Caller
 from .._kernels.fused.gpu import target_at
 from .._kernels.fused.layers import NoPlanError
 from .._kernels.fused.update import MAX_MEMBERS, Member, Updater
+from .._kernels.layers import lacks_rows
 from .._kernels.loss import Loss, as_mean
 from .._nn.chain import Chain
 from .._nn.layer import Role
@@ -48,11 +49,10 @@ def obstacle(state: TrainState, chain: Chain, x: Array, given: Arrays) -> str | 
     """The key in `MISSES` of what keeps any GPU's plan from taking this step."""
     leaves, moments = parameters(state), moments_of(state)
     used = [pair for layer in chain.numbered for pair in (layer.operands | layer.running).items()]
-    # The step by gradients raises an error for these two.
-    lacks_key = state.key is None and chain.drops
-    lacks_rows = x.size == x.shape[-1] and any(layer.measures for layer in chain.numbered)
+    # The step by gradients raises the error.
+    is_refused = (state.key is None and chain.drops) or lacks_rows(chain.numbered, x)
     trains_all = (
-        not (lacks_key or lacks_rows or state._accumulator)
+        not (is_refused or state._accumulator)
         and sorted(position for _, position in used) == list(range(len(leaves)))
         and all(leaves[p].role in _ROLES.get(name, {Role.BIAS, Role.NORM}) for name, p in used)
         and all(isinstance(leaf.rule, NativeRule) for leaf in leaves)

@@ -132,7 +132,8 @@ def take_step(
 
     step, skipped, accumulator = state.step, state.skipped, state._accumulator
     if accumulator:
-        gradients = accumulator.with_newest(gradients, loss_scale, step - skipped)
+        good = step - skipped
+        gradients = accumulator.with_newest(gradients, loss_scale, good)
         step, skipped, loss_scale = updates_of(state, step, skipped), jnp.zeros_like(skipped), None
 
     trained = by_rule(leaves)
@@ -159,7 +160,7 @@ def take_step(
 
     applies = finite
     if accumulator:
-        applies &= accumulator.is_full(good := state.step - state.skipped)
+        applies &= accumulator.is_full(good)
         accumulator = accumulator.after(gradients, finite, good)
     values = {p: leaf.value for p, leaf in enumerate(leaves)}
     values |= {p: jnp.where(finite, new, values[p]) for p, new in statistics.items()}

@@ -294,9 +294,7 @@ def plan_gradients(
     if gpu.warpgroups and itemsize == 2 and any(by_xla):
         # With this tile our product is nearly as quick as cuBLAS, and no gradient is stored.
         candidates.append(gradient_plan(gpu, (False,) * len(shapes), batch, 2, (256, 128), 0, 1))
-    if stores and ours:
-        candidates = [candidate for candidate in candidates if candidate.is_stored]
-    elif stores:
-        candidates = candidates[:1]
+    if stores:  # the first leaves to XLA what is XLA's, which may be everything
+        candidates = [each for each in candidates if each.is_stored] or candidates[:1]
     sizes = batch, shapes, itemsize, groups, clips
     return min(candidates, key=lambda candidate: _time_of_gradients(gpu, candidate, *sizes))

@@ -52,8 +52,8 @@ def train_batches(
         state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
         return state, (value, len(jax.tree.leaves(x)[0]) if weights is None else weights.sum())
 
-    # An `apply` may be slow to compile, and its steps are long enough.
     ballast = _ballast(state) if batches.rows is None else None
+    # An `apply` may be slow to compile, and its steps are long enough.
     return *_over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND), ballast
 
 
