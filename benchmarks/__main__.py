@@ -21,6 +21,8 @@ def main() -> None:
         "loading",
         "flax",
         "streams",
+        "widths",
+        "odd",
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"by default {usual}; also {extra}")
@@ -34,6 +36,8 @@ def main() -> None:
     on_gpu = shutil.which("nvidia-smi") and os.environ.get("JAX_PLATFORMS") != "cpu"
     print(machine.describe())
     tables = (GpuTables if on_gpu else Tables)(options.rounds, options.only)
+    if absent := [name for name in options.tables if not hasattr(tables, name)]:
+        parser.error(f"only a GPU has the table {absent[0]}")
     for name in options.tables or usual:
         getattr(tables, name)()
 

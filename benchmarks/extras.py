@@ -15,15 +15,10 @@ import safetensors.flax
 import jaxdense as jd
 
 from .harness import Runner
-from .single_ops import Row, in_jaxdense
 from .with_jax import blocks_of, jaxdense_state, optax_training, runner_of
 from .workloads import EPOCH_ROWS, Workload
 
 _EPOCH_STEPS = 200
-
-
-def conv_by(algorithm: str, row: Row) -> Runner:
-    return in_jaxdense(Row(row.name, row.op, row.shapes, (*row.options, ("algorithm", algorithm))))
 
 
 def epoch_of(workload: Workload) -> tuple[jd.TrainState, list[np.ndarray]]:

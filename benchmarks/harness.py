@@ -7,7 +7,7 @@ import importlib
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,6 +27,7 @@ class Runner:
     work: float | None = None  # operations or bytes in one run
     repeats: int = 1  # of the work that is reported, in one run
     launches: Callable[[], float] | None = None  # of GPU kernels, in one run
+    clock: Callable[[int], float] | None = None  # measures so many runs in place of `burst`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,15 @@ def burst(runner: Runner, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def busy_seconds(spans: Iterable[tuple[float, float]]) -> float:
+    """How long at least one of the kernels with these starts and ends was running."""
+    busy = reached = 0.0
+    for start, end in sorted(spans):
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy
+
+
 def _serve(connection: Connection) -> None:
     while (request := connection.recv()) is not None:
         if callable(request):
@@ -70,6 +80,8 @@ def _serve(connection: Connection) -> None:
             connection.send((runner.compile_seconds, memory, runner.work))
         elif request == "launches":
             connection.send(runner.launches() / runner.repeats)
+        elif runner.clock:
+            connection.send(runner.clock(min(calls, 20)))
         else:
             burst(runner, max(1, calls // 4))  # the other systems have emptied the caches
             connection.send(burst(runner, calls) / runner.repeats)

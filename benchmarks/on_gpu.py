@@ -1,11 +1,16 @@
-"""The tables that differ on a GPU. There each time is that of one step among many in a scan."""
+"""The tables that differ on a GPU.
+
+A step is timed among many in a scan, and a single op by how long it keeps the GPU busy.
+"""
 
 import dataclasses
 import os
+from collections.abc import Iterable
 
+from . import op_rows
 from .harness import Arena, Runner, builder
 from .markdown import header, line, mean, times, us
-from .tables import Tables
+from .tables import OP_SYSTEMS, Tables
 from .workloads import GPU_WORKLOADS, Workload, random_gpu_workloads
 
 # An H100's data sheet, less what no kernel reaches: operations in 16 bits, and bytes, in a second.
@@ -80,3 +85,34 @@ class GpuTables(Tables):
                 speedups.append([theirs / seconds for seconds in ours])
                 line(workload.name, *map(us, [*ours, theirs]), *map(times, speedups[-1]))
         line("geometric mean", *[""] * len(systems), *map(mean, zip(*speedups, strict=True)))
+
+    def _ops(self, title: str, rows: Iterable[op_rows.Row], systems: int = 3) -> None:
+        """The first so many of `OP_SYSTEMS`. A row that memory limits has each one's bandwidth."""
+        chosen, speedups = dict(list(OP_SYSTEMS.items())[:systems]), []
+        with Arena(self.rounds) as arena:
+            (copy,) = arena.compare({"JAX": builder(chosen["JAX"], op_rows.COPY)}).values()
+            most = op_rows.COPY.moved_bytes / copy.seconds
+            units = f"microseconds, and shares of a copy's {most / 1e12:.2f} TB/s"
+            header(f"{title}, forward and backward ({units})", "", *chosen, "speed-up")
+            for row in self._chosen(rows):
+                measured = arena.compare({name: builder(at, row) for name, at in chosen.items()})
+                seconds = [measurement.seconds for measurement in measured.values()]
+                speedups.append(min(seconds[1:]) / seconds[0])
+                shares = [
+                    f" ({row.moved_bytes / t / most:.0%})" * bool(row.passes) for t in seconds
+                ]
+                line(row.name, *map(str.__add__, map(us, seconds), shares), times(speedups[-1]))
+        if len(speedups) > 1:
+            line("geometric mean", *[""] * systems, mean(speedups))
+
+    def ops(self) -> None:
+        self._ops("Row-wise ops", op_rows.ROW_WISE)
+        self._ops("Recurrent layers", op_rows.RECURRENT)
+        self._ops("Other ops", op_rows.OTHERS_ON_GPU, systems=2)
+
+    def widths(self) -> None:
+        self._ops("Row-wise ops by width", op_rows.BY_WIDTH)
+
+    def odd(self) -> None:
+        self._ops("Row-wise ops on odd widths", op_rows.random_row_wise(14))
+        self._ops("Recurrent layers of odd sizes", op_rows.random_recurrent(8))

@@ -1,11 +1,10 @@
 """The tables of docs/performance.md."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import single_ops
+from . import op_rows
 from .harness import Arena, Measurement, builder
 from .markdown import header, line, mean, ms, times
 from .workloads import (
@@ -17,6 +16,12 @@ from .workloads import (
     random_narrow_workloads,
     random_workloads,
 )
+
+OP_SYSTEMS = {
+    "jaxdense": "ops_with_jax.in_jaxdense",
+    "JAX": "ops_with_jax.in_jax",
+    "PyTorch": "ops_with_torch.in_torch",
+}
 
 
 def share_of(limit: Measurement, rate: float, unit: str) -> str:
@@ -107,8 +112,7 @@ class Tables:
                 speedups.append(min(theirs) / ours)
                 cell = times(speedups[-1])
                 if copy and passes:
-                    moved = 4 * passes * math.prod(row.shapes[0])
-                    cell += f" ({share_of(copy, moved / ours, 'GB/s')})"
+                    cell += f" ({share_of(copy, row.moved_bytes / ours, 'GB/s')})"
                 line(row.name, *map(ms, [ours, *theirs]), cell)
         if len(speedups) > 1:
             line("geometric mean", *[""] * len(systems), mean(speedups))
@@ -175,14 +179,14 @@ class Tables:
         self._steps("A step of an ensemble under vmap (ms)", [ENSEMBLE])
 
     def ops(self) -> None:
-        systems = {"jaxdense": "in_jaxdense", "JAX": "in_jax", "PyTorch": "in_torch"}
-        where = {name: f"single_ops.{function}" for name, function in systems.items()}
-        self._pairs("Single ops, forward and backward (ms)", single_ops.ROWS, **where)
+        self._pairs("Single ops, forward and backward (ms)", op_rows.ON_CPU, **OP_SYSTEMS)
 
     def conv(self) -> None:
-        for rows, own in ((single_ops.CONVS_3X3, ["winograd"]), (single_ops.OTHER_CONVS, [])):
+        for rows, own in ((op_rows.CONVS_3X3, ["winograd"]), (op_rows.OTHER_CONVS, [])):
             names = ["auto", "implicit_gemm", "gemm", *own, "xla"]
-            self._pairs("conv's algorithms (ms)", rows, **{n: ("extras.conv_by", n) for n in names})
+            self._pairs(
+                "conv's algorithms (ms)", rows, **{n: ("ops_with_jax.conv_by", n) for n in names}
+            )
 
     def conveniences(self) -> None:
         self._pairs(

@@ -79,14 +79,14 @@ EPOCH = Workload(
 EPOCH_ROWS = 60000
 
 
-def _log_uniform(rng: np.random.Generator, low: int, high: int) -> int:
+def log_uniform(rng: np.random.Generator, low: int, high: int) -> int:
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def random_gpu_workloads(count: int, seed: int = 0) -> list[Workload]:
     """Widths of 16 to 4,096 and 16 to 16,384 rows, log-uniform, in every norm and type."""
     rng = np.random.default_rng(seed)
-    up_to = functools.partial(_log_uniform, rng, 16)
+    up_to = functools.partial(log_uniform, rng, 16)
 
     def drawn(index: int) -> Workload:
         # Most people choose widths that are multiples of 8.
@@ -118,8 +118,8 @@ def random_narrow_workloads(count: int, seed: int = 0) -> list[Workload]:
     rng = np.random.default_rng(seed)
 
     def drawn(index: int) -> Workload:
-        rows = _log_uniform(rng, 256, 1 << 20)
-        sizes = tuple(_log_uniform(rng, 3, 256) for _ in range(rng.integers(3, 10)))
+        rows = log_uniform(rng, 256, 1 << 20)
+        sizes = tuple(log_uniform(rng, 3, 256) for _ in range(rng.integers(3, 10)))
         norm = (None, "layer", None, "rms")[index % 4]
         dtype = ("float32", "bfloat16", "float16")[index % 3]
         return Workload(
@@ -139,7 +139,7 @@ def random_narrow_workloads(count: int, seed: int = 0) -> list[Workload]:
 def random_workloads(count: int, seed: int = 0) -> list[Workload]:
     """Widths of 1 to 4,096 and 1 to 50,000 rows, log-uniform, with a step of at most 30 GFLOP."""
     rng = np.random.default_rng(seed)
-    up_to = functools.partial(_log_uniform, rng, 1)
+    up_to = functools.partial(log_uniform, rng, 1)
 
     corners = [(1, (4096, 4096, 1)), (50000, (1, 23, 1)), (1, (1, 1, 1)), (3, (300, 1000, 700, 9))]
     workloads: list[Workload] = []

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._primitive import modules
+from jaxdense._primitive import lowering, modules
 from jaxdense._selfcheck.samples import SAMPLES, TOLERANCES, largest_error
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +59,20 @@ def assert_same(actual, expected):
 def reference(function, *args):
     with jd.use_backend("reference"), jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(jax.jit(function)(*jax.device_get(args)))
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Ops take the plain JAX that they would under "auto" on a GPU."""
+    with mock.patch.object(lowering, "_may_take_plain", return_value=True):
+        yield
+
+
+def plainly(function, *args):
+    with as_on_a_gpu():
+        compiled = jax.jit(lambda *args: function(*args)).lower(*args).compile()
+    assert not kernels_in(compiled.as_text())
+    return jax.device_get(compiled(*args))
 
 
 @contextlib.contextmanager

@@ -51,6 +51,9 @@ CUfunction Loaded(const GeneratedCode& code) {
   Check(JAXDENSE_DRIVER(cuModuleGetFunction)(&function, module, std::string(code.entry).c_str()));
   Check(JAXDENSE_DRIVER(cuFuncSetAttribute)(
       function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, code.shared_bytes));
+  // For clusters of more than eight. A GPU without them refuses, and no plan asks it for one.
+  JAXDENSE_DRIVER(cuFuncSetAttribute)
+  (function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   return functions[std::string(code.digest)] = function;
 }
 
@@ -112,7 +115,9 @@ int ClustersAtOnce(const GeneratedCode& code, int ordinal, int cluster) {
   const OnDevice device(ordinal);
   const Launch launch(cluster, 32, cluster, code.shared_bytes, nullptr);
   int count = 0;
-  Check(JAXDENSE_DRIVER(cuOccupancyMaxActiveClusters)(&count, Loaded(code), &launch.config));
+  const CUresult status =
+      JAXDENSE_DRIVER(cuOccupancyMaxActiveClusters)(&count, Loaded(code), &launch.config);
+  if (status != CUDA_ERROR_INVALID_CLUSTER_SIZE) Check(status);
   return count;
 }
 

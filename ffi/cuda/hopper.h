@@ -59,8 +59,10 @@ JAXDENSE_FORMULA void WaitForPhase(uint64_t* barrier, uint32_t parity) {
       : "memory");
 }
 
-// For a barrier that is used once, by SendToBlock.
-JAXDENSE_FORMULA void WaitForSenders(uint64_t* barrier) { WaitForPhase(barrier, 0); }
+// The same for what SendToBlock brings. All threads of the cluster must call it.
+JAXDENSE_FORMULA void WaitForSenders(uint64_t* barrier, uint32_t parity = 0) {
+  WaitForPhase(barrier, parity);
+}
 
 // Starts copying the map's box from a place in its tensor to a panel (see fused/panels.h) of so
 // many bytes, and tells the barrier of them.

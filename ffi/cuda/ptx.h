@@ -14,6 +14,12 @@ JAXDENSE_FORMULA uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// What one instruction moves: 1, 2 or 4 words.
+template <int kCount>
+struct alignas(4 * kCount) AlignedWords {
+  uint32_t words[kCount];
+};
+
 // Starts copying kBytes (4, 8 or 16) from global to shared memory, or writing zeros unless `reads`.
 template <int kBytes>
 JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {

@@ -30,8 +30,9 @@ JAXDENSE_FORMULA V FromBits24(uint32_t bits) {
   JAXDENSE_FORMULA double Name(double x) { return name(x); }
 JAXDENSE_FROM_LIBM(Abs, fabs)
 JAXDENSE_FROM_LIBM(Sqrt, sqrt)
-#ifdef __CUDACC_RTC__
-// Generated kernels round their factors to 11 bits, so the hardware's 21 are plenty.
+#if defined(__CUDACC_RTC__) && !defined(JAXDENSE_FULL_PRECISION)
+// Most generated kernels round their factors or results to 11 bits, so the hardware's 21 are
+// plenty.
 JAXDENSE_FORMULA float Exp(float x) { return __expf(x); }
 JAXDENSE_FORMULA float Expm1(float x) {
   const float series =

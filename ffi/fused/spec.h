@@ -11,6 +11,7 @@
 
 #include "ops/loss/op.h"
 #include "ops/normalize/op.h"
+#include "ops/recurrence/op.h"
 
 namespace jaxdense {
 
@@ -180,6 +181,34 @@ struct NarrowSpec {
   Rectangle rectangles[kMaxRectangles];
 };
 
+// How a row-wise op goes over `Spec::layer`, which has its sizes and most options; see rows/team.h.
+struct RowsSpec {
+  Slot inputs[3], outputs[2];  // [rows, columns], with no padding
+  int width;                   // the elements of a vector
+  int team, cluster;           // a row's threads in each block, and its blocks
+  int slots;                   // a thread's vectors in a row
+  int stages;                  // a team's rows in shared memory
+  bool holds_columns;          // per-column operands and sums stay in registers
+  bool log;
+  double label_smoothing;
+  Slot first_row;
+};
+
+// A recurrent layer, with the operands of ops/recurrence/op.h; see recurrent/.
+struct RecurrentSpec {
+  int rows, steps, hidden;
+  Cell cell;
+  bool reverse;
+  int cluster;
+  int units, row_tiles;  // of a block, which takes eight rows for each tile
+  int warps_deep;        // that share the depth of a step's product
+  int held;              // fragments of the weights that a thread has in registers
+  int staging_at;        // bytes into shared memory, after the other fragments
+  Slot w, lengths, resets, kept, previous;
+  Slot inputs, bias, h, c, y, final_h, final_c;
+  Slot dy, dfinal_h, dfinal_c, dinputs, dproducts, dh, dc;
+};
+
 struct Spec {
   bool has_groups;
   int buffers, maps;
@@ -192,6 +221,8 @@ struct Spec {
   UpdateSpec update;
   ChainSpec chain;
   NarrowSpec narrow;
+  RowsSpec rows;
+  RecurrentSpec recurrent;
 };
 
 }  // namespace jaxdense

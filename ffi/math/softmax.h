@@ -12,6 +12,14 @@ JAXDENSE_FORMULA Pair<V> ExpTerms(V shifted, V exponential) {
   return {shifted == 0 ? Splat<V>(1) : V{}, shifted == 0 ? V{} : exponential};
 }
 
+// The same for one number, added to the sums.
+template <class Real>
+JAXDENSE_FORMULA void AddExpTerms(Real shifted, Real& largest, Real& others) {
+  const Real exponential = Exp(shifted);
+  if (shifted == 0) largest += 1;
+  if (shifted != 0) others += exponential;
+}
+
 // The sum of exp(shifted), less 1.
 template <class Real>
 JAXDENSE_FORMULA Real Excess(Pair<Real> sums) {

@@ -41,6 +41,16 @@ MISSES = {
         _EVERYWHERE,
         runs_reference=True,
     ),
+    "plain": Miss(
+        "XLA's own code runs an op, since it is faster there than our kernel. Nothing needs to "
+        "change; use_backend('native') would run ours.",
+        runs_reference=True,
+    ),
+    "stepped": Miss(
+        "A recurrent layer takes a launch for each time step. One launch needs its w_hh to fit on "
+        "the chip, NVRTC, and tensor cores. Use a smaller hidden size or a 16-bit dtype, at the "
+        "default matmul precision."
+    ),
     "precision": Miss(
         f"{_GENERAL} tensor cores cannot form exact products. Use float32 at the default matmul "
         "precision, or a 16-bit dtype."

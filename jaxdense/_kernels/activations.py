@@ -14,7 +14,8 @@ from .._base.arguments import one_of
 # JAX takes these slopes from the values, which loses them in the tails.
 @jax.custom_jvp
 def sigmoid(x: Array) -> Array:
-    return jax.nn.sigmoid(x)
+    e = jnp.exp(-jnp.abs(x))  # the same for -x, so the slope needs no second one
+    return jnp.where(x < 0, e, 1) * (1 / (1 + e))
 
 
 @jax.custom_jvp

@@ -17,8 +17,9 @@ from .parts import row_parts
 def _pooled(mean: Array, var: Any, average: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The statistics of equal pieces together."""
     whole = average(mean)
-    whole += average(mean - whole)  # its rounding error, which the norm would magnify
-    return whole, average(var + jnp.square(mean - whole))
+    error = average(mean - whole)  # from rounding, which the norm would magnify
+    spread = average(var + jnp.square(mean - whole)) - jnp.square(error)
+    return whole + error, spread - jax.lax.stop_gradient(jnp.minimum(spread, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Statistics(Op):
         h, axes = x.astype(arithmetic_type(x.dtype)), tuple(range(x.ndim - 1))
         mean, var = _pooled(h, 0, lambda a: a.mean(axes, keepdims=True))
         return {"mean": mean.squeeze(axes), "var": var.squeeze(axes), "same": x}
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        return self.reference
 
     def expansion(self, site: Site, x: Spec) -> Callable[..., Arrays] | None:
         return (lambda x: Statistics(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None
@@ -84,6 +88,9 @@ class StatisticsBackward(Op):
         mean, dmean, dvar = (jnp.broadcast_to(a, x.shape) for a in (mean, dmean, dvar))
         through = (dmean + 2 * dvar * (x.astype(mean.dtype) - mean)) / math.prod(x.shape[:-1])
         return {"dx": (direct.astype(mean.dtype) + through).astype(x.dtype)}
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        return self.reference
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
         return StatisticsBackward(first_rows.size), operands

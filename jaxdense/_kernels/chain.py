@@ -11,11 +11,11 @@ from jax import Array
 from .._base.misses import missing
 from .._primitive import Arrays, current_backend, expects_gpu, nominal, varying_axes
 from .fused.narrow_plans import MAX_WIDTH
-from .gpu_network import Inference, Layered, Recomputing, suits_tensor_cores
+from .gpu_network import Inference, Layered, Recomputing
 from .layers import FusedLayer, lacks_rows, run_in_turn
 from .loss import Loss
 from .network import MAX_LAYERS, NetworkLoss, is_narrow
-from .product import wants_exact_products
+from .product import suits_tensor_cores, wants_exact_products
 
 # So many bytes of weights leave room for some rows in the shared memory of an H100.
 _MAX_RECOMPUTED_BYTES = 144 << 10

@@ -19,10 +19,7 @@ from .fused.layers import NoPlanError, saved_specs
 from .fused.update import Updater
 from .layers import FusedLayer
 from .network import Network, NetworkBackward, as_gradients, by_operand
-
-
-def suits_tensor_cores(dtype: Any, exact: bool) -> bool:
-    return dtype.itemsize == 2 or (dtype == jnp.float32 and not exact)
+from .product import suits_tensor_cores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type, as_array, one_of
-from .._primitive import Arrays, Op, Shaped, Spec, like, nominal
+from .._primitive import Arrays, Op, Shaped, Site, Spec, like, nominal
+from .fused.call import Result, enumerator
+from .fused.rows import RowKernel
 from .softmax import softmax
 
 
@@ -33,23 +35,48 @@ LOSSES: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+# From this many outputs on, no cache holds a kept gradient, and forming it again costs less.
+_KEPT_ELEMENTS = 1 << 22
+
+
 @dataclasses.dataclass(frozen=True)
 class Loss(Op):
-    """Each row's loss, times `factor` and its weight."""
+    """Each row's loss, times `factor` and its weight.
+
+    The forward pass may keep the gradient, in the arithmetic type, since a loss scale is yet to
+    come. One that `recomputes` runs again with the cotangents among its weights, and so can give
+    the gradient in the outputs' type.
+    """
 
     kind: str
     label_smoothing: float = 0.0
     factor: float = 1.0
     returns_gradient: bool = False
+    recomputes: bool = False
 
     target = "loss"
     rows = ("outputs", "labels", "targets", "weights", "losses", "gradient")
-    keeps = ("gradient",)
+
+    @property
+    def keeps(self) -> tuple[str, ...]:
+        return () if self.recomputes else ("gradient",)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As `LayerSpec` in ``ffi/fused/spec.h`` has them."""
+        return {"loss": enumerator("LossKind", self.kind), "loss_factor": self.factor}
+
+    def of_rows(self, outputs: Array, **operands: Array) -> Array:
+        is_large = math.prod(map(nominal, outputs.shape)) >= _KEPT_ELEMENTS
+        op = dataclasses.replace(self, recomputes=is_large or outputs.dtype.itemsize == 2)
+        return op(outputs=outputs, **operands)["losses"]
 
     def results(self, outputs: Spec, **_: Spec) -> dict[str, Spec]:
         real = arithmetic_type(outputs.dtype)
-        gradient = {"gradient": like(outputs, real)} if self.returns_gradient else {}
-        return {"losses": Spec(outputs.shape[:-1], real)} | gradient
+        gradient = {"gradient": like(outputs, None if self.recomputes else real)}
+        return {"losses": Spec(outputs.shape[:-1], real)} | (
+            gradient if self.returns_gradient else {}
+        )
 
     def _unweighted(self, z: Array, targets: Array) -> Array:
         classes, share = z.shape[-1] if self.kind == "cross_entropy" else 2, self.label_smoothing
@@ -73,15 +100,35 @@ class Loss(Op):
         z = outputs.astype(arithmetic_type(outputs.dtype))
         results = {"losses": self._losses(z, given)}
         if self.returns_gradient:
-            results["gradient"] = jax.grad(lambda z: self._losses(z, given).sum())(z)
+            gradient = jax.grad(lambda z: self._losses(z, given).sum())(z)
+            results["gradient"] = gradient.astype(outputs.dtype) if self.recomputes else gradient
         return results
 
+    def generated(
+        self, site: Site, outputs: Spec, targets: Spec | None = None, **_: Spec
+    ) -> Callable[..., Arrays] | None:
+        specs = self.results(outputs)
+        losses = {"losses": Result(*specs.pop("losses"))}
+        kernel = RowKernel.at(site, "loss", [outputs, targets], specs)
+        return kernel and (
+            lambda outputs, targets=None, **rest: kernel(
+                [outputs, targets],
+                self.options | rest,
+                losses,
+                label_smoothing=self.label_smoothing,
+            )
+        )
+
     def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_gradient=True)
+        return self if self.recomputes else dataclasses.replace(self, returns_gradient=True)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if set(wanted) != {"outputs"} or set(cotangents) != {"losses"}:
             return None
+        if self.recomputes:
+            weights = cotangents["losses"] * saved.get("weights", 1)
+            again = dataclasses.replace(self, returns_gradient=True)
+            return {"outputs": again(**saved | {"weights": weights})["gradient"]}
         gradient = saved["gradient"] * cotangents["losses"][..., None]
         return {"outputs": gradient.astype(saved["outputs"].dtype)}
 

@@ -1,25 +1,21 @@
 """Local response normalisation."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, like
 
 
 def _window_sums(values: Array, before: int, after: int) -> Array:
     before, after = (min(side, values.shape[-1]) for side in (before, after))
-    padded = jax.lax.pad(
-        values, jnp.zeros((), values.dtype), [(0, 0, 0)] * (values.ndim - 1) + [(before, after, 0)]
-    )
-    return jnp.asarray(
-        sum(padded[..., i : i + values.shape[-1]] for i in range(before + after + 1))
-    )
+    others = values.ndim - 1
+    window, margins = [1] * others + [before + after + 1], [(0, 0)] * others + [(before, after)]
+    return jax.lax.reduce_window(values, 0.0, jax.lax.add, window, [1] * values.ndim, margins)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +44,9 @@ class Lrn(Op):
         scale = base**-self.beta
         return {"y": (h * scale).astype(x.dtype), "scale": scale, "ratio": h * scale / base}
 
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        return self.reference
+
     def for_gradient(self) -> Op:
         return dataclasses.replace(self, returns_factors=True)
 
@@ -71,6 +70,9 @@ class LrnBackward(Op):
 
     def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
         return {"dx": like(x)}
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        return self.reference
 
     def reference(self, x: Array, scale: Array, ratio: Array, dy: Array) -> Arrays:
         op, dy = self.forward, dy.astype(scale.dtype)

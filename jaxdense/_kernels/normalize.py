@@ -1,7 +1,7 @@
 """Residual, norm, activation and dropout in one pass."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from .._primitive import Arrays, Op, Path, Site, Spec, like
 from .._primitive.derivatives import pull_back
 from . import masks
 from .activations import activate
+from .fused.call import Result, enumerator
+from .fused.rows import RowKernel
 from .parts import row_parts
 
 _COLUMN_OPERANDS = ("bias", "norm_w", "norm_b", "mean", "var")
@@ -80,6 +82,36 @@ class Normalize(Op):
             kept = masks.kept(h.shape, self.dropout, seed, self.stream, first_row)
             h = jnp.where(kept, h * (1 / (1 - self.dropout)), 0)
         return {"y": h.astype(x.dtype)} | results
+
+    @property
+    def is_row_norm(self) -> bool:
+        return self.norm in ("rms", "layer")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As `LayerSpec` in ``ffi/fused/spec.h`` has them."""
+        numbers = ("eps", "negative_slope", "dropout", "stream")
+        return {name: getattr(self, name) for name in numbers} | {
+            "norm": enumerator("Norm", self.norm),
+            "activation": enumerator("Activation", self.activation),
+        }
+
+    def generated(
+        self, site: Site, x: Spec, residual: Spec | None = None, **given: Spec
+    ) -> Callable[..., Arrays] | None:
+        results, columns = self.results(x, residual), len(given.keys() & _COLUMN_OPERANDS)
+        kernel = self.is_row_norm and RowKernel.at(
+            site, "normalize", [x, residual], results, columns
+        )
+        if not kernel:
+            return None
+        return lambda x, residual=None, first_row=None, **rest: kernel(
+            [x, residual], self.options | rest, first_row=first_row
+        )
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        """XLA joins elementwise work to that around it, which saves whole passes."""
+        return None if self.is_row_norm else self.reference
 
     def in_place(self, operands: Arrays) -> dict[Path, Path]:
         return {("y",): ("x",)} if self.overwrites_x else {}
@@ -153,6 +185,31 @@ class NormalizeBackward(Op):
         dx = gradients["x"] if dpre_norm is None else gradients["x"] + dpre_norm.astype(real)
         gradients |= {"x": dx.astype(dy.dtype), "residual": dx.astype(x.dtype)}
         return {f"d{name}": gradients[name] for name in self.wanted}
+
+    def generated(
+        self, site: Site, x: Spec, dy: Spec, dpre_norm: Spec | None = None, **given: Spec
+    ) -> Callable[..., Arrays] | None:
+        forward, specs = self.forward, self.results(x, dy)
+        matrices = {name: specs.pop(name, None) for name in ("dx", "dresidual")}
+        unread = {"norm_b"} if forward.activation == "identity" else set()
+        columns = len((given.keys() & _COLUMN_OPERANDS) - unread)
+        kernel = forward.is_row_norm and RowKernel.at(
+            site, "normalize_backward", [x, dy, dpre_norm], matrices, columns, len(specs)
+        )
+        if not kernel:
+            return None
+        sums = {name: Result((kernel.plan.parts, x.shape[-1])) for name in specs}
+
+        def run(
+            x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
+        ) -> Any:
+            made = kernel([x, dy, dpre_norm], forward.options | rest, sums, first_row=first_row)
+            return made | {name: made[name].sum(0) for name in sums}
+
+        return run
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        return self.forward.plain(site, **operands) and self.reference
 
     def scratch(self, site: Site, x: Spec, dy: Spec, **_: Spec) -> Spec | None:
         if set(self.wanted).isdisjoint(_COLUMN_OPERANDS):

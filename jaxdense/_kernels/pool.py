@@ -1,18 +1,23 @@
 """Maximum and average pooling."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, like
 from .._primitive.derivatives import pull_back
 from .windows import Windows
+
+# In plain JAX each tap is a term of its own, and many compile slowly.
+_PLAIN_TAPS = 32
 
 
 def places_of_taps(windows: Windows, axis: int) -> np.ndarray:
@@ -31,6 +36,40 @@ class _Pooling(Op):
 
     def attributes(self) -> dict[str, Any]:
         return self.windows.attributes()
+
+    @property
+    def _has_few_taps(self) -> bool:
+        return math.prod(self.windows.window) <= _PLAIN_TAPS
+
+    def _per_axis(self, images: Array, spatial: Sequence[Any], others: Any) -> list[Any]:
+        return [others] * (images.ndim - self.feature_axes) + [*spatial, others]
+
+    def _padded(self, images: Array, margins: Sequence[tuple[int, int, int]]) -> Array:
+        """Before, after and between the points of each spatial axis. Negative margins crop."""
+        config = self._per_axis(images, margins, (0, 0, 0))
+        return jax.lax.pad(images, jnp.zeros((), images.dtype), config)
+
+    def _reach(self) -> list[tuple[int, int]]:
+        """The padding that the windows cover. After the input it is negative if they stop short."""
+        windows = self.windows
+        first, last = (
+            self._margins((0,) * windows.axes),
+            self._margins([n - 1 for n in windows.window]),
+        )
+        return [(-before, -after) for (before, _), (_, after) in zip(first, last, strict=True)]
+
+    def _window_sums(self, x: Array) -> Array:
+        windows, of = self.windows, functools.partial(self._per_axis, x)
+        geometry = of(windows.window, 1), of(windows.stride, 1), of(self._reach(), (0, 0))
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, *geometry, None, of(windows.dilation, 1))
+
+    def _margins(self, tap: Sequence[int]) -> list[tuple[int, int]]:
+        """For each axis, the input points before this tap's first place, and after its last."""
+        places = (places_of_taps(self.windows, axis)[:, i] for axis, i in enumerate(tap))
+        return [
+            (int(own[0]), size - 1 - int(own[-1]))
+            for own, size in zip(places, self.windows.input, strict=True)
+        ]
 
     def _shape(self, images: Spec, spatial: tuple[int, ...]) -> tuple[int, ...]:
         return (*self.windows.rows_of(images), *spatial, images.shape[-1])
@@ -79,6 +118,28 @@ class Pool(_Pooling):
         y = jnp.take_along_axis(taps, chosen[..., None, :].astype(int), -2)[..., 0, :]
         return {"y": y.astype(x.dtype), "chosen": chosen.astype(real)}
 
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        """Without the reference's gathers, XLA makes one pass of it."""
+        return self._average if not self.is_max else self._largest if self._has_few_taps else None
+
+    def _average(self, x: Array, shares: Array) -> Arrays:
+        sums = self._window_sums(x.astype(shares.dtype))
+        return {"y": (sums * jnp.broadcast_to(shares[..., None], sums.shape)).astype(x.dtype)}
+
+    def _largest(self, x: Array) -> Arrays:
+        def under(tap: tuple[int, ...], images: Array) -> Array:
+            reach = self._padded(images, [(-low, -high, 0) for low, high in self._margins(tap)])
+            strides = self._per_axis(x, self.windows.stride, 1)
+            return jax.lax.slice(reach, [0] * x.ndim, reach.shape, strides)
+
+        y, chosen = jnp.array(-jnp.inf, x.dtype), jnp.zeros((), arithmetic_type(x.dtype))
+        taps = list(enumerate(np.ndindex(self.windows.window)))
+        for number, tap in reversed(taps):  # so that the first of equals wins
+            value = under(tap, x)
+            wins = under(tap, jnp.ones(x.shape, bool)) & ((value >= y) | jnp.isnan(value))
+            y, chosen = jnp.where(wins, value, y), jnp.where(wins, number, chosen)
+        return {"y": y, "chosen": chosen}
+
     def for_gradient(self) -> Op:
         return dataclasses.replace(self, returns_chosen=self.is_max)
 
@@ -101,3 +162,29 @@ class PoolBackward(_Pooling):
         operands = given | {"x": jnp.zeros(*self.results(like(dy))["dx"])}  # it is linear in x
         forward = Pool(self.windows, "chosen" in given).reference
         return {"dx": pull_back(forward, operands, {"x": operands["x"]}, {"y": dy})["x"]}
+
+    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        if "shares" in operands:
+            return self._spread
+        return self._to_chosen if self._has_few_taps else None
+
+    def _spread(self, dy: Array, shares: Array) -> Arrays:
+        terms = dy.astype(shares.dtype) * jnp.broadcast_to(shares[..., None], dy.shape)
+        windows, first = self.windows, dy.ndim - self.feature_axes
+        if windows.window == windows.stride == windows.extent:  # no point is in two windows
+            for axis, size in enumerate(windows.window, first):
+                terms = jnp.repeat(terms, size, axis)
+            dx = self._padded(terms, [(-before, -after, 0) for before, after in self._reach()])
+        else:
+            x = jax.ShapeDtypeStruct(self._shape(like(dy), windows.input), terms.dtype)
+            (dx,) = jax.linear_transpose(self._window_sums, x)(terms)
+        return {"dx": dx.astype(dy.dtype)}
+
+    def _to_chosen(self, dy: Array, chosen: Array) -> Arrays:
+        def term(number: int, tap: tuple[int, ...]) -> Array:
+            ends = zip(self._margins(tap), self.windows.stride, strict=True)
+            own = jnp.where(chosen == number, dy.astype(chosen.dtype), 0)
+            return self._padded(own, [(*margins, stride - 1) for margins, stride in ends])
+
+        terms = (term(*each) for each in enumerate(np.ndindex(self.windows.window)))
+        return {"dx": jnp.asarray(sum(terms), dy.dtype)}

@@ -46,14 +46,18 @@ def wants_exact_products() -> bool:
     return precision not in (*allows_tf32, "TF32_TF32_F32")
 
 
-def dot(a: Array, b: Array, axes: Any, exact: bool) -> Array:
-    """XLA's product over the pair of `axes`, summed in the arithmetic type."""
+def suits_tensor_cores(dtype: Any, exact: bool) -> bool:
+    return dtype.itemsize == 2 or (dtype == jnp.float32 and not exact)
+
+
+def dot(a: Array, b: Array, axes: Any, exact: bool, dtype: Any = None) -> Array:
+    """XLA's product over the pair of `axes`. It sums in the arithmetic type whatever `dtype` is."""
     return jax.lax.dot_general(
         a,
         b,
         (axes, ((), ())),
         precision="highest" if exact else "default",
-        preferred_element_type=arithmetic_type(a.dtype),
+        preferred_element_type=dtype or arithmetic_type(a.dtype),
     )
 
 
@@ -155,11 +159,17 @@ class Product(Epilogue):
         wide = a.astype(arithmetic_type(a.dtype)), rounded_factor(b, a.dtype)
         return self.finish(dot(*wide, self._axes(a), self.exact), bias, a.dtype)
 
+    def _by_xla(self, a: Array, b: Array, bias: Array | None = None) -> Arrays:
+        dtype = a.dtype if bias is None else None  # a bias is added before the rounding
+        sums = dot(a, b.astype(a.dtype), self._axes(a), self.exact, dtype)
+        return self.finish_natively(sums, bias, a.dtype)
+
+    def plain(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
+        return self._by_xla
+
     def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
         if not fusion_pays(site, *self._sizes(a, b)):
-            return lambda a, b, bias=None: self.finish_natively(
-                dot(a, b.astype(a.dtype), self._axes(a), self.exact), bias, a.dtype
-            )
+            return self._by_xla
         if site.kernels == "cuda" and a.dtype != b.dtype:  # async copies cannot convert
             return lambda a, b, bias=None: self(a=a, b=b.astype(a.dtype), bias=bias)
         return None
@@ -206,6 +216,12 @@ class WeightGradient(Op):
     def sizes(a: Shaped, b: Shaped) -> tuple[int, int, int]:
         (k, m), (_, n) = matrix_shape(a), matrix_shape(b)
         return m, n, k
+
+    def plain(self, site: Site, a: Spec, b: Spec) -> Callable[..., Arrays] | None:
+        if site.devices > 1 or a.dtype != self.dtype:  # devices must not add rounded parts
+            return self.reference
+        rows = tuple(range(len(a.shape) - 1))
+        return lambda a, b: {"y": dot(a, b, (rows, rows), self.exact, self.dtype)}
 
     def expansion(self, site: Site, a: Spec, b: Spec) -> Callable[..., Arrays] | None:
         if not fusion_pays(site, *self.sizes(a, b)):

@@ -10,15 +10,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
+from .._base.misses import missing
 from .._primitive import Arrays, Op, Site, Spec, like, nominal
 from .activations import sigmoid, sigmoid_slope, tanh, tanh_slope
+from .fused.call import Caller
+from .fused.recurrent import largest_hidden, one_launch
 from .normalize import rounded
-from .product import Epilogue, WeightGradient, dot, rounded_factor, wants_exact_products
+from .product import (
+    Epilogue,
+    WeightGradient,
+    dot,
+    rounded_factor,
+    suits_tensor_cores,
+    wants_exact_products,
+)
 
 GATES = {"relu": 1, "tanh": 1, "lstm": 4, "gru": 3}
 
 # On a CPU, packed weights that stay in a core's share of the last cache.
 _CPU_RESIDENT_BYTES = 4 << 20
+# Fewer steps do not repay bringing the weights onto a few multiprocessors.
+_LEAST_RESIDENT_STEPS = 4
 
 
 def _fits_on_chip(kernels: str, cell: str, hidden: int, dtype: Any) -> bool:
@@ -30,10 +42,6 @@ def _fits_on_chip(kernels: str, cell: str, hidden: int, dtype: Any) -> bool:
     forward = math.ceil(hidden / (64 if gates == 1 else 16)) * math.ceil(hidden / depth)
     backward = math.ceil(hidden / 64) * math.ceil(gates * hidden / depth)
     return max(forward, backward) <= (7 if dtype.itemsize == 8 else 8)
-
-
-def largest_persistent(kernels: str, cell: str, dtype: Any) -> int:
-    return max(n for n in range(1, 1025) if _fits_on_chip(kernels, cell, n, dtype))
 
 
 def _cell(
@@ -87,15 +95,40 @@ class _Sequence(Op):
     def attributes(self) -> dict[str, Any]:
         return super().attributes() | {"persistent": self.algorithm == "persistent"}
 
+    def _one_launch(self, site: Site, dtype: Any) -> Caller | None:
+        suits = suits_tensor_cores(dtype, self.exact) and self.algorithm != "standard"
+        return Caller.for_pieces(site) if suits else None
+
+    def generated(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+        lead, hidden = operands[self.rows[0]], operands["w"].shape[0]
+        if any(nominal(size) is not size for size in lead.shape):
+            return None
+        is_needed = self.algorithm == "persistent" and not _fits_on_chip(
+            site.kernels, self.cell, hidden, lead.dtype
+        )
+        if lead.shape[-2] < _LEAST_RESIDENT_STEPS and not is_needed:
+            return None
+        call, results = self._one_launch(site, lead.dtype), self.results(**operands)
+        return call and one_launch(call, self.cell, self.reverse, GATES[self.cell], lead, results)
+
+    def _largest_persistent(self, site: Site, dtype: Any) -> int:
+        sizes = range(1, 1025)
+        general = max(n for n in sizes if _fits_on_chip(site.kernels, self.cell, n, dtype))
+        call = self._one_launch(site, dtype)
+        return (
+            largest_hidden(call.device.gpu, GATES[self.cell], dtype.itemsize) if call else general
+        )
+
     def expansion(self, site: Site, w: Spec, **operands: Spec) -> Callable[..., Arrays] | None:
+        if self.generated(site, w=w, **operands):
+            return None
         lead, hidden, algorithm = operands[self.rows[0]], w.shape[0], self.algorithm
         fits = _fits_on_chip(site.kernels, self.cell, hidden, lead.dtype)
         if algorithm == "persistent" and not fits:
-            largest = largest_persistent(site.kernels, self.cell, lead.dtype)
             raise ValueError(
                 "the algorithm 'persistent' keeps the weights on chip, and they do not fit: "
                 f"hidden_size is {hidden}, but a {lead.dtype} {self.cell} on {site.kernels} allows "
-                f"{largest}. Use 'standard'."
+                f"{self._largest_persistent(site, lead.dtype)}. Use 'standard'."
             )
         if algorithm == "auto":
             # A CPU's threads need rows of their own, or else they share each step.
@@ -106,19 +139,35 @@ class _Sequence(Op):
         if algorithm == self.algorithm and w.dtype == lead.dtype:
             return None
         op = dataclasses.replace(self, algorithm=algorithm)
-        return lambda w, **rest: op(w=w.astype(lead.dtype), **rest)
+        is_missed = (self.algorithm, algorithm) == ("auto", "standard") and lead.shape[-2] != 1
+        return missing("stepped" if is_missed else None)(
+            lambda w, **rest: op(w=w.astype(lead.dtype), **rest)
+        )
 
     def scratch(self, site: Site, w: Spec, **operands: Spec) -> Spec:
         rows = operands[self.rows[0]].shape[:-2]
         return Spec((3, *rows, w.shape[0]), arithmetic_type(w.dtype))
 
     def _scan(
-        self, step: Any, state: Any, sequences: list[Array], lengths: Array | None, reverse: bool
+        self, step: Any, state: Any, sequences: list[Array], given: Arrays, reverse: bool
     ) -> Any:
-        """``step(state, active, *slices)`` along the time axis, the last but one."""
+        """``step(state, active, zeroed, *slices)`` along the time axis, the last but one.
+
+        ``zeroed(array)`` clears the rows that are reset before this step.
+        """
+        lengths, resets = given.get("lengths"), given.get("resets")
 
         def at_time(state: Any, now: Any) -> Any:
-            return step(state, True if lengths is None else (now[0] < lengths)[..., None], *now[1:])
+            active = True if lengths is None else (now[0] < lengths)[..., None]
+
+            def zeroed(array: Array) -> Array:
+                return (
+                    array
+                    if resets is None
+                    else jnp.where(resets[..., now[0], None] & active, 0, array)
+                )
+
+            return step(state, active, zeroed, *now[1:])
 
         timed = [jnp.arange(sequences[0].shape[-2]), *(jnp.moveaxis(s, -2, 0) for s in sequences)]
         state, results = jax.lax.scan(at_time, state, timed, reverse=reverse)
@@ -135,7 +184,7 @@ class Recurrence(_Sequence):
     returns_kept: bool = False
 
     target = "recurrence"
-    rows = ("inputs", "h", "c", "lengths", "y", "final_h", "final_c", "kept", "previous")
+    rows = ("inputs", "h", "c", "lengths", "resets", "y", "final_h", "final_c", "kept", "previous")
     keeps = ("kept", "previous")
 
     def results(self, inputs: Spec, h: Spec, **_: Spec) -> dict[str, Spec]:
@@ -155,8 +204,8 @@ class Recurrence(_Sequence):
         dtype, real, gates = h.dtype, arithmetic_type(h.dtype), GATES[self.cell]
         w = rounded_factor(w, dtype)
 
-        def step(state: Any, active: Any, now: Array) -> Any:
-            h, c = state
+        def step(state: Any, active: Any, zeroed: Any, now: Array) -> Any:
+            h, c = map(zeroed, state)
             products = dot(h, w, ((h.ndim - 1,), (0,)), self.exact) + given.get("bias", 0)
             parts = (jnp.split(array, gates, -1) for array in (jnp.where(active, now, 0), products))
             new_h, new_c, kept = _cell(self.cell, next(parts), next(parts), h, c)
@@ -170,7 +219,7 @@ class Recurrence(_Sequence):
 
         state = h.astype(real), given.get("c", h).astype(real)
         (h, c), (y, kept, previous) = self._scan(
-            step, state, [inputs.astype(real)], given.get("lengths"), self.reverse
+            step, state, [inputs.astype(real)], given, self.reverse
         )
         results = {"y": y, "final_h": h, "final_c": c, "previous": previous}
         return {name: array.astype(dtype) for name, array in results.items()} | {"kept": kept}
@@ -189,7 +238,7 @@ class Recurrence(_Sequence):
             for name, form in forms.items()
         }
         results = RecurrenceBackward(self.cell, self.reverse, self.algorithm, self.exact)(
-            **given, **{name: saved.get(name) for name in ("w", "lengths", *self.keeps)}
+            **given, **{name: saved.get(name) for name in ("w", "lengths", "resets", *self.keeps)}
         )
         gradients = {name: results[f"d{name}"] for name in ("inputs", "h", "c") if name in wanted}
         dproducts = results["dproducts" if "dproducts" in results else "dinputs"]
@@ -209,6 +258,7 @@ class RecurrenceBackward(_Sequence):
         "dfinal_h",
         "dfinal_c",
         "lengths",
+        "resets",
         "kept",
         "previous",
         "dinputs",
@@ -227,7 +277,7 @@ class RecurrenceBackward(_Sequence):
     ) -> Arrays:
         real, w = kept.dtype, rounded_factor(w, dy.dtype)
 
-        def step(state: Any, active: Any, dy: Array, kept: Array, h: Array) -> Any:
+        def step(state: Any, active: Any, zeroed: Any, dy: Array, kept: Array, h: Array) -> Any:
             parts = jnp.split(kept, kept.shape[-1] // h.shape[-1], -1)
             of_inputs, of_products, dh, dc = _cell_backward(
                 self.cell, parts, h, state[0] + dy, state[1]
@@ -236,13 +286,12 @@ class RecurrenceBackward(_Sequence):
                 jnp.where(active, jnp.concatenate(of, -1), 0) for of in (of_inputs, of_products)
             ]
             dh += dot(gates[1], w, ((h.ndim - 1,), (1,)), self.exact)
-            return (jnp.where(active, dh, state[0]), jnp.where(active, dc, state[1])), gates
+            dh, dc = jnp.where(active, dh, state[0]), jnp.where(active, dc, state[1])
+            return (zeroed(dh), zeroed(dc)), gates
 
         state = dfinal_h.astype(real), given.get("dfinal_c", dfinal_h).astype(real)
         sequences = [array.astype(real) for array in (dy, kept, previous)]
-        (dh, dc), (dinputs, dproducts) = self._scan(
-            step, state, sequences, given.get("lengths"), not self.reverse
-        )
+        (dh, dc), (dinputs, dproducts) = self._scan(step, state, sequences, given, not self.reverse)
         results = {"dinputs": dinputs, "dproducts": dproducts, "dh": dh, "dc": dc}
         return {
             name: results[name].astype(dy.dtype)

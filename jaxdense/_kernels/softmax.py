@@ -1,14 +1,15 @@
 """The softmax and its logarithm, along the last axis."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, like
+from .fused.rows import RowKernel
 
 
 def softmax(x: Array, log: bool) -> Array:
@@ -36,6 +37,10 @@ class Softmax(Op):
     def reference(self, x: Array) -> Arrays:
         return {"y": softmax(x.astype(arithmetic_type(x.dtype)), self.log).astype(x.dtype)}
 
+    def generated(self, site: Site, x: Spec) -> Callable[..., Arrays] | None:
+        kernel = RowKernel.at(site, "softmax", [x], self.results(x))
+        return kernel and (lambda x: kernel([x], {}, log=self.log))
+
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         return {"x": SoftmaxBackward(self.log)(y=saved["y"], dy=cotangents["y"])["dx"]}
 
@@ -49,6 +54,10 @@ class SoftmaxBackward(Op):
 
     def results(self, y: Spec, dy: Spec) -> dict[str, Spec]:
         return {"dx": like(y)}
+
+    def generated(self, site: Site, y: Spec, dy: Spec) -> Callable[..., Arrays] | None:
+        kernel = RowKernel.at(site, "softmax_backward", [y, dy], self.results(y, dy))
+        return kernel and (lambda y, dy: kernel([y, dy], {}, log=self.log))
 
     def reference(self, y: Array, dy: Array) -> Arrays:
         dtype = y.dtype

@@ -51,9 +51,21 @@ def _checked_lengths(lengths: Any, x: Array) -> Array:
     return jnp.minimum(given, longest).astype(jnp.int32)
 
 
-def _direction(
-    op: Recurrence, weights: Weights, x: Array, state: Arrays, lengths: Array | None
-) -> Arrays:
+def _checked_resets(net: RNN, resets: Any, x: Array) -> Array:
+    if net.bidirectional:
+        raise ValueError(
+            "resets is given, but the network is bidirectional, so a later episode would reach an "
+            "earlier one. Use a network with one direction."
+        )
+    resets = as_array("resets", resets)
+    if resets.dtype != bool:
+        raise TypeError(f"resets has type {resets.dtype}, expected bool. Convert it: resets != 0.")
+    if resets.shape != x.shape[:2]:
+        raise ValueError(f"resets has shape {resets.shape}, expected {x.shape[:2]}: [batch, time].")
+    return resets
+
+
+def _direction(op: Recurrence, weights: Weights, x: Array, **operands: Array | None) -> Arrays:
     b_ih, b_hh = (b.astype(arithmetic_type(x.dtype)) for b in (weights.b_ih, weights.b_hh))
     # Only the GRU's reset gate tells the two biases apart.
     first, second = (b_ih, b_hh) if op.cell == "gru" else (b_ih + b_hh, None)
@@ -61,9 +73,7 @@ def _direction(
         inputs = Normalize()(x=jnp.concatenate([x] * GATES[op.cell], -1), norm_b=first)["y"]
     else:
         inputs = Product()(a=x, b=as_factor(weights.w_ih, x.dtype), bias=first)["y"]
-    return op(
-        inputs=inputs, w=as_factor(weights.w_hh, x.dtype), bias=second, lengths=lengths, **state
-    )
+    return op(inputs=inputs, w=as_factor(weights.w_hh, x.dtype), bias=second, **operands)
 
 
 def rnn(
@@ -75,6 +85,7 @@ def rnn(
     training: bool = False,
     key: Array | None = None,
     algorithm: str = "auto",
+    resets: ArrayLike | None = None,
 ) -> tuple[Array, Any]:
     """Run a recurrent network over a batch of sequences: ``h[t] = cell(x[t], h[t - 1])``.
 
@@ -87,6 +98,8 @@ def rnn(
         training: apply dropout between layers, which needs ``key``.
         algorithm: ``"standard"`` shares each step among all cores. ``"persistent"`` gives each its
             own rows for the whole sequence, and needs the recurrent weights to fit on chip.
+        resets: bool ``[batch, time]``. Where it is true, every layer's state is zeroed before that
+            step, as at the start of an episode. Not for a bidirectional network.
 
     Returns:
         ``y``, ``[batch, time, directions * hidden]``, and the final state, like ``initial``.
@@ -101,6 +114,8 @@ def rnn(
     drops = static_flag("training", training) and net.dropout > 0 and net.layers > 1
     if drops and key is None:
         raise ValueError("key is None, but the network has dropout and training is True.")
+    if resets is not None:
+        resets = _checked_resets(net, resets, x)
     if lengths is not None:
         lengths = _checked_lengths(lengths, x)
         # A NaN in the padding would reach w_ih's gradient, as NaN * 0.
@@ -114,7 +129,7 @@ def rnn(
         for reverse, weights in enumerate(directions):
             state = {name: stacked[len(finals)] for name, stacked in states.items()}
             op = Recurrence(net.cell, bool(reverse), algorithm)
-            finals.append(_direction(op, weights, x, state, lengths))
+            finals.append(_direction(op, weights, x, lengths=lengths, resets=resets, **state))
         x = jnp.concatenate([results["y"] for results in finals[-len(directions) :]], -1)
     final = tuple(jnp.stack([results[f"final_{name}"] for results in finals]) for name in states)
     return x, final if net.cell == "lstm" else final[0]

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import modules
+from .batching import over_groups
 from .op import Arrays, Op, Site, Spec, group_shape, one_group, result_specs
 from .trees import Path, by_path, in_form_of
 
@@ -29,6 +30,8 @@ def _buffer_name(path: Path) -> str:
 
 def launch(op: Op, operands: Arrays, groups: int, module: str, site: Site) -> Arrays:
     assert op.target is not None
+    if generated := op.generated(site, **one_group(operands, groups)):
+        return over_groups(generated, operands, groups)
     lead = group_shape(operands, groups)
     in_place = op.in_place(operands)
 

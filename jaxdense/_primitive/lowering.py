@@ -52,6 +52,10 @@ def _automatic_devices(context: Any) -> int:
     return math.prod(size for axis, size in sizes.items() if axis not in context.manual_axes)
 
 
+def _may_take_plain(backend: str, platform: str) -> bool:
+    return backend == "auto" and platform == "cuda"
+
+
 def _execute(
     op: Op,
     operands: Arrays,
@@ -75,10 +79,14 @@ def _execute(
         module == "_cuda_emulated",
         is_exported,
     )
-    if expansion := op.expansion(site, **one_group(operands, groups)):
-        with use_backend(backend):
+    specs = one_group(operands, groups)
+    with use_backend(backend):
+        if _may_take_plain(backend, platform) and (plain := op.plain(site, **specs)):
+            with missing("plain"):
+                return over_groups(plain, operands, groups)
+        if expansion := op.expansion(site, **specs):
             return over_groups(expansion, operands, groups)
-    return (launch if devices == 1 else launch_in_pieces)(op, operands, groups, module, site)
+        return (launch if devices == 1 else launch_in_pieces)(op, operands, groups, module, site)
 
 
 def _lower(

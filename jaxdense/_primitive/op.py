@@ -120,6 +120,14 @@ class Op:
         """A composition of other ops to lower at this site in place of the kernel."""
         return None
 
+    def generated(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
+        """Kernels compiled for these shapes, to launch in place of the general one."""
+        return None
+
+    def plain(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
+        """Plain JAX that is faster on a GPU than the kernel. Only the back end "auto" takes it."""
+        return None
+
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple["Op", Arrays]:
         """Adapt to a batch cut across devices. Here the arrays do have their group axes."""
         return self, operands

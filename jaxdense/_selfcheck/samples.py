@@ -93,7 +93,7 @@ def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
     )
 
 
-def _rnn(cell: str, algorithm: str) -> Callable[..., Any]:
+def _rnn(cell: str, algorithm: str, resets: bool) -> Callable[..., Any]:
     def run(x: Any, h: Any, w_ih: Any, w_hh: Any, b: Any) -> Any:
         sizes: dict[str, Any] = {
             "in_features": len(w_ih),
@@ -102,24 +102,25 @@ def _rnn(cell: str, algorithm: str) -> Callable[..., Any]:
             "dropout": 0.0,
         }
         options = {
-            "bidirectional": True,
+            "bidirectional": not resets,
             "skip_input": False,
             "dtype": x.dtype,
             "param_dtype": b.dtype,
         }
-        weights = ((Weights(w_ih, w_hh, b, -2 * b),) * 2,)
-        h = jnp.stack([h, h / 2])
+        weights = ((Weights(w_ih, w_hh, b, -2 * b),) * (2 - resets),)
+        h = jnp.stack([h] if resets else [h, h / 2])
         net = RNN(weights=weights, cell=cell, **sizes, **options)
-        y, final = rnn(net, x, initial=(h, -h) if cell == "lstm" else h, algorithm=algorithm)
+        initial, flags = (h, -h) if cell == "lstm" else h, x[..., 0] > 0.5 if resets else None
+        y, final = rnn(net, x, initial=initial, algorithm=algorithm, resets=flags)
         return y, [state.swapaxes(0, 1) for state in jax.tree.leaves(final)]
 
     return run
 
 
-def _recurrent(cell: str, algorithm: str, gates: int) -> Sample:
+def _recurrent(cell: str, algorithm: str, gates: int, resets: bool = False) -> Sample:
     shapes = ("rows", 3, "width"), ("rows", 9), ("width", 9 * gates), (9, 9 * gates), (9 * gates,)
     kernels = ("product", "normalize_backward", "recurrence", "recurrence_backward")
-    return Sample(f"rnn-{cell}", _rnn(cell, algorithm), shapes, kernels)
+    return Sample(f"rnn-{cell}", _rnn(cell, algorithm, resets), shapes, kernels)
 
 
 _IMAGE = ("rows", 5, 4, "width")
@@ -201,6 +202,6 @@ SAMPLES = (
     ),
     Sample("avg_pool", lambda x: ops.avg_pool(x, 3, strides=2, padding=1), (_IMAGE,), _POOL),
     Sample("lrn", lambda x: ops.lrn(x, 4, alpha=0.5), (_X,), ("lrn", "lrn_backward")),
-    _recurrent("lstm", "persistent", 4),
+    _recurrent("lstm", "persistent", 4, resets=True),
     _recurrent("gru", "standard", 3),
 )

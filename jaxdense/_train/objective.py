@@ -42,9 +42,7 @@ def mean_loss(
     factor, operands = as_mean(
         checked_targets(loss, outputs, targets, weights), outputs.shape[:-1], axes
     )
-    return jax.lax.psum(
-        Loss(loss, factor=factor)(outputs=outputs, **operands)["losses"].sum(), axes
-    )
+    return jax.lax.psum(Loss(loss, factor=factor).of_rows(outputs, **operands).sum(), axes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,5 +42,5 @@ def loss(
     factor, operands = 1.0, checked_targets(kind, outputs, targets, weights)
     if reduction == "mean":
         factor, operands = as_mean(operands, outputs.shape[:-1])
-    losses = Loss(kind, smoothing, factor)(outputs=outputs, **operands)["losses"]
+    losses = Loss(kind, smoothing, factor).of_rows(outputs, **operands)
     return losses if reduction == "none" else losses.sum()

@@ -19,7 +19,7 @@
 namespace emulator {
 namespace {
 
-constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kMaxCluster = 8;
+constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kMaxCluster = 16;
 // The limits of the smallest supported GPU, compute capability 8.6.
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr size_t kGuardBytes = 4096, kStackBytes = 64 << 10;

@@ -15,7 +15,7 @@ from jaxdense._selfcheck.samples import TOLERANCES
 
 from ..support import KEY, assert_close, kernels_in, reference
 
-H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True, True)
+H100 = Gpu(132, 227 << 10, (132, 66, 39, 30, 22, 17, 15, 15), True, True, 7)
 A100 = Gpu(108, 163 << 10, (108,), False, False)
 RTX_5090 = Gpu(170, 99 << 10, tuple(160 // size for size in range(1, 9)), False, False)
 TYPES = ("float32", "float16", "bfloat16")

@@ -90,6 +90,34 @@ def test_padding_never_leaks():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.parametrize(("cell", "algorithm"), [("lstm", "standard"), ("gru", "persistent")])
+def test_resets_begin_new_sequences(cell, algorithm):
+    net, x = create(cell, layers=2), normal(2, 5, 4)
+    h = normal(2, 2, 6)
+    initial = (h, -h) if cell == "lstm" else h
+    resets = np.array([[0, 0, 1, 0, 0], [1, 0, 0, 0, 1]], bool)  # the last lies in the padding
+
+    def whole(net, x, initial):
+        return jd.rnn(net, x, initial=initial, lengths=[5, 3], resets=resets, algorithm=algorithm)
+
+    def in_episodes(net, x, initial):
+        begun, _ = jd.rnn(net, x[:1, :2], initial=jax.tree.map(lambda a: a[:, :1], initial))
+        fresh, final = jd.rnn(net, jnp.stack([x[0, 2:], x[1, :3]]))
+        rows = jnp.concatenate([begun[0], fresh[0]]), jnp.pad(fresh[1], ((0, 2), (0, 0)))
+        return jnp.stack(rows), final
+
+    def both_passes(run):
+        def total(*args):
+            results = run(*args)
+            return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results)), results
+
+        return jax.grad(total, (0, 1, 2), has_aux=True)
+
+    expected = reference(both_passes(in_episodes), net, x, initial)
+    jax.tree.leaves(initial)[0][:, 1] = np.nan  # a reset leaves nothing of it
+    assert_kernels_give(expected, both_passes(whole), net, x, initial)
+
+
 def test_the_grus_second_bias():
     arrays = jax.tree.map(np.zeros_like, create("gru", 1, 1).to_state_dict())
     net = jd.RNN.from_state_dict("gru", arrays | {"bias_hh_l0": np.float32([0, 0, 1])})
@@ -196,6 +224,8 @@ def state_dict(without="", **extra):
         (lambda x: jd.rnn(create("gru"), x, initial=normal(2, 6)), r"expected \(1, 2, 6\)"),
         (lambda x: jd.rnn(create(), x, lengths=[1, 4]), r"lengths\[1\] is 4, outside \[0, 3\]"),
         (lambda x: jd.rnn(create(), x, lengths=[1]), "lengths has shape"),
+        (lambda x: jd.rnn(create(), x, resets=x[0] > 0), r"resets has shape.*\(2, 3\)"),
+        (lambda x: jd.rnn(create(bidirectional=True), x, resets=x[..., 0] > 0), "bidirectional"),
         (lambda x: jd.rnn(create(layers=2, dropout=0.1), x, training=True), "key is None"),
         (lambda x: jd.RNN.from_state_dict("lstm", state_dict("bias_hh_l1")), "missing bias_hh_l1"),
         (

@@ -5,7 +5,15 @@ import pytest
 
 import jaxdense as jd
 
-from ..support import assert_close, assert_kernels_agree, assert_kernels_give, normal, optional
+from ..support import (
+    assert_close,
+    assert_kernels_agree,
+    assert_kernels_give,
+    normal,
+    optional,
+    plainly,
+    reference,
+)
 from .test_conv import with_gradients
 
 
@@ -31,11 +39,10 @@ def test_pools_match_pytorch(kind, seed):
     pool = getattr(optional("torch").nn.functional, f"{kind}_pool{axes}d")
     expected = by_torch(lambda t: pool(t, window, strides, **options), x)
     ours = getattr(jd.ops, f"{kind}_pool")
-    assert_kernels_give(
-        expected,
-        with_gradients(lambda x: ours(x, window, strides=strides, channels_first=True, **options)),
-        x,
-    )
+    run = with_gradients(lambda x: ours(x, window, strides=strides, channels_first=True, **options))
+    assert_kernels_give(expected, run, x)
+    if kind == "avg" or np.prod(window) <= 32:
+        assert_close(plainly(run, x), expected)
 
 
 def test_images_so_large_that_a_cuda_thread_takes_several_channels():
@@ -55,6 +62,12 @@ def test_ceil_mode_keeps_a_window_that_is_larger_than_the_input():
     assert_kernels_agree(with_gradients(pools), normal(1, 2, 2, 1))
 
 
+@pytest.mark.parametrize("options", [{}, {"padding": 1}, {"ceil_mode": True}], ids=str)
+def test_windows_side_by_side_in_plain_jax(options):
+    run, x = with_gradients(lambda x: jd.ops.avg_pool(x, (3, 2), **options)), normal(2, 8, 5, 3)
+    assert_close(plainly(run, x), reference(run, x))
+
+
 def test_same_padding_matches_lax():
     x = normal(2, 7, 6, 3)
     expected = jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 2, 1), (1, 2, 1, 1), "SAME")
@@ -69,7 +82,9 @@ def test_a_window_of_minus_infinity_and_one_with_nan():
         return y, pull_back(np.ones(2, np.float32))[0]
 
     expected = np.array([-np.inf, np.nan]), np.array([1, 0, 0, 1, 0])
-    assert_kernels_give(expected, pool, np.float32([-np.inf, -np.inf, 1, np.nan, 2]))
+    x = np.float32([-np.inf, -np.inf, 1, np.nan, 2])
+    assert_kernels_give(expected, pool, x)
+    assert_close(plainly(pool, x), expected, 0.0)
 
 
 def test_lrn_known_values():

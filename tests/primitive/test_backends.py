@@ -5,8 +5,9 @@ import pytest
 import jaxdense as jd
 from jaxdense._primitive import lowering, modules
 from jaxdense._selfcheck import commands as command_line
+from jaxdense._selfcheck.samples import SAMPLES
 
-from ..support import compiled_text, kernels_in, normal, python
+from ..support import assert_close, compiled_text, kernels_in, normal, plainly, python, reference
 
 
 def test_a_jitted_function_follows_the_choice():
@@ -14,6 +15,21 @@ def test_a_jitted_function_follows_the_choice():
     for name, kernels in (("native", ["softmax"]), ("reference", []), ("auto", ["softmax"])):
         with jd.use_backend(name):
             assert kernels_in(compiled_text(softmax, normal(3))) == kernels
+
+
+_PLAIN = {"product", "combine", "pool", "pool_backward", "lrn", "lrn_backward"}
+_ELEMENTWISE = ("dense", "activation", "dropout", "batch_norm")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [each for each in SAMPLES if set(each.kernels) <= _PLAIN or each.name in _ELEMENTWISE],
+    ids=lambda sample: sample.name,
+)
+def test_the_plain_jax_that_a_gpu_takes(sample):
+    arrays = sample.arrays(jax.numpy.bfloat16 if len(sample.name) % 2 else np.float32)
+    expected = reference(sample.both_passes, *arrays)
+    assert_close(plainly(sample.both_passes, *arrays), expected, arrays[0].dtype)
 
 
 def test_an_unknown_back_end_lists_the_valid_ones():

@@ -15,7 +15,7 @@ GeneratedArgs GeneratedArgs::Parse(Call& call) {
   if (groups > 1 && !has_groups) Refuse("the kernel was compiled for one group");
   args.blocks = groups * call.Integer("blocks", 1, INT32_MAX / groups);
   args.threads = call.Integer("threads", 32, 1024);
-  args.cluster = call.Integer("cluster", 1, 8);
+  args.cluster = call.Integer("cluster", 1, 16);
   const std::vector<int64_t> sizes = call.Integers("sizes"), types = call.Integers("types");
   if (sizes.size() != types.size()) Refuse("'sizes' and 'types' must have one length");
 

@@ -1,5 +1,6 @@
 #include "ops/loss/cpu.h"
 
+#include "cpu/memory.h"
 #include "cpu/tasks.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -9,9 +10,13 @@ void Run(const LossArgs& args, const Threads& threads) {
     using Real = decltype(zero);
     ForEachRow<Real>(threads, args, 50, [&](int64_t group, int64_t row) {
       const int64_t offset = row * args.columns;
+      const View gradient = args.gradient[group] + offset;
+      const bool converts = gradient && gradient.dtype != args.real;
+      Real* const slopes =
+          converts ? Workspace<Real>(WorkspaceUse::kRow, args.columns) : gradient.as<Real>();
       args.losses[group].as<Real>()[row] =
-          LossOfRow(args.options, group, row, args.columns, args.outputs[group] + offset,
-                    (args.gradient[group] + offset).as<Real>());
+          LossOfRow(args.options, group, row, args.columns, args.outputs[group] + offset, slopes);
+      if (converts) Convert<Real>(ViewOf(slopes), gradient, args.columns);
     });
   });
 }

@@ -23,7 +23,7 @@ LossArgs LossArgs::Parse(Call& call) {
   args.outputs = ParseRowsOf(call, "outputs", args);
   args.options = LossOptions::Parse(call, args.rows, args.columns, args.real);
   args.losses = call.Output("losses", args.rows, args.real);
-  args.gradient = call.OptionalOutput("gradient", args.outputs.size, args.real);
+  args.gradient = call.OptionalOutput("gradient", args.outputs.size, kFloating);
   return args;
 }
 

@@ -19,7 +19,8 @@ struct LossArgs {
   DType real;
   LossOptions options;
   Buffer outputs;
-  Buffer losses, gradient;  // in the arithmetic type, since a loss scale is yet to be applied
+  Buffer losses;    // in the arithmetic type
+  Buffer gradient;  // in any: the arithmetic one if a loss scale is yet to be applied
 
   static LossArgs Parse(Call& call);
 };

@@ -1,11 +1,10 @@
-// The epilogues of the recurrent product: what each cell does with it, in both directions. The
-// equations and the order of the gates are those of cuDNN and PyTorch.
+// The epilogues of the recurrent product: what each cell does with it, in both directions.
 //
 // Both classes describe one step as a product of `left` and the weights. Finish takes one row of
 // it, as `sums` with its gates `stride` apart.
 #pragma once
 
-#include "math/activation.h"
+#include "math/cells.h"
 #include "math/portable.h"
 #include "ops/recurrence/op.h"
 
@@ -13,6 +12,11 @@ namespace jaxdense::JAXDENSE_TARGET {
 
 JAXDENSE_FORMULA bool IsPadding(const Recurrence& r, int64_t group, int64_t row, int64_t time) {
   return r.lengths && time >= r.lengths[group].as<int32_t>()[row];
+}
+
+JAXDENSE_FORMULA bool Resets(const Recurrence& r, int64_t group, int64_t row, int64_t time) {
+  return r.resets && r.resets[group].as<uint8_t>()[row * r.steps + time] &&
+         !IsPadding(r, group, row, time);
 }
 
 template <class Real>
@@ -45,38 +49,26 @@ class ForwardStep {
     const View previous = r.previous[group_] + place;
     const View bias = args_.bias[group_];
     const bool is_padding = IsPadding(r, group_, row, time_), has_c = r.cell == Cell::kLstm;
+    const bool resets = Resets(r, group_, row, time_);
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
       const auto input = [&](int gate)
                              JAXDENSE_INLINE_LAMBDA { return lanes.Get(inputs + gate * n); };
       const auto product = [&](int gate) JAXDENSE_INLINE_LAMBDA {
-        return lanes.Get(ViewOf(sums.as<Real>() + gate * stride));
+        const V sum = resets ? V{} : lanes.Get(ViewOf(sums.as<Real>() + gate * stride));
+        return bias ? sum + lanes.Get(ViewOf(bias.as<Real>() + gate * n)) : sum;
       };
-      // A gate's input is kept, since a saturated gate's value no longer tells its slope.
       const auto keep = [&](int index, V value) JAXDENSE_INLINE_LAMBDA {
         if (kept) lanes.Set(kept + index * n, value);
         return value;
       };
       V h = lanes.Get(left + state), c = has_c ? lanes.Get(c_ + state) : V{};
+      if (resets) h = c = V{};
       if (previous) lanes.Set(previous, h);
       if (is_padding) {
         for (int i = 0; i < r.kept_count(); ++i) keep(i, V{});
-      } else if (r.cell == Cell::kLstm) {
-        const V i = Sigmoid(keep(0, input(0) + product(0))).value;
-        const V f = Sigmoid(keep(1, input(1) + product(1))).value;
-        const V g = Tanh(keep(2, input(2) + product(2)));
-        const V o = Sigmoid(keep(3, input(3) + product(3))).value;
-        c = f * keep(4, c) + i * g;
-        h = o * Tanh(c);
-      } else if (r.cell == Cell::kGru) {
-        const V reset = Sigmoid(keep(0, input(0) + product(0) + lanes.Get(bias))).value;
-        const V z = keep(1, input(1) + product(1) + lanes.Get(bias + n));
-        const V fresh =
-            Tanh(keep(2, input(2) + reset * keep(3, product(2) + lanes.Get(bias + 2 * n))));
-        h = Sigmoid(-z).value * fresh + Sigmoid(z).value * h;
       } else {
-        const V sum = keep(0, input(0) + product(0));
-        h = r.cell == Cell::kTanh ? Tanh(sum) : sum < 0 ? V{} : sum;
+        StepCell(r.cell, input, product, keep, h, c);
       }
       lanes.Set(y, is_padding ? V{} : h);
       lanes.Set(new_h_ + state, h);
@@ -130,6 +122,7 @@ class BackwardStep {
     const View dy = args_.dy[group_] + place;
     const View previous = r.previous[group_] + place;
     const bool is_padding = IsPadding(r, group_, row, time);
+    const bool is_cut_off = !first && Resets(r, group_, row, r.TimeOf(r.steps - step_));
     units.ForEach([&](auto lanes) {
       using V = ValuesOf<decltype(lanes)>;
       const auto saved = [&](int index) JAXDENSE_INLINE_LAMBDA {
@@ -140,32 +133,13 @@ class BackwardStep {
         if (r.cell == Cell::kGru) lanes.Set(dproducts + gate * n, of_product);
       };
       V dh = lanes.Get(old_dh) + lanes.Get(sums), dc = has_c ? lanes.Get(old_dc) : V{};
+      if (is_cut_off) dh = dc = V{};
       if (!last && !is_padding) dh += lanes.Get(dy);
       if (last || is_padding) {
         for (int gate = 0; !last && gate < r.gates(); ++gate) emit(gate, V{}, V{});
-      } else if (r.cell == Cell::kLstm) {
-        const Curve<V> i = Sigmoid(saved(0)), f = Sigmoid(saved(1)), o = Sigmoid(saved(3));
-        const V g = Tanh(saved(2)), c = saved(4), new_c = f.value * c + i.value * g;
-        dc += dh * o.value * TanhSlope(new_c);
-        emit(0, dc * g * i.slope, V{});
-        emit(1, dc * c * f.slope, V{});
-        emit(2, dc * i.value * TanhSlope(saved(2)), V{});
-        emit(3, dh * Tanh(new_c) * o.slope, V{});
-        dc *= f.value;
-        dh = V{};
-      } else if (r.cell == Cell::kGru) {
-        const Curve<V> reset = Sigmoid(saved(0)), z = Sigmoid(saved(1));
-        const V dfresh = dh * Sigmoid(-saved(1)).value * TanhSlope(saved(2));
-        const V dreset = dfresh * saved(3) * reset.slope;
-        const V dz = dh * (lanes.Get(previous) - Tanh(saved(2))) * z.slope;
-        emit(0, dreset, dreset);
-        emit(1, dz, dz);
-        emit(2, dfresh, dfresh * reset.value);
-        dh *= z.value;
       } else {
-        const V sum = saved(0);
-        emit(0, r.cell == Cell::kTanh ? dh * TanhSlope(sum) : sum > 0 ? dh : V{}, V{});
-        dh = V{};
+        const auto before = [&]() JAXDENSE_INLINE_LAMBDA { return lanes.Get(previous); };
+        StepCellBackward(r.cell, saved, before, emit, dh, dc);
       }
       lanes.Set(new_dh, dh);
       if (has_c) lanes.Set(new_dc, dc);

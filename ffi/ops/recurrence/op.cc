@@ -17,6 +17,7 @@ Recurrence ParseRecurrence(Call& call, std::string_view state, std::string_view 
   r.exact = call.Flag("exact");
   r.w = call.Input("w", r.hidden * r.gates() * r.hidden, call.TypeOf(sequence));
   r.lengths = call.OptionalInput("lengths", r.rows, DType::kS32);
+  r.resets = call.OptionalInput("resets", r.rows * r.steps, DType::kBool);
   r.scratch = call.Output("scratch", 3 * r.rows * r.hidden, r.real);
   return r;
 }

@@ -10,7 +10,12 @@ class Call;
 
 enum class Cell : int32_t { kRelu, kTanh, kLstm, kGru };
 
-inline constexpr int kMaxGates = 4, kMaxKept = 5;
+inline constexpr int kMaxGates = 4;
+
+JAXDENSE_INLINE constexpr int GatesOf(Cell cell) {
+  return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1;
+}
+JAXDENSE_INLINE constexpr int KeptOf(Cell cell) { return GatesOf(cell) + (GatesOf(cell) > 1); }
 
 struct Recurrence {
   int64_t groups, rows, steps, hidden;
@@ -19,12 +24,13 @@ struct Recurrence {
   bool reverse, persistent, exact;
   Buffer w;         // [hidden, gates * hidden]
   Buffer lengths;   // [rows]; optional
+  Buffer resets;    // [rows, steps]; optional. The state is zeroed before such a step
   Buffer kept;      // [rows, steps, kept_count, hidden], in the arithmetic type
   Buffer previous;  // [rows, steps, hidden]: the state before each step
   Buffer scratch;   // [3, rows, hidden]: the states between steps
 
-  JAXDENSE_INLINE int gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
-  JAXDENSE_INLINE int kept_count() const { return gates() == 1 ? 1 : gates() + 1; }
+  JAXDENSE_INLINE int gates() const { return GatesOf(cell); }
+  JAXDENSE_INLINE int kept_count() const { return KeptOf(cell); }
   JAXDENSE_INLINE int64_t TimeOf(int64_t step) const { return reverse ? steps - 1 - step : step; }
 };
 

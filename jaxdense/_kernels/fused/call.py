@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..._primitive import Arrays, Op, Path, Spec, like, modules
+from ..._primitive import Arrays, Op, Path, Site, Spec, like, modules
 from . import compiler
-from .gpu import Target
+from .gpu import Target, target_at
 
 # In the order of `DType` in ffi/common/buffer.h, which starts with "absent".
 _DTYPES = {
@@ -87,6 +87,10 @@ def _assignments(path: str, value: Any, slots: Mapping[Any, str]) -> Iterator[st
         yield f"  {path} = {slots[value] if isinstance(value, Operand | Result) else number};"
 
 
+def _entry(kernel: str) -> str:
+    return f"jaxdense_{kernel.replace('/', '_')}"
+
+
 def _source(
     kernel: str,
     spec: Mapping[str, Any],
@@ -117,7 +121,7 @@ def _source(
         "constexpr Spec kSpec = MakeSpec();",
         "}",
         f'#include "fused/{kernel}.h"',
-        f"JAXDENSE_ENTRY(jaxdense_{kernel}, {launch.blocks_at_once}) "
+        f"JAXDENSE_ENTRY({_entry(kernel)}, {launch.blocks_at_once}) "
         "{ jaxdense::cuda::Run(buffers); }",
     ]
     return "\n".join(lines) + "\n"
@@ -141,7 +145,7 @@ class _Generated(Op):
 
     def attributes(self) -> dict[str, Any]:
         code = compiler.start(self.device.compiler, self.source).result()
-        digest, entry = hashlib.sha256(code).hexdigest()[:32], f"jaxdense_{self.kernel}"
+        digest, entry = hashlib.sha256(code).hexdigest()[:32], _entry(self.kernel)
         for ordinal in self.device.ordinals:
             assert modules.cuda is not None
             modules.cuda.preload(digest, entry, code, self.launch.shared_bytes, ordinal)
@@ -169,11 +173,20 @@ class Caller(NamedTuple):
     device: Target
     groups: int
 
-    def __call__(self, kernel: str, spec: Mapping[str, Any], launch: Launch) -> dict[Any, Array]:
+    @classmethod
+    def for_pieces(cls, site: Site) -> "Caller | None":
+        """For `Op.generated`. There the pieces of several devices have become groups."""
+        target = target_at(site._replace(devices=1))
+        return target and cls(target, site.groups * site.devices)
+
+    def __call__(
+        self, kernel: str, spec: Mapping[str, Any], launch: Launch, is_precise: bool = False
+    ) -> dict[Any, Array]:
         """Returns the array for each `Result`, and for each `Operand` that is overwritten.
 
         `spec` has the fields of the struct in ``ffi/fused/spec.h``. A `Slot` is an array, an
-        `Operand`, a `Result` or None, and a string is C++.
+        `Operand`, a `Result` or None, and a string is C++. Unless the kernel `is_precise`, it has
+        the hardware's quick forms of ``exp`` and ``tanh``.
         """
         changed = [leaf for leaf in jax.tree.leaves(spec) if getattr(leaf, "is_overwritten", False)]
 
@@ -189,7 +202,7 @@ class Caller(NamedTuple):
         results = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Result)))
         buffers: list[Any] = [*operands, *results]
         maps = {each: each.box for each in operands if each.box}
-        source = _source(
+        source = "#define JAXDENSE_FULL_PRECISION\n" * is_precise + _source(
             kernel, {**spec, "has_groups": self.groups > 1}, buffers, list(maps), launch
         )
         # All kernels of a step are described before the first is lowered, so they compile together.

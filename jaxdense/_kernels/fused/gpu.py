@@ -9,7 +9,8 @@ from ..._base.arguments import one_of
 from ..._primitive import Site, modules
 from . import compiler, nvrtc
 
-MAX_CLUSTER = 8
+# Every GPU with clusters has those of eight blocks, and some have those of sixteen.
+MAX_CLUSTER, WIDE_CLUSTER = 8, 16
 _PATH = one_of(
     "JAXDENSE_CUDA_PATH", os.environ.get("JAXDENSE_CUDA_PATH") or "auto", ("auto", "ampere")
 )
@@ -22,10 +23,16 @@ class Gpu(NamedTuple):
     clusters: tuple[int, ...]
     warpgroups: bool  # Hopper's wgmma
     engine: bool  # its copy engine, TMA
+    wide_clusters: int = 0  # like `clusters`, of WIDE_CLUSTER blocks
+
+    def clusters_of(self, size: int) -> int:
+        if size <= len(self.clusters):
+            return self.clusters[size - 1]
+        return self.wide_clusters if size <= WIDE_CLUSTER else 0
 
     def as_ampere(self) -> "Gpu":
         """With only the instructions that every supported GPU has."""
-        return self._replace(clusters=self.clusters[:1], warpgroups=False, engine=False)
+        return Gpu(self.multiprocessors, self.shared_bytes, self.clusters[:1], False, False)
 
 
 class Target(NamedTuple):
@@ -35,16 +42,13 @@ class Target(NamedTuple):
 
 
 # Few multiprocessors, so that small tests reach the plans for large shapes.
-_EMULATED = Gpu(8, 99 << 10, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False, True)
+_EMULATED = Gpu(8, 99 << 10, tuple(8 // size for size in range(1, MAX_CLUSTER + 1)), False, True, 1)
 
 
-def _clusters(build: compiler.ForGpu, ordinal: int, shared_bytes: int) -> tuple[int, ...]:
+def _clusters(build: compiler.ForGpu, ordinal: int, shared_bytes: int, size: int) -> int:
     assert modules.cuda is not None
     probe = build.build('extern "C" __global__ void probe() {}')
-    count = functools.partial(
-        modules.cuda.clusters_at_once, "probe", "probe", probe, shared_bytes, ordinal
-    )
-    return tuple(filter(None, map(count, range(2, MAX_CLUSTER + 1))))
+    return modules.cuda.clusters_at_once("probe", "probe", probe, shared_bytes, ordinal, size)
 
 
 @functools.cache
@@ -68,16 +72,17 @@ def _local() -> Target | None:
     is_hopper = major == 9
     build = compiler.ForGpu(library, f"sm_{major}{minor}{'a' * is_hopper}")
     multiprocessors, shared_bytes = min(map(modules.cuda.device_sizes, ordinals))
-    clusters = (
-        multiprocessors,
-        *(_clusters(build, ordinals[0], shared_bytes) if major >= 9 else ()),
+    *counts, wide = (
+        _clusters(build, ordinals[0], shared_bytes, size) if major >= 9 else 0
+        for size in (*range(2, MAX_CLUSTER + 1), WIDE_CLUSTER)
     )
+    clusters = (multiprocessors, *filter(None, counts))
     # Older drivers limit a kernel's arguments to 4 KiB, which the update's tensor maps may exceed.
     has_engine = (
         is_hopper and min(driver, 1000 * library.version[0] + 10 * library.version[1]) >= 12010
     )
     return Target(
-        Gpu(multiprocessors, shared_bytes, clusters, is_hopper, has_engine), build, ordinals
+        Gpu(multiprocessors, shared_bytes, clusters, is_hopper, has_engine, wide), build, ordinals
     )
 
 

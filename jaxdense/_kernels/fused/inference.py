@@ -9,7 +9,7 @@ from jax import Array
 from ..layers import FusedLayer
 from . import narrow, plans
 from .call import Caller, Launch, Result, type_code
-from .layers import Sums, as_first_factor, coupling_of, options_of, problems_of
+from .layers import Sums, as_first_factor, coupling_of, problems_of
 from .tiles import ceil_div, round_up, shared_layout
 
 
@@ -19,7 +19,7 @@ def _by_layers(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
         columns, is_last = layer.w.shape[1], position == len(layers) - 1
         sums = Sums.of(call, a, layer.w, columns, coupling_of(layer), is_raw=position == 0)
         y = Result((len(a), columns), a.dtype) if is_last else sums.padded
-        options = options_of(layer.after) | {"y_pitch": y.shape[1], "y_is_factor": not is_last}
+        options = layer.after.options | {"y_pitch": y.shape[1], "y_is_factor": not is_last}
         a = sums.finish("forward", options, layer.vectors, {"y": y})["y"]
     return a
 
@@ -32,9 +32,7 @@ def _some_rows(
     If `given`, `x` is the first layer's sums. The result is the last one's if it leaves them.
     """
     specs = [
-        options_of(layer.after)
-        | layer.operands
-        | {"depth": len(layer.w), "columns": layer.w.shape[1]}
+        layer.after.options | layer.operands | {"depth": len(layer.w), "columns": layer.w.shape[1]}
         for layer in layers
     ]
     if given:

@@ -11,9 +11,8 @@ from jax import Array
 from ..._primitive import Arrays, Spec
 from ..layers import FusedLayer
 from ..loss import Loss
-from ..normalize import Normalize
 from . import plans
-from .call import Caller, Result, enumerator, type_code
+from .call import Caller, Result, type_code
 from .plans import LayerPlan
 from .tiles import Coupling, LayerKernel, Problem, pitch_of
 
@@ -148,20 +147,6 @@ def as_first_factor(x: Array, dtype: Any) -> Array:
     return _padded(rows, len(rows), pitch_of(x.shape[-1]))
 
 
-def options_of(after: Normalize) -> dict[str, Any]:
-    numbers = {
-        name: getattr(after, name) for name in ("eps", "negative_slope", "dropout", "stream")
-    }
-    return numbers | {
-        "norm": enumerator("Norm", after.norm),
-        "activation": enumerator("Activation", after.activation),
-    }
-
-
-def options_of_loss(loss: Loss) -> dict[str, Any]:
-    return {"loss": enumerator("LossKind", loss.kind), "loss_factor": loss.factor}
-
-
 def _result_tells_slope(layer: FusedLayer) -> bool:
     """Whether the backward pass can read y in place of the sums, which then need not be stored."""
     return layer.after.norm == "none" and layer.after.activation in ("identity", "relu")
@@ -179,7 +164,7 @@ def forward_of(
         results["statistics"] = _floats(len(a), 2)
     if layer.measures:
         results |= {name: _floats(columns) for name in ("mean", "var")}
-    options = options_of(layer.after) | {"y_pitch": pitch_of(columns), "y_is_factor": not is_last}
+    options = layer.after.options | {"y_pitch": pitch_of(columns), "y_is_factor": not is_last}
     operands = layer.vectors | (mask if layer.after.dropout else {})
     saved = sums.finish("forward", options, operands, results, measures_a=is_first)
     return saved if sums.plan.product else saved | {"z": saved["sums"]}
@@ -196,7 +181,7 @@ def backward_of(
     operands["z"] = saved["y" if _result_tells_slope(layer) else "z"]
     operands |= {name: saved[name] for name in ("statistics", "mean", "var") if name in saved}
     results = sums.gradient_specs(layer.trained_vectors)
-    return sums.finish("backward", options_of(layer.after), operands, results)
+    return sums.finish("backward", layer.after.options, operands, results)
 
 
 def loss_of(
@@ -214,9 +199,7 @@ def loss_of(
     vectors = layer.vectors if layer else {}
     results = sums.gradient_specs(list(vectors))
     results |= {"losses": sums.of_blocks, "counters": Result((3,), jnp.int32)}
-    return sums.finish(
-        "loss", options_of_loss(loss), operands | vectors, results, measures_a=is_first
-    )
+    return sums.finish("loss", loss.options, operands | vectors, results, measures_a=is_first)
 
 
 def saved_specs(layer: FusedLayer, rows: int) -> dict[str, Spec]:

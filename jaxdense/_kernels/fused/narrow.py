@@ -12,7 +12,7 @@ from ..layers import FusedLayer
 from ..loss import Loss
 from . import narrow_plans, plans
 from .call import Caller, Result, type_code
-from .layers import options_of, options_of_loss, problems_of
+from .layers import problems_of
 from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
 from .passes import LayerGradients, Passes
 
@@ -52,7 +52,7 @@ def _spec(
         parts = {f"d{n}": Result((plan.blocks, *layer.operands[n].shape)) for n in trained}
         shape = {"depth": len(layer.w), "columns": layer.w.shape[1]}
         drawn = mask if layer.after.dropout else {}
-        return options_of(layer.after) | shape | layer.operands | drawn | parts
+        return layer.after.options | shape | layer.operands | drawn | parts
 
     chain = {"x": x, "y": y, "layer_count": len(layers), "layers": list(map(of_layer, layers))}
     return plan.spec(**slots) | {"type": type_code(layers[0].dtype), "chain": chain}
@@ -126,7 +126,7 @@ def differentiate(
     losses, counters = Result(() if plan.steps else (plan.blocks,)), Result((3,), jnp.int32)
     largest = None if plan.steps else Result((plan.blocks,))
     head = {"losses": losses, "counters": counters, "largest": largest}
-    spec = _spec(plan, layers, x, mask) | {"layer": options_of_loss(loss) | of_loss | head}
+    spec = _spec(plan, layers, x, mask) | {"layer": loss.options | of_loss | head}
 
     def launch(update: Mapping[str, Any]) -> dict[Any, Array]:
         return call("narrow", spec | {"update": update}, plan.launch)

@@ -11,7 +11,7 @@ from ..loss import Loss
 from ..normalize import Normalize
 from . import plans
 from .call import Caller, Result
-from .layers import Sums, as_first_factor, backward_of, forward_of, loss_of, options_of, problems_of
+from .layers import Sums, as_first_factor, backward_of, forward_of, loss_of, problems_of
 
 
 class LayerGradients(NamedTuple):
@@ -102,7 +102,7 @@ def backward(
     if wants_dx:
         sums = Sums.of(call, chain[0]["dz"], layers[0].w, x.shape[-1], "none", transposes=True)
         result = Result((len(a), x.shape[-1]), x.dtype)
-        options = options_of(Normalize()) | {"y_pitch": x.shape[-1]}
+        options = Normalize().options | {"y_pitch": x.shape[-1]}
         dx = sums.finish("forward", options, {}, {"y": result})["y"].reshape(x.shape)
     gradients = _gradients(layers, [a, *(each["y"] for each in saved)], chain)
     return Passes(a, gradients, [], None, None), dx

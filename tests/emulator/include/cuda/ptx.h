@@ -10,6 +10,11 @@ namespace jaxdense::cuda {
 using emulator::CommitCopies;
 using emulator::SharedMemory;
 
+template <int kCount>
+struct AlignedWords : emulator::Aligned<4 * kCount> {
+  alignas(4 * kCount) uint32_t words[kCount];
+};
+
 template <int kBytes>
 void CopyAsync(void* to, const void* from, bool reads) {
   emulator::StartCopy(to, from, kBytes, reads);

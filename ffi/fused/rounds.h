@@ -1,0 +1,75 @@
+// Mail for a loop: round after round, threads send numbers to the blocks of their cluster.
+//
+// Two boxes take turns. That is enough if every block hears from every other in each round: nobody
+// can then send for round n + 2 before all have read round n. As in mail.h, no wait depends on
+// earlier writes to global memory.
+#pragma once
+
+#include "fused/kernel.h"
+
+namespace jaxdense::cuda {
+
+// A box has kFloats numbers. Its barrier and the other's lie before them, at `kSpec.mail_at`.
+template <int kCluster, int kFloats>
+class Rounds {
+ public:
+  static_assert(kSpec.mail_at + 16 + 2 * 4 * kFloats <= kSpec.shared_bytes);
+
+  JAXDENSE_FORMULA Rounds() {
+    if constexpr (kCluster > 1) {
+      if (Thread() == 0) {
+        JAXDENSE_FOR(box, 2) CreateBarrier(Barrier(box), 1);
+        PublishBarriers();
+      }
+      AnnounceToCluster();
+    }
+  }
+
+  // Before the first Send.
+  JAXDENSE_FORMULA void Open() const {
+    if constexpr (kCluster > 1) {
+      WaitForCluster();
+      __syncthreads();  // this block's own threads see its barriers, too
+    }
+  }
+
+  static JAXDENSE_FORMULA float* Box(uint32_t round) {
+    return Shared(kSpec.mail_at + 16) + round % 2 * kFloats;
+  }
+
+  template <int kCount>
+  JAXDENSE_FORMULA void Send(int rank, int index, const float (&values)[kCount]) const {
+    if constexpr (kCluster > 1) {
+      SendToBlock(rank, Box(round_) + index, values, Barrier(round_));
+    } else {
+      *reinterpret_cast<AlignedWords<kCount>*>(Box(round_) + index) = WordsOf(values);
+    }
+  }
+
+  // Ends a round that brings this block `count` numbers, and returns their box.
+  JAXDENSE_FORMULA const float* Receive(int count) {
+    if constexpr (kCluster > 1) {
+      if (Thread() == 0) ArriveExpecting(Barrier(round_), 4 * count);
+      WaitForSenders(Barrier(round_), round_ / 2 % 2);
+    } else {
+      __syncthreads();
+    }
+    return Box(round_++);
+  }
+
+ private:
+  static JAXDENSE_FORMULA uint64_t* Barrier(uint32_t round) {
+    return Shared<uint64_t>(kSpec.mail_at) + round % 2;
+  }
+
+  template <int kCount>
+  static JAXDENSE_FORMULA AlignedWords<kCount> WordsOf(const float (&values)[kCount]) {
+    AlignedWords<kCount> piece;
+    JAXDENSE_FOR(i, kCount) piece.words[i] = BitCast<uint32_t>(values[i]);
+    return piece;
+  }
+
+  uint32_t round_ = 0;
+};
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,83 @@
+// The op `loss`: from the outputs and any targets to each row's loss, and any gradient.
+#pragma once
+
+#include "fused/rows/team.h"
+#include "math/loss.h"
+
+namespace jaxdense::cuda {
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  constexpr bool kHasTargets = static_cast<bool>(kRows.inputs[1]);
+  const LossOptions options{kLayer.loss,
+                            kRows.label_smoothing,
+                            kLayer.loss_factor,
+                            buffers.AsBuffer(kLayer.labels),
+                            {},
+                            buffers.AsBuffer(kLayer.weights)};
+  Team team(buffers);
+  team.ForRows([&] {
+    const RowLoss<float> row(options, 0, team.has_row() ? team.row() : 0, kColumns);
+    const bool is_ignored = kLayer.weights && row.ignored;
+    // Calls visit(at, outputs, targets). Away from a label, the targets are a constant.
+    const auto pass = [&](const auto& visit) {
+      team.Pass([&](auto at) {
+        const auto with = [&](Vector targets) {
+          JAXDENSE_FOR_VECTOR(i) targets[i] = row.Smooth(targets[i]);
+          visit(at, team.Get<0>(at), targets);
+        };
+        if constexpr (kHasTargets) {
+          with(team.Get<1>(at));
+        } else if (const uint32_t place = row.label - at.column; place < kWidth) {
+          Vector hot;
+          JAXDENSE_FOR_VECTOR(i) hot[i] = i == int(place);
+          with(hot);
+        } else {
+          with({});
+        }
+      });
+    };
+    const auto set_gradient = [&](auto at, Vector slopes) {
+      JAXDENSE_FOR_VECTOR(i) slopes[i] = is_ignored ? 0 : slopes[i] * row.factor;
+      team.Set<0>(at, slopes);
+    };
+
+    float loss;
+    if constexpr (kLayer.loss == LossKind::kCrossEntropy) {
+      const float largest = team.LargestOf<0>();
+      float sums[4] = {};  // two of the exponentials, the targets, and the shifted outputs by them
+      pass([&](auto at, const Vector& z, const Vector& t) {
+        JAXDENSE_FOR_VECTOR(i) {
+          if (!at(i)) continue;
+          AddExpTerms(z[i] - largest, sums[0], sums[1]);
+          if (kHasTargets) sums[2] += t[i];
+          if (t[i] != 0) sums[3] += t[i] * (z[i] - largest);
+        }
+      });
+      team.Reduce(sums);
+      const Categorical<float> all({sums[0], sums[1]}, kHasTargets ? sums[2] : 1);
+      loss = all.Shared() - sums[3];
+      if (kRows.outputs[0]) {
+        pass([&](auto at, Vector z, const Vector& t) {
+          JAXDENSE_FOR_VECTOR(i) z[i] = all.Slope(Exp(z[i] - largest), t[i]);
+          set_gradient(at, z);
+        });
+      }
+    } else {
+      float sum[] = {0};
+      pass([&](auto at, Vector z, const Vector& t) {
+        JAXDENSE_FOR_VECTOR(i) {
+          const Curve<float> term = ElementLoss(kLayer.loss, z[i], t[i]);
+          sum[0] += at(i) ? term.value : 0;
+          z[i] = term.slope;
+        }
+        set_gradient(at, z);
+      });
+      team.Reduce(sum);
+      loss = sum[0];
+    }
+    if (Team::Member() == 0 && team.has_row())
+      buffers.As<float>(kLayer.losses)[team.row()] = is_ignored ? 0 : loss * row.factor;
+  });
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,127 @@
+// What both passes of a row norm need: the per-column operands, and a row's statistics.
+#pragma once
+
+#include "fused/rows/team.h"
+#include "math/dropout.h"
+#include "math/norm.h"
+
+namespace jaxdense::cuda {
+
+using ColumnWords = Packed<DType::kF32, kWidth>;
+
+// Where rows are not aligned, neither are a member's columns.
+template <class At>
+JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
+  const float* const from = array + at.column;
+  return (kIsAligned ? ColumnWords::Load(from) : ColumnWords::LoadSome(from, at)).Widened();
+}
+
+template <class At>
+JAXDENSE_FORMULA void StoreColumns(float* array, At at, const Vector& values) {
+  const ColumnWords packed = ColumnWords::Of(values);
+  kIsAligned ? packed.Store(array + at.column) : packed.StoreSome(array + at.column, at);
+}
+
+// An operand [columns], which may be absent.
+class ColumnOperand {
+ public:
+  JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, Slot slot)
+      : array_(buffers.As<float>(slot)), is_given_(slot) {
+    if (kRows.holds_columns && is_given_)
+      Team::ForColumns([&](auto at) { held_[at.slot] = LoadColumns(array_, at); });
+  }
+
+  template <class At>
+  JAXDENSE_FORMULA Vector Plus(Vector x, At at) const {
+    if (!is_given_) return x;
+    const Vector own = Get(at);
+    JAXDENSE_FOR_VECTOR(i) x[i] += own[i];
+    return x;
+  }
+
+  template <class At>
+  JAXDENSE_FORMULA Vector Times(Vector x, At at) const {
+    if (!is_given_) return x;
+    const Vector own = Get(at);
+    JAXDENSE_FOR_VECTOR(i) x[i] *= own[i];
+    return x;
+  }
+
+ private:
+  template <class At>
+  JAXDENSE_FORMULA Vector Get(At at) const {
+    return kRows.holds_columns ? held_[at.slot] : LoadColumns(array_, at);
+  }
+
+  const float* array_;
+  bool is_given_;
+  Vector held_[kRows.holds_columns ? kSlots : 1];
+};
+
+class RowNorm {
+ public:
+  JAXDENSE_FORMULA explicit RowNorm(const Buffers& buffers)
+      : bias(buffers, kLayer.bias),
+        norm_w(buffers, kLayer.norm_w),
+        norm_b(buffers, kLayer.norm_b),
+        dropout_({buffers.AsBuffer(kLayer.seed), buffers.AsBuffer(kRows.first_row), kLayer.stream,
+                  kLayer.dropout},
+                 0) {}
+
+  // x(at) gives the current row, with the bias.
+  template <class Row>
+  JAXDENSE_FORMULA void Measure(Team& team, const Row& x) {
+    constexpr bool kCentres = kLayer.norm == Norm::kLayer;
+    key_ = dropout_.Row(team.row());
+    if (kCentres) {
+      float total[] = {0};
+      team.Pass([&](auto at) {
+        const Vector values = x(at);
+        JAXDENSE_FOR_VECTOR(i) total[0] += at(i) ? values[i] : 0;
+      });
+      team.Reduce(total);
+      mean_ = total[0] / kColumns;
+    }
+    // The squared gaps, and the gaps: the norm would magnify the mean's rounding error where a row
+    // is almost constant.
+    float sums[1 + kCentres] = {};
+    team.Pass([&](auto at) {
+      const Vector values = x(at);
+      JAXDENSE_FOR_VECTOR(i) {
+        const float gap = at(i) ? values[i] - mean_ : 0;
+        sums[0] += gap * gap;
+        if (kCentres) sums[kCentres] += gap;
+      }
+    });
+    team.Reduce(sums);
+    if (kCentres) error_ = sums[kCentres] / kColumns, sums[0] -= sums[kCentres] * error_;
+    inverse = InverseDeviation(Abs(sums[0]) / kColumns, kLayer.eps);
+  }
+
+  JAXDENSE_FORMULA Vector Normalized(Vector x) const {
+    JAXDENSE_FOR_VECTOR(i) x[i] = (x[i] - mean_ - error_) * inverse;
+    return x;
+  }
+
+  template <class At>
+  JAXDENSE_FORMULA Vector Affine(const Vector& normalized, At at) const {
+    return norm_b.Plus(norm_w.Times(normalized, at), at);
+  }
+
+  template <class At>
+  JAXDENSE_FORMULA Vector Dropped(Vector x, At at) const {
+    if (!kLayer.seed) return x;
+    JAXDENSE_FOR_VECTOR(i) x[i] = dropout_.Keeps(key_, at.column + i) ? x[i] * dropout_.scale() : 0;
+    return x;
+  }
+
+  const ColumnOperand bias, norm_w, norm_b;
+  float inverse = 1;  // of the row's deviation
+
+ private:
+  const Dropout<float> dropout_;
+  Dropout<float>::RowKey key_{};
+  float mean_ = 0, error_ = 0;
+};
+
+}  // namespace jaxdense::cuda

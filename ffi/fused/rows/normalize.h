@@ -1,0 +1,35 @@
+// The op `normalize` with a row norm: from x and any residual to y and pre_norm.
+#pragma once
+
+#include "fused/rows/norm.h"
+
+namespace jaxdense::cuda {
+
+inline constexpr Slot kResidual = kRows.inputs[1];
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Team team(buffers);
+  RowNorm norm(buffers);
+  const auto pre_norm = [&](auto at) {
+    Vector sum = team.Get<0>(at);
+    if constexpr (kResidual) {
+      const Vector residual = team.Get<1>(at);
+      JAXDENSE_FOR_VECTOR(i) sum[i] += residual[i];
+      sum = Packed<kResidual.dtype, kWidth>::Of(sum).Widened();
+    }
+    return sum;
+  };
+  team.ForRows([&] {
+    norm.Measure(team, [&](auto at) { return norm.bias.Plus(pre_norm(at), at); });
+    team.Pass([&](auto at) {
+      const Vector sum = pre_norm(at);
+      Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);
+      JAXDENSE_FOR_VECTOR(i)
+      y[i] = Activate(ActivationTag<kLayer.activation>{}, y[i], float(kLayer.negative_slope));
+      team.Set<0>(at, norm.Dropped(y, at));
+      team.Set<1>(at, sum);
+    });
+  });
+}
+
+}  // namespace jaxdense::cuda

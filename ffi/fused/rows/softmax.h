@@ -1,0 +1,32 @@
+// The op `softmax`: from x to y.
+#pragma once
+
+#include "fused/rows/team.h"
+#include "math/softmax.h"
+
+namespace jaxdense::cuda {
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Team team(buffers);
+  team.ForRows([&] {
+    const float largest = team.LargestOf<0>();
+    float sums[2] = {};
+    team.Pass([&](auto at) {
+      const Vector x = team.Get<0>(at);
+      JAXDENSE_FOR_VECTOR(i) {
+        if (at(i)) AddExpTerms(x[i] - largest, sums[0], sums[1]);
+      }
+    });
+    team.Reduce(sums);
+    const float excess = Excess<float>({sums[0], sums[1]});
+    const float inverse = 1 / (1 + excess), log_total = Log1p(excess);
+    team.Pass([&](auto at) {
+      Vector y = team.Get<0>(at);
+      JAXDENSE_FOR_VECTOR(i)
+      y[i] = kRows.log ? y[i] - largest - log_total : Exp(y[i] - largest) * inverse;
+      team.Set<0>(at, y);
+    });
+  });
+}
+
+}  // namespace jaxdense::cuda

@@ -1,0 +1,179 @@
+"""How the row-wise kernels share out their rows. ``ffi/fused/rows/team.h`` has the terms."""
+
+import math
+from typing import Any, NamedTuple
+
+from .call import Launch
+from .gpu import MAX_CLUSTER, WIDE_CLUSTER, Gpu
+from .tiles import WARP, ceil_div, round_up
+
+# A multiprocessor's.
+_REGISTERS, _THREADS = 65536, 2048
+# The driver keeps this much shared memory for each block.
+_RESERVED_BYTES = 1024
+# With this much of a row each, six blocks share one of Hopper's multiprocessors.
+_BLOCK_BYTES = 36 << 10
+# What an H100 gets done in these kernels while memory moves a byte.
+_INSTRUCTIONS_PER_BYTE = 6
+
+
+class RowProblem(NamedTuple):
+    rows: int
+    columns: int
+    groups: int
+    width: int  # the elements of a vector
+    input_bytes: int  # for each element, in all inputs together
+    column_operands: int = 0
+    column_sums: int = 0
+
+    @property
+    def period(self) -> int:
+        """Rows that are this far apart start equally far into a vector."""
+        return self.width // math.gcd(self.width, self.columns)
+
+    @property
+    def vectors(self) -> int:
+        """The most that a row touches."""
+        return ceil_div(self.columns + self.width - self.width // self.period, self.width)
+
+
+class RowPlan(NamedTuple):
+    problem: RowProblem
+    team: int
+    cluster: int
+    teams: int  # in a block
+    stages: int
+    holds_columns: bool
+    blocks_at_once: int  # on a multiprocessor
+    clusters: int
+
+    @property
+    def slots(self) -> int:
+        return ceil_div(self.problem.vectors, self.team * self.cluster)
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.teams
+
+    @property
+    def parts(self) -> int:
+        """Of each sum over rows."""
+        return self.clusters * (1 if self.holds_columns else self.teams)
+
+    @property
+    def _mail_at(self) -> int:
+        p = self.problem
+        rows = self.stages * self.slots * self.threads * p.width * p.input_bytes
+        adds_up_teams = p.column_sums and self.holds_columns and self.teams > 1
+        return round_up(max(rows, 4 * self.teams * p.columns if adds_up_teams else 0), 16)
+
+    @property
+    def launch(self) -> Launch:
+        shared = self._mail_at + 16 + self.threads * self.cluster
+        blocks = self.clusters * self.cluster
+        return Launch(blocks, self.threads, shared, self.blocks_at_once, self.cluster)
+
+    def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
+        p, own = self.problem, ("team", "cluster", "slots", "stages", "holds_columns")
+        return {
+            "mail_at": self._mail_at,
+            "layer": layer | {"rows": p.rows, "columns": p.columns},
+            "rows": rows | {name: getattr(self, name) for name in own} | {"width": p.width},
+        }
+
+
+def _registers(plan: RowPlan) -> int:
+    p = plan.problem
+    held = plan.slots * p.width * (p.column_operands + p.column_sums) * plan.holds_columns
+    return held + (56 if p.column_sums else 40) + 16 * (held > 0 and p.period > 1)
+
+
+def arranged(
+    gpu: Gpu,
+    p: RowProblem,
+    slots: int,
+    threads: int,
+    cluster: int,
+    stages: int,
+    holds_columns: bool,
+    waves: int,
+) -> RowPlan | None:
+    """With at most `slots`, and about `threads` in a block. No `waves` gives each team one row."""
+    members = ceil_div(p.vectors, slots * cluster)
+    team = (
+        round_up(members, WARP)
+        if members > WARP or cluster > 1
+        else 2 ** (members - 1).bit_length()
+    )
+    teams = 1 if cluster > 1 else max(1, threads // team)
+    plan = RowPlan(p, team, cluster, teams, stages, holds_columns, 1, ceil_div(p.rows, teams))
+    at_once = min(
+        (gpu.shared_bytes + _RESERVED_BYTES) // (plan.launch.shared_bytes + _RESERVED_BYTES),
+        _REGISTERS // (round_up(plan.threads, 4 * WARP) * round_up(_registers(plan), 8)),
+        _THREADS // plan.threads,
+    )
+    if (
+        at_once == 0
+        or not gpu.clusters_of(cluster)
+        or plan.threads > 1024
+        or _registers(plan) > 255
+    ):
+        return None
+    if waves:
+        resident = waves * at_once * gpu.clusters_of(cluster) // p.groups
+        step = p.period // math.gcd(p.period, teams)
+        plan = plan._replace(clusters=min(plan.clusters, max(step, resident // step * step)))
+    return plan._replace(blocks_at_once=at_once)
+
+
+def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    """Many small blocks hide each other's waits, and the GPU deals them out evenly."""
+    sizes = [size for size in (1, 2, 4, 8, WIDE_CLUSTER) if gpu.clusters_of(size)]
+    row_bytes = p.vectors * p.width * p.input_bytes
+    cluster = next((size for size in sizes if row_bytes <= size * _BLOCK_BYTES), sizes[-1])
+    threads = 256 if row_bytes <= cluster * _BLOCK_BYTES else 512
+    # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
+    least = 1 if p.vectors <= 8 else 2 if p.vectors <= 64 else 3 if p.column_operands else 4
+    least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
+    slots = max(least, ceil_div(p.vectors, cluster * threads))
+    staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)
+    return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
+
+
+def _cost(gpu: Gpu, plan: RowPlan) -> float:
+    """Of a plan that holds its columns, as a share of the time that memory needs."""
+    p = plan.problem
+    fill = p.vectors / (plan.slots * plan.team * plan.cluster)
+    at_once = plan.blocks_at_once * gpu.clusters_of(plan.cluster)
+    waves = ceil_div(p.groups * plan.clusters, at_once)
+    busy = (
+        p.groups * plan.clusters * plan.cluster / waves / plan.blocks_at_once / gpu.multiprocessors
+    )
+    warps = plan.blocks_at_once * plan.threads / WARP
+    # Instructions for each element: its own, and a share of those of the row's sums.
+    own = (10 + 6 * (p.column_operands + p.column_sums)) / fill / min(1, warps / 8)
+    shared = (100 + 60 * (plan.team > WARP) + 100 * (plan.cluster > 1)) / (plan.slots * p.width)
+    arithmetic = (own + shared) / busy / (_INSTRUCTIONS_PER_BYTE * (p.input_bytes + 16 / p.width))
+    # Each block loads its columns and stores its sums once, and those are read again.
+    once = plan.clusters * 4 * (p.column_operands + 3 * p.column_sums) / p.rows / p.input_bytes
+    scattered = 0.1 * max(0, min(8, p.vectors) / plan.team - 1)  # less than a line of the cache
+    spills = 0.08 * (_registers(plan) > 224)
+    return max(1, arithmetic) + arithmetic / 10 + once + scattered + spills
+
+
+def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
+    if not p.column_sums and (p.period == 1 or not p.column_operands):
+        return _one_row_each(gpu, p)
+    sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
+    holding = (
+        arranged(gpu, p, slots, 256, cluster, 2, True, waves)
+        for cluster in sizes
+        for slots in range(1, 9)
+        for waves in (1, 2, 4)
+        if cluster == 1 or p.vectors >= 128 * slots * cluster
+    )
+    best = min(filter(None, holding), key=lambda plan: _cost(gpu, plan), default=None)
+    slots = ceil_div(p.vectors, sizes[-1] * 512)
+    unheld = (arranged(gpu, p, slots, 0, sizes[-1], stages, False, 1) for stages in (2, 1, 0))
+    return best or next(filter(None, unheld), None)

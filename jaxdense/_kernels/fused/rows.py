@@ -1,0 +1,76 @@
+"""The row-wise ops on the kernels of ``ffi/fused/rows``."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from ..._primitive import Arrays, Shaped, Site, Spec, nominal
+from . import row_plans
+from .call import Caller, Operand, Result
+from .row_plans import RowPlan, RowProblem
+
+# Below this, a launch takes longer than the work, and no kernel repays its compilation.
+LEAST_ELEMENTS = 1 << 15
+
+
+@dataclasses.dataclass(frozen=True)
+class RowKernel:
+    call: Caller
+    name: str
+    plan: RowPlan
+    outputs: Mapping[str, Spec | None]
+
+    @classmethod
+    def at(
+        cls,
+        site: Site,
+        name: str,
+        inputs: Sequence[Shaped | None],
+        outputs: Mapping[str, Spec | None],
+        column_operands: int = 0,
+        column_sums: int = 0,
+    ) -> "RowKernel | None":
+        """The matrices are in the order of the kernel's slots. None leaves the op to the general
+        kernel."""
+        if site.kernels != "cuda":
+            return None
+        read = [matrix for matrix in inputs if matrix is not None]
+        widest = max(np.dtype(each.dtype).itemsize for each in (*read, *outputs.values()) if each)
+        *lead, columns = shape = read[0].shape
+        if widest > 4 or any(nominal(size) is not size for size in shape):
+            return None
+        rows = math.prod(lead)
+        if site.groups * rows * columns < LEAST_ELEMENTS or max(rows, columns) > 1 << 30:
+            return None
+        if not (call := Caller.for_pieces(site)):
+            return None
+        width, input_bytes = 16 // widest, sum(matrix.dtype.itemsize for matrix in read)
+        if call.groups > 1 and rows * columns % width:  # each group must start on a vector
+            return None
+        problem = RowProblem(
+            rows, columns, site.groups, width, input_bytes, column_operands, column_sums
+        )
+        plan = row_plans.plan_rows(call.device.gpu, problem)
+        return plan and cls(call, name, plan, outputs)
+
+    def __call__(
+        self,
+        inputs: Sequence[Array | None],
+        layer: dict[str, Any],
+        results: Mapping[str, Result] = {},
+        **options: Any,
+    ) -> Arrays:
+        """The `outputs`, and the further `results`, which have their names in `LayerSpec`."""
+        outputs = {name: spec and Result(*spec) for name, spec in self.outputs.items()}
+        matrices = {
+            "inputs": [None if matrix is None else Operand(matrix) for matrix in inputs],
+            "outputs": list(outputs.values()),
+        }
+        spec = self.plan.spec(layer | dict(results), matrices | options)
+        is_precise = self.plan.problem.width == 4
+        made = self.call(f"rows/{self.name}", spec, self.plan.launch, is_precise)
+        return {name: made[result] for name, result in {**outputs, **results}.items() if result}

@@ -1,0 +1,236 @@
+"""The row-wise kernels: norms, softmax and losses."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jaxdense as jd
+from jaxdense._kernels.fused import row_plans, rows
+from jaxdense._kernels.fused.row_plans import RowProblem
+from jaxdense._kernels.normalize import Normalize
+
+from ..support import assert_close, assert_same, compiled_text, normal, reference
+from .support import A100, H100, RTX_5090, TYPES, emulated_if, fused
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr(rows, "LEAST_ELEMENTS", 0)
+
+
+def both_passes(function):
+    def run(arguments, cotangents):
+        results, pull_back = jax.vjp(function, *arguments)
+        return results, pull_back(cotangents)
+
+    return run
+
+
+def _hidden_layer(x, bias, norm_w, norm_b):
+    op = Normalize("layer", 1e-6, "silu", dropout=0.25, stream=3)
+    return op(x=x, bias=bias, norm_w=norm_w, norm_b=norm_b, seed=np.uint32([5, 6]))["y"]
+
+
+def _loss(kind, has_labels=False, **options):
+    def loss(outputs):
+        place = jnp.arange(outputs.size).reshape(outputs.shape)
+        labels = jnp.arange(len(outputs)) * 2731 % outputs.shape[-1]
+        targets = labels if has_labels else (place % 5 / 8).astype(outputs.dtype)
+        weights = jnp.arange(len(outputs)) % 3 if options else None
+        # The factor keeps the gradient of a mean over features within float16's normal range.
+        losses = jd.loss(outputs, targets, kind, weights=weights, reduction="none", **options)
+        return losses * (1 if kind == "cross_entropy" else 64)
+
+    return loss
+
+
+# Each has so many matrices, and then so many vectors.
+OPS = {
+    "rms_norm": (jd.ops.rms_norm, 1, 0),
+    "layer_norm": (jd.ops.layer_norm, 1, 2),
+    "add_rms_norm": (jd.ops.add_rms_norm, 2, 1),
+    "add_layer_norm": (jd.ops.add_layer_norm, 2, 2),
+    "hidden_layer": (_hidden_layer, 1, 3),
+    "softmax": (jd.ops.softmax, 1, 0),
+    "log_softmax": (jd.ops.log_softmax, 1, 0),
+    "cross_entropy": (_loss("cross_entropy", True), 1, 0),
+    "smoothed": (_loss("cross_entropy", True, label_smoothing=0.25), 1, 0),
+    "soft_targets": (_loss("cross_entropy"), 1, 0),
+    "binary": (_loss("binary_cross_entropy", label_smoothing=0.25), 1, 0),
+    "mse": (_loss("mse"), 1, 0),
+}
+
+
+def problem(name, shape, *types):
+    function, matrices, vectors = OPS[name]
+    arguments = [
+        normal(*shape, seed=i, dtype=jnp.dtype(dtype))
+        for i, dtype in zip(range(matrices), itertools.cycle(types))
+    ] + [normal(shape[-1], seed=5 + i) for i in range(vectors)]
+    results = jax.eval_shape(function, *arguments)
+    cotangents = jax.tree.map(lambda s: normal(*s.shape, seed=9, dtype=s.dtype), results)
+    return both_passes(function), arguments, cotangents
+
+
+def check(run, *args, dtype):
+    actual, kernels = fused(run, *args)
+    assert all(kernel.startswith("rows_") for kernel in kernels)
+    assert_close(actual, reference(run, *args), dtype)
+    return actual
+
+
+def test_a_residual_norm_with_unaligned_rows():
+    check(*problem("add_layer_norm", (70, 43), "bfloat16"), dtype="bfloat16")
+
+
+def test_cross_entropy_makes_no_wide_copy_of_narrow_logits():
+    run, *args = problem("cross_entropy", (5, 1001), "bfloat16")
+    check(run, *args, dtype="bfloat16")
+    assert "f32[5,1001]" not in compiled_text(run, *args)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        emulated_if(i % 3 == j, name, dtype)
+        for i, name in enumerate(OPS)
+        for j, dtype in enumerate(TYPES)
+    ],
+)
+def test_each_op(name, dtype):
+    check(*problem(name, (37, 96 + len(name)), dtype), dtype=dtype)
+
+
+@pytest.mark.extended
+def test_a_residual_in_another_type():
+    check(*problem("add_rms_norm", (21, 130), "bfloat16", "float32"), dtype="bfloat16")
+
+
+# The arguments of `arranged`: slots, threads, cluster, stages, holds_columns, waves.
+@pytest.mark.parametrize(
+    ("name", "shape", "knobs"),
+    [
+        emulated_if(True, "add_layer_norm", (301, 7), (2, 64, 1, 3, True, 1)),
+        emulated_if(True, "add_layer_norm", (45, 1027), (2, 192, 1, 2, True, 1)),
+        emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1)),
+        emulated_if(True, "layer_norm", (150, 523), (12, 32, 1, 0, False, 1)),
+        emulated_if(True, "softmax", (3, 9001), (12, 0, 3, 1, False, 0)),
+        emulated_if(True, "smoothed", (3, 3072), (1, 64, 1, 1, False, 0)),
+    ],
+)
+def test_each_arrangement(monkeypatch, name, shape, knobs):
+    few = H100._replace(clusters=(1,) * 8, shared_bytes=99 << 10)  # so that teams take many rows
+    monkeypatch.setattr(row_plans, "plan_rows", lambda _, p: row_plans.arranged(few, p, *knobs))
+    check(*problem(name, shape, "float16"), dtype="float16")
+
+
+@pytest.mark.parametrize("name", [emulated_if(True, "log_softmax"), emulated_if(True, "smoothed")])
+def test_values_that_are_not_finite_stay_in_their_rows(name):
+    run, (x,), cotangents = problem(name, (9, 21), "float32")
+    x[2, 0], x[3, -1], x[4, 1:], x[6] = np.nan, np.nan, -np.inf, np.nan  # row 6 has weight 0
+    actual, expected = fused(run, [x], cotangents)[0], reference(run, [x], cotangents)
+    finite_rows = [0, 1, 5, 7, 8] + [6] * (name == "smoothed")
+    assert_close(*jax.tree.map(lambda a: a[finite_rows], (actual, expected)))
+    assert np.isnan(actual[0][2]).all()
+
+
+@pytest.mark.extended
+def test_a_large_mean_costs_a_norm_no_digits():
+    x = np.float32(1000 + normal(3, 1001) / 100)
+    wide = x.astype(np.float64)
+    expected = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-6)
+    assert_close(fused(jd.ops.layer_norm, x)[0], expected)
+
+
+@pytest.mark.extended
+def test_members_with_their_own_scale():
+    _, (x, scale, bias), _ = problem("layer_norm", (12, 21), "float32")
+    run = both_passes(jax.vmap(jd.ops.layer_norm, (None, 0, None)))
+    check(run, [x, np.stack([scale, -bias, 2 * scale]), bias], normal(3, 12, 21), dtype="float32")
+
+
+@pytest.mark.extended
+def test_each_device_takes_its_own_rows():
+    if jax.device_count() == 1:
+        pytest.skip("needs several devices")
+    run, arguments, cotangents = problem("hidden_layer", (48, 21), "float32")
+    mesh = jax.sharding.Mesh(jax.devices(), "batch")
+    by_rows = NamedSharding(mesh, PartitionSpec("batch"))
+    arguments[0], cotangents = jax.device_put((arguments[0], cotangents), by_rows)
+    check(run, arguments, cotangents, dtype="float32")
+    assert "all-gather" not in compiled_text(run, arguments, cotangents)
+
+
+def kind_of(plan):
+    """What chooses among the kernels' branches."""
+    members = plan.team * plan.cluster
+    scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
+    return scope, plan.stages, plan.holds_columns, plan.problem.period > 1
+
+
+def drawn_shapes(count, elements):
+    rng = np.random.default_rng(0)
+    for i in range(count):
+        columns = round(2 ** rng.uniform(1, 22))
+        yield max(2, elements // columns), columns | 1 if i % 2 else -(-columns // 8) * 8
+
+
+def drawn_problems(elements):
+    """With the problem of each kind of kernel in `softmax` and `add_layer_norm`."""
+    for i, shape in enumerate(drawn_shapes(600, elements)):
+        size = jnp.dtype(dtype := TYPES[i % 3]).itemsize
+        base = functools.partial(RowProblem, *shape, 1, 16 // size)
+        yield ("softmax", shape, dtype), [base(size), base(2 * size)]
+        yield ("add_layer_norm", shape, dtype), [base(2 * size, 2), base(3 * size, 1, 2)]
+
+
+@pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
+def test_every_plan_fits_its_device(device):
+    for _, problems in itertools.islice(drawn_problems(1 << 24), 200):
+        for each in problems:
+            plan = row_plans.plan_rows(device, each)
+            assert plan.launch.shared_bytes <= device.shared_bytes
+            assert device.clusters_of(plan.cluster)
+            assert plan.slots * plan.team * plan.cluster * each.width >= each.columns
+            teams = plan.clusters * plan.teams
+            assert teams >= each.rows or teams % each.period == 0
+
+
+def cases_of_every_kind():
+    cases = {}
+    for case, problems in drawn_problems(1 << 21):
+        for position, each in enumerate(problems):
+            cases.setdefault((case[0], position, kind_of(row_plans.plan_rows(H100, each))), case)
+    return list(dict.fromkeys(cases.values()))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("part", range(12))
+def test_every_kind_of_plan_repeats_to_the_bit(part):
+    for name, shape, dtype in cases_of_every_kind()[part::12]:
+        run, *args = problem(name, shape, dtype)
+        first = check(run, *args, dtype=dtype)
+        assert_same(fused(run, *args)[0], first)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "cross_entropy"])
+def test_more_than_2_to_the_31_elements(name):
+    """The rows repeat, so the last ones must give what the first ones do."""
+    _, (x,), cotangents = problem(name, (7, 50257), "bfloat16")
+    labels, copies = np.arange(7) * 7001, 6200
+
+    def of_copies(count, x, cotangents):
+        tiled = (jnp.tile(a, (count, 1)[: a.ndim]) for a in (x, cotangents, labels))
+        x, cotangents, own = jax.lax.optimization_barrier(tuple(tiled))
+        loss = functools.partial(jd.loss, targets=own, kind=name, reduction="none")
+        results = both_passes(loss if name == "cross_entropy" else OPS[name][0])([x], cotangents)
+        return jax.tree.map(lambda array: array[-7:], results)
+
+    actual, _ = fused(functools.partial(of_copies, copies), x, cotangents)
+    assert_close(actual, reference(functools.partial(of_copies, 1), x, cotangents), "bfloat16")
