@@ -10,7 +10,7 @@ from .tables import Tables
 
 
 def main() -> None:
-    usual = ["training", "composed", "objective", "forward", "latency", "ensemble", "ops"]
+    usual = ["training", "chains", "composed", "objective", "forward", "latency", "ensemble", "ops"]
     extra = [
         "sweep",
         "narrow",

@@ -11,7 +11,7 @@ from . import op_rows
 from .harness import Arena, Runner, builder
 from .markdown import header, line, mean, times, us
 from .tables import OP_SYSTEMS, Tables
-from .workloads import GPU_WORKLOADS, Workload, random_gpu_workloads
+from .workloads import GPU_CHAINS, GPU_WORKLOADS, Workload, random_gpu_workloads
 
 # An H100's data sheet, less what no kernel reaches: operations in 16 bits, and bytes, in a second.
 _PEAK_FLOPS, _PEAK_BYTES = 790e12, 3.0e12
@@ -36,16 +36,23 @@ class GpuTables(Tables):
         return {}
 
     def training(self) -> None:
+        self._training(self.workloads)
+
+    def chains(self) -> None:
+        self._training(GPU_CHAINS)
+
+    def _training(self, workloads: Iterable[Workload]) -> None:
         systems = ("jaxdense (launches)", "JAX+Optax (launches)", "PyTorch", "an H100's floor")
         header("A training step (microseconds)", "workload", *systems, "over the faster peer")
         results, speedups = {}, []
-        for workload in self._chosen(self.workloads):
+        for workload in self._chosen(workloads):
             with Arena(self.rounds) as arena:
                 builders = {
                     "jaxdense": builder("with_jax.jaxdense_step", workload),
                     "JAX+Optax": builder("with_jax.optax_step", workload),
                 }
-                if not workload.members:  # PyTorch's fused AdamW and clip do not go under vmap
+                # PyTorch has no hash grid, and its fused AdamW and clip do not go under vmap.
+                if not (workload.members or workload.has_grid):
                     builders["PyTorch"] = builder("with_torch.torch_step", workload, True)
                 measured = results[workload.name] = arena.compare(builders)
                 launches = [arena.launches(name) for name in ("jaxdense", "JAX+Optax")]

@@ -8,6 +8,7 @@ from . import op_rows
 from .harness import Arena, Measurement, builder
 from .markdown import header, line, mean, ms, times
 from .workloads import (
+    CHAINS,
     ENSEMBLE,
     EPOCH,
     GPU_WORKLOADS,
@@ -121,6 +122,9 @@ class Tables:
         self._pairs(
             title, workloads, jaxdense="with_jax.jaxdense_step", Optax="with_jax.optax_step"
         )
+
+    def chains(self) -> None:
+        self._steps("A step of residual, gated and encoded networks (ms)", CHAINS)
 
     def composed(self) -> None:
         systems = {

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import pathlib
 import tempfile
 import time
@@ -16,8 +15,9 @@ import optax
 import jaxdense as jd
 from jaxdense._primitive import modules
 
+from . import plain_models
 from .harness import Runner, burst
-from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload
+from .workloads import EPS, GRID, LEARNING_RATE, WEIGHT_DECAY, Workload
 
 SCANNED_STEPS = 100
 
@@ -92,9 +92,13 @@ def training_runner(
     return dataclasses.replace(runner, repeats=SCANNED_STEPS)
 
 
-def blocks_of(workload: Workload, key: jax.Array) -> tuple[jd.DenseBlock, ...]:
-    options = {"norm": workload.norm, "activation": workload.activation, "dtype": workload.dtype}
-    return jd.mlp(key, workload.sizes, dropout=workload.dropout, eps=EPS, **options)
+def blocks_of(workload: Workload, key: jax.Array) -> tuple[Any, ...]:
+    options = {name: getattr(workload, name) for name in ("norm", "activation", "dtype", "dropout")}
+    if workload.residuals:
+        options |= {"depth": workload.residuals, "gated": workload.gated}
+        return jd.residual_mlp(key, *workload.sizes, **options)
+    grid = [jd.HashGrid.create(key, **GRID, dtype=workload.dtype)] if workload.has_grid else []
+    return *grid, *jd.mlp(key, workload.sizes, eps=EPS, **options)
 
 
 def jaxdense_state(workload: Workload, key: jax.Array) -> jd.TrainState:
@@ -146,49 +150,8 @@ def jaxdense_forward(workload: Workload, scans: bool = True) -> Runner:
     return _inference(jd.forward, blocks_of, workload, scans)
 
 
-def _plain_model(workload: Workload, key: jax.Array) -> tuple[list[Any], list[Any]]:
-    """The parameters and the running statistics."""
-    params, statistics = [], []
-    for i, shape in enumerate(itertools.pairwise(workload.sizes)):
-        norm = workload.norm if i < len(workload.sizes) - 2 else None
-        layer = {"w": jax.nn.initializers.he_uniform()(jax.random.fold_in(key, i), shape)}
-        if norm != "batch":
-            layer["b"] = jnp.zeros(shape[1])
-        if norm:
-            layer |= {"scale": jnp.ones(shape[1]), "bias": jnp.zeros(shape[1])}
-        params.append(layer)
-        statistics.append((jnp.zeros(shape[1]), jnp.ones(shape[1])) if norm == "batch" else None)
-    return params, statistics
-
-
-def _plain_apply(workload: Workload, model: Any, x: jax.Array, key: jax.Array | None) -> Any:
-    """Trains if there is a key. As in Flax, a norm works in float32 whatever the type."""
-    (*hidden, last), statistics = model[0], list(model[1])
-    activate = getattr(jax.nn, workload.activation)
-
-    def dense(x: jax.Array, layer: Any) -> jax.Array:
-        y = x.astype(workload.dtype) @ layer["w"].astype(workload.dtype)
-        return y + layer["b"].astype(workload.dtype) if "b" in layer else y
-
-    for i, layer in enumerate(hidden):
-        x = dense(x, layer).astype(jnp.float32 if workload.norm else workload.dtype)
-        if workload.norm == "rms":
-            x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + EPS)
-        elif workload.norm == "layer":
-            x = jax.nn.standardize(x, epsilon=EPS)
-        elif workload.norm == "batch":
-            mean, var = statistics[i]
-            if key is not None:
-                old, (mean, var) = statistics[i], (x.mean(0), x.var(0))
-                statistics[i] = (0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var)
-            x = (x - mean) * jax.lax.rsqrt(var + EPS)
-        x = activate(
-            (x * layer["scale"] + layer["bias"]).astype(workload.dtype) if workload.norm else x
-        )
-        if key is not None and workload.dropout:
-            kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - workload.dropout, x.shape)
-            x = jnp.where(kept, x / (1 - workload.dropout), 0)
-    return dense(x, last), statistics
+def _is_decayed(path: Any, leaf: jax.Array) -> bool:
+    return leaf.ndim == 2 and "table" not in jax.tree_util.keystr(path)
 
 
 def optax_parts(workload: Workload) -> tuple[optax.GradientTransformation, Callable[..., Any]]:
@@ -196,7 +159,7 @@ def optax_parts(workload: Workload) -> tuple[optax.GradientTransformation, Calla
     optimizer = optax.adamw(
         LEARNING_RATE,
         weight_decay=WEIGHT_DECAY,
-        mask=functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 2),
+        mask=functools.partial(jax.tree.map_with_path, _is_decayed),
     )
     if workload.clip_norm:
         optimizer = optax.chain(optax.clip_by_global_norm(workload.clip_norm), optimizer)
@@ -213,7 +176,7 @@ def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[...
     optimizer, loss = optax_parts(workload)
 
     def init(key: jax.Array) -> Any:
-        params, statistics = _plain_model(workload, key)
+        params, statistics = plain_models.init(workload, key)
         return params, statistics, optimizer.init(params), key.copy(), jnp.zeros((), jnp.int32)
 
     def step(state: Any, x: jax.Array, targets: jax.Array) -> Any:
@@ -221,7 +184,9 @@ def optax_training(workload: Workload) -> tuple[Callable[..., Any], Callable[...
 
         def objective(params: Any) -> Any:
             step_key = jax.random.fold_in(key, count)
-            outputs, new_statistics = _plain_apply(workload, (params, statistics), x, step_key)
+            outputs, new_statistics = plain_models.apply(
+                workload, (params, statistics), x, step_key
+            )
             return loss(outputs.astype(jnp.float32), targets).mean(), new_statistics
 
         (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(params)
@@ -237,9 +202,9 @@ def optax_step(workload: Workload) -> Runner:
 
 def jax_forward(workload: Workload, scans: bool = True) -> Runner:
     def forward(model: Any, x: jax.Array) -> jax.Array:
-        return _plain_apply(workload, model, x, None)[0]
+        return plain_models.apply(workload, model, x, None)[0]
 
-    return _inference(forward, _plain_model, workload, scans)
+    return _inference(forward, plain_models.init, workload, scans)
 
 
 def awaited_forward(system: str, workload: Workload) -> Runner:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .harness import Runner
-from .workloads import EPS, LEARNING_RATE, WEIGHT_DECAY, Workload
+from .workloads import EPS, EXPANSION, LEARNING_RATE, WEIGHT_DECAY, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cuda.matmul.allow_tf32 = True  # as JAX does by default
@@ -36,14 +36,31 @@ def wait(_: Any) -> None:
         torch.cuda.synchronize()
 
 
+class _Residual(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        width, self.gated = workload.sizes[1], workload.gated
+        self.norm = _NORMS[workload.norm](width, eps=EPS)
+        # A gate's two products are one, which is PyTorch's faster form.
+        self.up = nn.Linear(width, (1 + self.gated) * EXPANSION * width, bias=not self.gated)
+        self.activate = _ACTIVATIONS[workload.activation]()
+        self.down = nn.Linear(EXPANSION * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, *up = self.up(self.norm(x)).chunk(1 + self.gated, -1)
+        return x + self.down(self.activate(gate) * up[0] if up else self.activate(gate))
+
+
 def _model(workload: Workload) -> nn.Module:
     *hidden, last = itertools.pairwise(workload.sizes)
     layers: list[nn.Module] = []
     for inputs, outputs in hidden:
         layers.append(nn.Linear(inputs, outputs, bias=workload.norm != "batch"))
+        layers += [_Residual(workload) for _ in range(workload.residuals)]
         if workload.norm:
             layers.append(_NORMS[workload.norm](outputs, eps=EPS))
-        layers.append(_ACTIVATIONS[workload.activation]())
+        if not workload.residuals:
+            layers.append(_ACTIVATIONS[workload.activation]())
         if workload.dropout:
             layers.append(nn.Dropout(workload.dropout))
     return nn.Sequential(*layers, nn.Linear(*last)).to(DEVICE)

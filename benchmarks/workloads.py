@@ -8,6 +8,15 @@ import math
 import numpy as np
 
 LEARNING_RATE, WEIGHT_DECAY, EPS = 1e-3, 1e-4, 1e-6
+EXPANSION = 4
+GRID = {
+    "dimensions": 3,
+    "levels": 16,
+    "features": 2,
+    "log2_size": 19,
+    "base_resolution": 16,
+    "per_level_scale": 1.38,
+}
 _ACTIVATIONS = ["relu", "leaky_relu", "tanh", "silu", "mish", "gelu"]
 
 
@@ -24,10 +33,14 @@ class Workload:
     dtype: str = "float32"  # of the activations and the products; parameters are float32
     clip_norm: float | None = None
     epochs: int = 1
+    residuals: int = 0  # the depth of a `residual_mlp`, whose `sizes` are inputs, width and outputs
+    gated: bool = False
+    has_grid: bool = False  # a hash grid turns points into the inputs
 
     @property
     def weights(self) -> int:
-        return sum(a * b for a, b in itertools.pairwise(self.sizes)) * (self.members or 1)
+        inner = self.residuals * (2 + self.gated) * EXPANSION * self.sizes[1] ** 2
+        return (inner + sum(a * b for a, b in itertools.pairwise(self.sizes))) * (self.members or 1)
 
     @property
     def flops(self) -> int:
@@ -39,6 +52,7 @@ class Workload:
         rng = np.random.default_rng(0)
         rows = (self.members, self.rows) if self.members else (self.rows,)
         x = rng.standard_normal((*rows, self.sizes[0]), np.float32)
+        x = rng.random((*rows, GRID["dimensions"]), np.float32) if self.has_grid else x
         if self.loss == "cross_entropy":
             return x, rng.integers(self.sizes[-1], size=rows, dtype=np.int32)
         return x, rng.random((*rows, self.sizes[-1]), np.float32)
@@ -72,6 +86,26 @@ GPU_WORKLOADS = (
     WORKLOADS[4],
     dataclasses.replace(WORKLOADS[4], name="field-large", rows=262144, dtype="float16"),
     Workload("agents", 128, (17, 64, 64, 6), None, "tanh", 0.0, "mse", 512, clip_norm=0.5),
+)
+_RESIDUAL = Workload("residual", 256, (64, 512, 10), "layer", "relu", 0.0, "mse", residuals=2)
+_GATED = Workload(
+    "gated", 4096, (64, 256, 10), "layer", "silu", 0.0, "mse", residuals=4, gated=True
+)
+_GRID = Workload("hash grid", 262144, (32, 64, 64, 4), None, "relu", 0.0, "mse", has_grid=True)
+_NARROW = dataclasses.replace(
+    _GATED, name="narrow gated", rows=16384, sizes=(32, 32, 4), residuals=2
+)
+CHAINS = (
+    _RESIDUAL,
+    dataclasses.replace(_GATED, rows=512),
+    _NARROW,
+    dataclasses.replace(_GRID, rows=65536),
+)
+GPU_CHAINS = (
+    _RESIDUAL,
+    dataclasses.replace(_GATED, dtype="bfloat16"),
+    dataclasses.replace(_NARROW, dtype="bfloat16"),
+    dataclasses.replace(_GRID, dtype="float16"),
 )
 EPOCH = Workload(
     "60,000 x 784-256-128-10", 120, (784, 256, 128, 10), None, "relu", 0.0, "cross_entropy"

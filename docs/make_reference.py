@@ -32,7 +32,7 @@ def public_objects() -> Iterator[tuple[str, Any]]:
 
 def signature(value: Any) -> str:
     """Without annotations. Empty for a class that users do not construct."""
-    if value in (jd.DenseBlock, jd.RNN, jd.TrainState, jd.History, jd.CheckpointError):
+    if hasattr(value, "create") or value in (jd.TrainState, jd.History, jd.CheckpointError):
         return ""
     is_module = inspect.isclass(value) and issubclass(value, jd.nnx.Chain)  # its metaclass hides it
     parameters = [

@@ -6,8 +6,12 @@ from . import ops
 from ._checkpoint import CheckpointError, load, load_state, read_metadata, save
 from ._kernels.product import dots_saveable
 from ._nn.dense import DenseBlock, mlp
+from ._nn.encodings import Frequencies, HashGrid
 from ._nn.forward import forward, forward_train
 from ._nn.from_torch import from_torch
+from ._nn.gated import GatedBlock
+from ._nn.norm import Norm
+from ._nn.residual import Residual, residual_mlp
 from ._nn.rnn import RNN
 from ._nn.rnn_forward import rnn
 from ._optim.optimizers import SGD, Adam
@@ -21,7 +25,7 @@ from ._train.init import init_state
 from ._train.state import TrainState
 from ._train.step import train_step
 from ._train.update import update
-from .ops._loss import loss
+from .ops._loss import Loss, loss
 
 __version__ = "0.1.0"
 
@@ -31,8 +35,14 @@ __all__ = [
     "Adam",
     "CheckpointError",
     "DenseBlock",
+    "Frequencies",
+    "GatedBlock",
+    "HashGrid",
     "History",
+    "Loss",
+    "Norm",
     "Plateau",
+    "Residual",
     "TrainState",
     "describe_backend",
     "dots_saveable",
@@ -50,6 +60,7 @@ __all__ = [
     "ops",
     "predict",
     "read_metadata",
+    "residual_mlp",
     "rnn",
     "save",
     "train_step",
@@ -60,8 +71,9 @@ __all__ = [
 ]
 
 # So that no pickle or printed name depends on the private folders.
-for _class in (RNN, SGD, Adam, CheckpointError, DenseBlock, History, Plateau, TrainState):
-    _class.__module__ = __name__
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> object:

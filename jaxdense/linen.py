@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ._base.arguments import as_array, as_rows
 from ._base.neighbours import optional
-from ._nn.dense import DEFAULTS, LEAVES, DenseBlock, leaves_of, mlp
+from ._nn.dense import DEFAULTS, LEAVES, DenseBlock, mlp
 from ._nn.forward import forward, forward_train
 from ._nn.layer import Role
 
@@ -26,7 +26,7 @@ __all__ = ["MLP"]
 
 def _leaves(block: DenseBlock, are_statistics: bool) -> dict[str, Array]:
     """Zeros stand in for the leaves of a block that has only shapes."""
-    own = (n for n in leaves_of(block) if (LEAVES[n][0] is Role.STATISTIC) == are_statistics)
+    own = (n for n in block._names if (LEAVES[n][0] is Role.STATISTIC) == are_statistics)
     leaves = {name: getattr(block, name) for name in own}
     return {name: a if isinstance(a, Array) else jnp.zeros_like(a) for name, a in leaves.items()}
 
@@ -59,10 +59,11 @@ class MLP(linen.Module):
 
     features: Sequence[int]
     _: dataclasses.KW_ONLY
-    activation: str = "relu"
+    activation: str | Callable[[Array], Array] = "relu"
     output: Mapping[str, Any] | None = None
     norm: str | None = DEFAULTS["norm"]
     negative_slope: float = DEFAULTS["negative_slope"]
+    frequency: float = DEFAULTS["frequency"]
     dropout: float = DEFAULTS["dropout"]
     use_bias: bool | None = DEFAULTS["use_bias"]
     initializer: str | Callable[..., Array] | None = DEFAULTS["init"]
@@ -94,7 +95,7 @@ class MLP(linen.Module):
                 statistics[i] = self.variable("batch_stats", f"block_{i}", _leaves, first, True)
                 leaves = {**leaves, **statistics[i].value}
             blocks.append(
-                jax.tree.unflatten(jax.tree.structure(first), map(leaves.get, leaves_of(first)))
+                jax.tree.unflatten(jax.tree.structure(first), map(leaves.get, first._names))
             )
         if not training or self.is_initializing():
             return forward(blocks, x)

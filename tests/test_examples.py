@@ -61,7 +61,7 @@ def test_the_figures_in_fashion_mnists_table(example, published):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["gpt2", "resnet"])
+@pytest.mark.parametrize("example", ["gpt2", "resnet", "smollm"])
 def test_pretrained_models(example):
     print(python(f"examples/{example}.py").stdout)
 

@@ -5,23 +5,33 @@
 
 // clang-format off
 // ENTRY(enumerator, name, value at x, gradient at x given that at the value, dy)
+// `coefficient` is the leaky ReLU's negative slope, or the sine's frequency.
 #define JAXDENSE_ACTIVATIONS(ENTRY)                                                            \
   ENTRY(kIdentity, "identity", x, dy)                                                          \
   ENTRY(kRelu, "relu", x < 0 ? V{} : x, x > 0 ? dy : V{})                                      \
-  ENTRY(kLeakyRelu, "leaky_relu", x >= 0 ? x : x * negative_slope,                             \
-        x >= 0 ? dy : dy * negative_slope)                                                     \
+  ENTRY(kLeakyRelu, "leaky_relu", x >= 0 ? x : x * coefficient, x >= 0 ? dy : dy * coefficient) \
   ENTRY(kSigmoid, "sigmoid", Sigmoid(x).value, Sigmoid(x).slope * dy)                          \
   ENTRY(kTanh, "tanh", Tanh(x), TanhSlope(x) * dy)                                             \
   ENTRY(kSilu, "silu", Silu(x).value, Silu(x).slope * dy)                                      \
   ENTRY(kMish, "mish", Mish(x).value, Mish(x).slope * dy)                                      \
-  ENTRY(kGelu, "gelu", Gelu(x).value, Gelu(x).slope * dy)
+  ENTRY(kGelu, "gelu", Gelu(x).value, Gelu(x).slope * dy)                                      \
+  ENTRY(kSoftplus, "softplus", (x < 0 ? V{} : x) + Log1p(Exp(-Abs(x))), Sigmoid(x).value * dy) \
+  ENTRY(kElu, "elu", x > 0 ? x : Expm1(x > 0 ? V{} : x), Exp(x > 0 ? V{} : x) * dy)            \
+  ENTRY(kExp, "exp", ExpOfAny(x), ExpOfAny(x) * dy)                                            \
+  ENTRY(kGeluExact, "gelu_exact", ExactGelu(x).value, ExactGelu(x).slope * dy)                 \
+  ENTRY(kSquaredRelu, "squared_relu", x < 0 ? V{} : x * x, x < 0 ? V{} : 2 * x * dy)           \
+  ENTRY(kSine, "sine", Sin(coefficient * x), coefficient * Cos(coefficient * x) * dy)
 
 // The losses that are a mean over features. Cross-entropy needs a whole row, and stands apart.
 // ENTRY(enumerator, name, term for one output and its target, derivative of that term)
+// `gap` is the output less the target.
 #define JAXDENSE_ELEMENT_LOSSES(ENTRY)                                                         \
   ENTRY(kBinaryCrossEntropy, "binary_cross_entropy", BinaryCrossEntropy(output, target).value, \
         BinaryCrossEntropy(output, target).slope)                                              \
-  ENTRY(kMse, "mse", (output - target) * (output - target), 2 * (output - target))
+  ENTRY(kMse, "mse", gap * gap, 2 * gap)                                                       \
+  ENTRY(kMae, "mae", Abs(gap), gap > 0 ? Splat<V>(1) : gap < 0 ? Splat<V>(-1) : gap)           \
+  ENTRY(kHuber, "huber", Huber(gap, delta).value, Huber(gap, delta).slope)                     \
+  ENTRY(kRelativeMse, "relative_mse", gap * Relative(gap, output), 2 * Relative(gap, output))
 // clang-format on
 
 #define JAXDENSE_ENUMERATOR(enumerator, ...) enumerator,

@@ -6,7 +6,7 @@ namespace jaxdense {
 
 ActivationOptions ActivationOptions::Parse(Call& call, const char* suffix) {
   return {call.Choice<Activation>(std::string("activation") + suffix, {JAXDENSE_ACTIVATION_NAMES}),
-          call.Number(std::string("negative_slope") + suffix)};
+          call.Number(std::string("coefficient") + suffix)};
 }
 
 DropoutOptions DropoutOptions::Parse(Call& call, const char* suffix) {

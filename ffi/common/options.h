@@ -10,7 +10,7 @@ class Call;
 
 struct ActivationOptions {
   Activation kind;
-  double negative_slope;
+  double coefficient;
 
   static ActivationOptions Parse(Call& call, const char* suffix = "");
 };

@@ -42,7 +42,7 @@ JAXDENSE_INLINE void Map(int64_t size, const View (&from)[kInputs], View to,
 
 template <class Real>
 void ActivateRun(const ActivationOptions& options, int64_t size, View x, View y) {
-  const Real slope = options.negative_slope;
+  const Real slope = options.coefficient;
   WithActivation(options.kind, [&](auto kind) {
     Map<Real>(size, {x}, y, [=](Vec<Real> x, Vec<Real>) JAXDENSE_INLINE_LAMBDA {
       return Activate(kind, x, slope);
@@ -52,7 +52,7 @@ void ActivateRun(const ActivationOptions& options, int64_t size, View x, View y)
 
 template <class Real>
 void ActivateRunBackward(const ActivationOptions& options, int64_t size, View x, View dy, View dx) {
-  const Real slope = options.negative_slope;
+  const Real slope = options.coefficient;
   WithActivation(options.kind, [&](auto kind) {
     Map<Real>(size, {x, dy}, dx, [=](Vec<Real> x, Vec<Real> dy) JAXDENSE_INLINE_LAMBDA {
       return ActivateBackward(kind, x, dy, slope);

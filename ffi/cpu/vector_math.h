@@ -10,6 +10,10 @@ JAXDENSE_INLINE float Abs(float x) { return __builtin_fabsf(x); }
 JAXDENSE_INLINE double Abs(double x) { return __builtin_fabs(x); }
 JAXDENSE_INLINE float Sqrt(float x) { return __builtin_sqrtf(x); }
 JAXDENSE_INLINE double Sqrt(double x) { return __builtin_sqrt(x); }
+JAXDENSE_INLINE float Floor(float x) { return __builtin_floorf(x); }
+JAXDENSE_INLINE double Floor(double x) { return __builtin_floor(x); }
+JAXDENSE_INLINE float Fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+JAXDENSE_INLINE double Fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 JAXDENSE_INLINE float Log(float x) { return __builtin_logf(x); }
 JAXDENSE_INLINE double Log(double x) { return __builtin_log(x); }
 JAXDENSE_INLINE float Log1p(float x) { return __builtin_log1pf(x); }
@@ -112,6 +116,74 @@ JAXDENSE_INLINE V Log(V x) {
   const V power = FromBits24<V>(__builtin_convertvector(exponent, LanesOf<uint32_t, Real>)) - kBias;
   return x < Real(__builtin_huge_val()) ? power * Real(0.6931471805599453) + Log1p(mantissa - 1)
                                         : x;
+}
+
+// For double, which is there for checks and not for speed.
+template <class V, class Function>
+JAXDENSE_INLINE V LaneByLane(V x, const Function& function) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = function(x[i]);
+  return x;
+}
+
+// For z >= 0 it is t P(2 t - 1) exp(-z^2) with t = 2 / (2 + z). P is a Chebyshev fit, to 4.4e-8.
+template <class V>
+JAXDENSE_INLINE V Erfc(V x) {
+  if constexpr (kIsDouble<V>) {
+    return LaneByLane(x, [](double lane) { return __builtin_erfc(lane); });
+  } else {
+    constexpr float kTerms[] = {-0.00023442502f, 0.000383705333f, 0.00149004212f,
+                                -0.00322366879f, -0.0107408323f,  0.0182187561f,
+                                0.139734586f,    0.343580416f,    0.510791378f};
+    const V t = 2 / (2 + Abs(x)), u = 2 * t - 1;
+    V sum = Splat<V>(kTerms[0]);
+#pragma GCC unroll 8
+    for (int i = 1; i < 9; ++i) sum = sum * u + kTerms[i];
+    const V tail = t * sum * Exp(-x * x);
+    return x < 0 ? 2 - tail : tail;
+  }
+}
+
+// sin(pi r), for r in [-1/2, 1/2].
+template <class V>
+JAXDENSE_INLINE V SinPiNearZero(V r) {
+  using Real = ScalarOf<V>;
+  constexpr int kLastPower = kIsDouble<V> ? 21 : 13;
+  const V x = r * Real(3.141592653589793), square = x * x;
+  V sum = Splat<V>(1);
+#pragma GCC unroll 10
+  for (int power = kLastPower; power > 1; power -= 2)
+    sum = 1 + sum * (square * Real(-1.0 / (power * (power - 1))));
+  return x * sum;
+}
+
+// sin(x + pi shift) for floats. The half turns are counted in double, which leaves a float's digits
+// for x up to 1e8.
+template <class V>
+JAXDENSE_INLINE V ShiftedSin(V x, double shift) {
+  using Wide = LanesOf<double, float>;
+  constexpr double kRounder = 0x1.8p52;
+  const Wide t =
+      __builtin_convertvector(Abs(x) < 0x1p50f ? x : x * 0, Wide) * 0.3183098861837907 + shift;
+  const Wide whole = t + kRounder - kRounder, odd = whole - 2 * (whole * 0.5 + kRounder - kRounder);
+  return SinPiNearZero(__builtin_convertvector((t - whole) * (1 - 2 * odd * odd), V));
+}
+
+template <class V>
+JAXDENSE_INLINE V Sin(V x) {
+  if constexpr (kIsDouble<V>) {
+    return LaneByLane(x, [](double lane) { return __builtin_sin(lane); });
+  } else {
+    return ShiftedSin(x, 0);
+  }
+}
+
+template <class V>
+JAXDENSE_INLINE V Cos(V x) {
+  if constexpr (kIsDouble<V>) {
+    return LaneByLane(x, [](double lane) { return __builtin_cos(lane); });
+  } else {
+    return ShiftedSin(x, 0.5);
+  }
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

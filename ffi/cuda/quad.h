@@ -152,21 +152,20 @@ JAXDENSE_FORMULA Real RoundedTo(DType type, Real value) {
   return rounded;
 }
 
-// Eight activations are too much code to repeat wherever a loop is unrolled.
+// All the activations are too much code to repeat wherever a loop is unrolled.
 template <class Real>
-JAXDENSE_OUTLINED Quad<Real> ActivateQuad(Activation activation, Real negative_slope,
-                                          Quad<Real> x) {
+JAXDENSE_OUTLINED Quad<Real> ActivateQuad(Activation activation, Real coefficient, Quad<Real> x) {
   WithActivation(activation, [&](auto kind) {
-    JAXDENSE_FOR_QUAD(i) x[i] = Activate(kind, x[i], negative_slope);
+    JAXDENSE_FOR_QUAD(i) x[i] = Activate(kind, x[i], coefficient);
   });
   return x;
 }
 
 template <class Real>
-JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real negative_slope,
+JAXDENSE_OUTLINED Quad<Real> ActivateQuadBackward(Activation activation, Real coefficient,
                                                   Quad<Real> x, Quad<Real> dy) {
   WithActivation(activation, [&](auto kind) {
-    JAXDENSE_FOR_QUAD(i) dy[i] = ActivateBackward(kind, x[i], dy[i], negative_slope);
+    JAXDENSE_FOR_QUAD(i) dy[i] = ActivateBackward(kind, x[i], dy[i], coefficient);
   });
   return dy;
 }
@@ -175,7 +174,7 @@ template <class Real>
 JAXDENSE_FORMULA Quad<Real> Activated(const ActivationOptions& options, const Quad<Real>& x) {
   return options.kind == Activation::kIdentity
              ? x
-             : ActivateQuad(options.kind, Real(options.negative_slope), x);
+             : ActivateQuad(options.kind, Real(options.coefficient), x);
 }
 
 }  // namespace jaxdense::cuda

@@ -30,6 +30,9 @@ JAXDENSE_FORMULA V FromBits24(uint32_t bits) {
   JAXDENSE_FORMULA double Name(double x) { return name(x); }
 JAXDENSE_FROM_LIBM(Abs, fabs)
 JAXDENSE_FROM_LIBM(Sqrt, sqrt)
+JAXDENSE_FROM_LIBM(Floor, floor)
+JAXDENSE_FORMULA float Fma(float a, float b, float c) { return fmaf(a, b, c); }
+JAXDENSE_FORMULA double Fma(double a, double b, double c) { return fma(a, b, c); }
 #if defined(__CUDACC_RTC__) && !defined(JAXDENSE_FULL_PRECISION)
 // Most generated kernels round their factors or results to 11 bits, so the hardware's 21 are
 // plenty.
@@ -45,10 +48,20 @@ JAXDENSE_FORMULA float Tanh(float x) {
   const float elsewhere = 1 - Quotient(2, Exp(2 * x) + 1);
   return Abs(x) < 0x1p-7f ? x : elsewhere;
 }
+// The hardware's sine and cosine are good only within a turn. 2 pi comes in two parts.
+JAXDENSE_FORMULA float WithinATurn(float x) {
+  const float turns = rintf(x * 0.15915494f);
+  return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, x));
+}
+JAXDENSE_FORMULA float Sin(float x) { return Abs(x) < 0x1p-7f ? x : __sinf(WithinATurn(x)); }
+JAXDENSE_FORMULA float Cos(float x) { return __cosf(WithinATurn(x)); }
 #else
+JAXDENSE_FROM_LIBM(Sin, sin)
+JAXDENSE_FROM_LIBM(Cos, cos)
 JAXDENSE_FROM_LIBM(Exp, exp)
 JAXDENSE_FROM_LIBM(Expm1, expm1)
 #endif
+JAXDENSE_FROM_LIBM(Erfc, erfc)
 JAXDENSE_FROM_LIBM(Log, log)
 JAXDENSE_FROM_LIBM(Log1p, log1p)
 #undef JAXDENSE_FROM_LIBM

@@ -1,5 +1,6 @@
 // A layer's backward pass. The sums are the gradient of y. The first sweep takes it back through
 // dropout and the activation, and adds up what the norm needs. The second goes through the norm.
+// A gate has no norm, and gives its side's gradient too.
 #pragma once
 
 #include "fused/norm.h"
@@ -23,22 +24,24 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Mask mask(buffers);
   Strip sums[2] = {};
   Strip &dnorm_w = sums[kNormWSum], &dnorm_b = sums[kNormBSum];
-  SumsGradient gradient;
+  SumsGradient gradient{kLayer.dz, kLayer.dbias, kBiasSum};
+  SumsGradient of_side{kLayer.dside, kLayer.dside_bias, kNormWSum};
+  static_assert(!kLayer.gates || kLayer.norm == Norm::kNone);
   float alarm = 0;
 
   tile.ForTiles([&](int repeat) {
-    Strip gradients[kRowsEach], z[kRowsEach];
+    Strip gradients[kRowsEach], z[kRowsEach], sides[kRowsEach], direct[kRowsEach];
     RowStatistics statistics[kRowsEach];
+    tile.Load(kLayer.z, z, repeat), tile.Load(kLayer.side, sides, repeat);
     tile.ForRows([&](const TileRow& row) {
-      z[row.own] = tile.LoadRow(buffers[kLayer.z], row.index);
       if (kCouplesRows)
         statistics[row.own] = buffers.As<RowStatistics>(kLayer.statistics)[row.index];
     });
-    tile.PrefetchNext(kLayer.z, repeat);
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(gradients, repeat);
     if (!kLayer.a) mask.Draw(tile);
     if (repeat == 0) RowTerms::Open(), ColumnOffers::Open();
+    tile.Load(kLayer.direct, direct, repeat);
 
     tile.ForRows([&](const TileRow& row) {
       Strip &g = gradients[row.own], &normalized = z[row.own];
@@ -47,8 +50,16 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
                       columns.Normalized(columns.Shifted(normalized), statistics[row.own]));
       const Strip h = columns.Scaled(normalized);
       g = mask.Apply(row, g);
+      if (kLayer.gates) {
+        Strip dside;
+        JAXDENSE_FOR_STRIP(i) {
+          dside[i] = g[i] * Activate(kActivation, h[i], float(kLayer.coefficient));
+          g[i] *= sides[row.own][i];
+        }
+        of_side.Store(tile, row, dside);
+      }
       JAXDENSE_FOR_STRIP(i)
-        g[i] = ActivateBackward(kActivation, h[i], g[i], float(kLayer.negative_slope));
+        g[i] = ActivateBackward(kActivation, h[i], g[i], float(kLayer.coefficient));
       g = tile.Masked(row, g);
       float sum = 0, weighted_sum = 0;
       JAXDENSE_FOR_STRIP(i) {
@@ -79,6 +90,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         } else if (kLayer.norm == Norm::kColumns) {
           g[i] *= columns.inverse_deviation[i];
         }
+        if (kLayer.direct) g[i] += direct[row.own][i];
       }
       gradient.Store(tile, row, g);
     });
@@ -88,7 +100,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   if (kLayer.dnorm_b) alarm += AlarmFor(dnorm_b);
   if (kLayer.dnorm_w && !kCouplesColumns) Contribute(kNormWSum, dnorm_w);
   if (kLayer.dnorm_b && !kCouplesColumns) Contribute(kNormBSum, dnorm_b);
-  gradient.Finish(tile, alarm);
+  gradient.Finish(tile, kLayer.gates ? of_side.Offer() : alarm);
+  CollectInto(tile, of_side.sum, of_side.dbias);
   CollectInto(tile, kNormWSum, kLayer.dnorm_w);
   CollectInto(tile, kNormBSum, kLayer.dnorm_b);
 }

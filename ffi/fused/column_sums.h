@@ -96,24 +96,31 @@ struct ColumnOffers
 
 // Writes rows of dz, and sums them for the bias's gradient.
 struct SumsGradient {
-  Strip dbias{};
+  Slot dz, dbias;
+  ColumnSum sum;
+  Strip totals{};
   float largest = 0;
 
   JAXDENSE_FORMULA void Store(const Tile& tile, const TileRow& row, Strip values) {
     values = tile.Masked(row, values);
     JAXDENSE_FOR_STRIP(i) {
-      dbias[i] += values[i];
+      totals[i] += values[i];
       largest = MaxOrNan(largest, Abs(values[i]));
     }
-    if (row.is_live) tile.StoreRow(kLayer.dz, row.index, AsFactor(values));
+    if (row.is_live) tile.StoreRow(dz, row.index, AsFactor(values));
+  }
+
+  // Contributes the sums, and returns this thread's bound.
+  JAXDENSE_FORMULA float Offer() const {
+    if (dbias) Contribute(sum, totals);
+    return RoundedTo(kType, largest) + (dbias ? AlarmFor(totals) : 0);
   }
 
   // Holds a barrier, after which other sums and reductions can be ended too.
   JAXDENSE_FORMULA void Finish(const Tile& tile, float alarm) const {
-    if (kLayer.dbias) Contribute(kBiasSum, dbias), alarm += AlarmFor(dbias);
-    BeginReduction<0>(RoundedTo(kType, largest) + alarm, Largest{});
+    BeginReduction<0>(Offer() + alarm, Largest{});
     __syncthreads();
-    CollectInto(tile, kBiasSum, kLayer.dbias);
+    CollectInto(tile, sum, dbias);
     Report<0>(tile.buffers()[kLayer.largest], Largest{});
   }
 };

@@ -1,4 +1,5 @@
-// A layer's forward pass: y = dropout(activation(norm(sums + bias) * norm_w + norm_b)).
+// A layer's forward pass:
+// y = dropout(activation(norm(sums + bias + skip) * norm_w + norm_b)) * side.
 #pragma once
 
 #include "fused/norm.h"
@@ -104,17 +105,28 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   RowSpreads::Prepare(), ColumnOffers::Prepare();
   ColumnTerms columns(tile, kLayer.norm == Norm::kColumns && !kCouplesColumns);
   Mask mask(buffers);
+  const Strip stream_bias = tile.LoadVector(kIsOnStream ? kLayer.bias : Slot{}, 0);
+  const Strip side_bias = tile.LoadVector(kLayer.side_bias, 0);
   float largest = 0;
 
   tile.ForTiles([&](int repeat) {
-    Strip z[kRowsEach];
+    Strip z[kRowsEach], skips[kRowsEach], sides[kRowsEach];
+    tile.Load(kLayer.skip, skips, repeat);
+    if (kTwin != Twin::kBeside) tile.Load(kLayer.side, sides, repeat);
     if (kLayer.a) mask.Draw(tile);
     tile.GetSums(z, repeat);
     if (!kLayer.a) mask.Draw(tile);
     if (repeat == 0) RowSpreads::Open(), ColumnOffers::Open();
     tile.ForRows([&](const TileRow& row) {
       Strip& sums = z[row.own];
-      if (kLayer.sums.dtype != kType && (kLayer.norm != Norm::kNone || kLayer.seed)) {
+      if (kIsOnStream) {
+        JAXDENSE_FOR_STRIP(i) {
+          if (kLayer.bias) sums[i] += stream_bias[i];
+          if (kLayer.adds) sums[i] += skips[row.own][i];
+        }
+      }
+      if (kIsOnStream ||
+          (kLayer.sums.dtype != kType && (kLayer.norm != Norm::kNone || kLayer.seed))) {
         JAXDENSE_FOR_STRIP(i) sums[i] = RoundedTo(kType, sums[i]);
       }
       if (kCouplesRows) OfferSpread(tile, row, repeat, columns.Shifted(sums));
@@ -127,8 +139,18 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       const RowStatistics of_row =
           kCouplesRows ? Merged(RowSpreads::Of(row, repeat)) : RowStatistics{};
       Strip h = columns.Scaled(columns.Normalized(columns.Shifted(z[row.own]), of_row));
-      JAXDENSE_FOR_STRIP(i) h[i] = Activate(kActivation, h[i], float(kLayer.negative_slope));
-      h = tile.Masked({row.own, row.local, row.index, true}, mask.Apply(row, h));
+      JAXDENSE_FOR_STRIP(i) h[i] = Activate(kActivation, h[i], float(kLayer.coefficient));
+      h = mask.Apply(row, h);
+      if (kTwin == Twin::kBeside) {
+        Strip& side = sides[row.own] = tile.OfProduct(row, repeat, kCover.columns);
+        JAXDENSE_FOR_STRIP(i) side[i] += side_bias[i];
+        if (kLayer.side && row.is_live)
+          tile.StoreRow(kLayer.side, row.index, tile.Masked(row, side));
+      }
+      if (kLayer.gates) {
+        JAXDENSE_FOR_STRIP(i) h[i] *= sides[row.own][i];
+      }
+      h = tile.Masked({row.own, row.local, row.index, true}, h);
       if (!row.is_live) return;
       JAXDENSE_FOR_STRIP(i) largest = MaxOrNan(largest, Abs(h[i]));
       tile.StoreRow<kLayer.y_pitch>(kLayer.y, row.index, kLayer.y_is_factor ? AsFactor(h) : h);

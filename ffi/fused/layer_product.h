@@ -12,6 +12,9 @@ inline constexpr int kBlocksDown = CeilDiv(kLayer.rows, kCover.rows* kCover.repe
 // They cover the padding too, which they must fill with zeros.
 inline constexpr int kBlocksAcross = CeilDiv(kPitch, kCover.columns);
 inline constexpr bool kIsWhole = kBlocksAcross * kCover.columns == kLayer.columns;
+inline constexpr Twin kTwin = !kLayer.twin_w        ? Twin::kNone
+                              : kLayer.transposes_w ? Twin::kBehind
+                                                    : Twin::kBeside;
 
 // The blocks of a cluster have consecutive numbers.
 struct BlockPlace {
@@ -26,8 +29,8 @@ struct BlockPlace {
 template <bool kPresent = static_cast<bool>(kLayer.a)>
 struct LayerProduct {
   JAXDENSE_FORMULA LayerProduct(const Buffers& buffers, const BlockPlace& at)
-      : product(buffers, kLayer.a, kLayer.w, at.down * kTiling.rows, at.across * kTiling.columns,
-                at.split) {
+      : product(buffers, kLayer.a, kLayer.w, at.down * kTiling.rows, at.across * kCover.columns,
+                at.split, kLayer.twin_a, kLayer.twin_w) {
     product.Begin();
   }
 
@@ -41,7 +44,7 @@ struct LayerProduct {
   }
 
   TileProduct<kLayer.transposes_w ? Direction::kBackward : Direction::kForward, kLayer.rows,
-              kLayer.columns, kLayer.depth, kPresent && kLayer.a_is_raw>
+              kLayer.columns, kLayer.depth, kPresent && kLayer.a_is_raw, kTwin>
       product;
 };
 

@@ -40,7 +40,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   const Strip bias = tile.LoadVector(kLayer.bias, 0);
   const float loss_scale = LossScaleFrom(buffers);
   CopyCounters(buffers);
-  SumsGradient gradient;
+  SumsGradient gradient{kLayer.dz, kLayer.dbias, kBiasSum};
   float loss = 0;
 
   tile.ForTiles([&](int repeat) {
@@ -53,6 +53,9 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       JAXDENSE_FOR_STRIP(i) targets[row.own][i] = tile.Column(i) == of_row.label;
       if (kLayer.targets)
         targets[row.own] = tile.LoadRow<kLayer.columns>(buffers[kLayer.targets], row.index);
+      if (kLayer.label_smoothing > 0) {
+        JAXDENSE_FOR_STRIP(i) targets[row.own][i] = of_row.Smooth(targets[row.own][i]);
+      }
     });
     tile.GetSums(outputs, repeat);
     if (repeat == 0) SoftmaxTerms::Open();
@@ -73,7 +76,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         JAXDENSE_FOR_STRIP(i) terms[i] = of_row.Term(z[i] - all.top, t[i]);
         if (tile.Column(0) == 0) sum = of_row.Shared();
       } else {
-        JAXDENSE_FOR_STRIP(i) terms[i] = ElementLoss(kLayer.loss, z[i], t[i]);
+        JAXDENSE_FOR_STRIP(i) terms[i] = ElementLoss(kLayer.loss, float(kLayer.delta), z[i], t[i]);
       }
       Strip slopes;
       JAXDENSE_FOR_STRIP(i) {

@@ -33,7 +33,8 @@ struct Softmax {
 
 JAXDENSE_FORMULA LossOptions LossOptionsFrom(const Buffers& buffers) {
   return {kLoss.loss,
-          0,
+          kLoss.label_smoothing,
+          kLoss.delta,
           kLoss.loss_factor,
           buffers.AsBuffer(kLoss.labels),
           buffers.AsBuffer(kLoss.targets),

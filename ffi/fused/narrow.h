@@ -12,6 +12,27 @@
 
 namespace jaxdense::cuda {
 
+// What a residual has kept: its values on the way there, and their gradient on the way back.
+template <class Values, class Enclosing>
+struct Stream {
+  Values values;
+  Enclosing enclosing;
+
+  template <bool kIsClosed>
+  JAXDENSE_FORMULA auto& Outer() {
+    if constexpr (kIsClosed) {
+      return enclosing;
+    } else {
+      return *this;
+    }
+  }
+};
+
+JAXDENSE_FORMULA Square Times(Square a, const Square& b) {
+  JAXDENSE_FOR_SQUARE(h, i) a[h][i] *= b[h][i];
+  return a;
+}
+
 // One warp's way through the layers.
 class Journey {
  public:
@@ -24,22 +45,49 @@ class Journey {
   }
 
   JAXDENSE_FORMULA void Take(const Strip<kInputs>& x, Rows rows) {
-    From<0>(x, rows, Head(buffers_, rows));
+    Stream<int, int> none{};
+    From<0>(x, none, rows, Head(buffers_, rows));
   }
 
   JAXDENSE_FORMULA float loss() const { return loss_; }
 
  private:
-  // Returns the gradient of the inputs, if there is a backward pass and a use for it.
-  template <int kIndex, class Inputs>
-  JAXDENSE_FORMULA Inputs From(Inputs inputs, Rows rows, const Head& head) {
-    if constexpr (kIndex < kChain.layer_count) {
-      NarrowLayer<kIndex> layer;
-      const auto g = From<kIndex + 1>(layer.Forward(buffers_, inputs, rows, seed_), rows, head);
+  // Returns the gradient of the inputs, if there is a backward pass and a use for it. `stream` is
+  // the innermost open residual's.
+  template <int kIndex, class Inputs, class Open>
+  JAXDENSE_FORMULA Inputs From(Inputs inputs, Open& stream, Rows rows, const Head& head) {
+    if constexpr (kChain.layers[Min(kIndex + 1, kChain.layer_count)].gates) {
+      NarrowLayer<kIndex> side;
+      NarrowLayer<kIndex + 1> gate;
+      const auto factors = side.Finish(buffers_, side.Sums(inputs), rows, seed_);
+      auto y = gate.Finish(buffers_, gate.Sums(inputs), rows, seed_);
+      JAXDENSE_FOR(n, y.kSquares) y[n] = Times(y[n], factors[n]);
+      auto g = From<kIndex + 2>(y, stream, rows, head);
       if constexpr (kGoesBack) {
-        const auto dz = layer.Backward(g);
-        if (kIndex > 0 || kNarrow.dx) inputs = layer.InputsGradient(dz);
-        if (kIndex == 0 && kNarrow.dx) rows.Store(buffers_[kNarrow.dx], inputs);
+        JAXDENSE_FOR(n, g.kSquares) {
+          y[n] = Times(g[n], gate.RecalledResult(n));
+          g[n] = Times(g[n], side.RecalledResult(n));
+        }
+        inputs = {};
+        Back<kIndex>(side, side.Backward(y), inputs);
+        Back<kIndex>(gate, gate.Backward(g), inputs);
+      }
+    } else if constexpr (kIndex < kChain.layer_count) {
+      constexpr LayerSpec kLayer = kChain.layers[kIndex];
+      NarrowLayer<kIndex> layer;
+      auto z = layer.Sums(inputs, stream.values);
+      auto& outer = stream.template Outer<kLayer.adds>();
+      Stream<decltype(z), decltype(outer)> kept{z, outer};
+      auto g = layer.Finish(buffers_, z, rows, seed_);
+      if constexpr (kLayer.keeps) {
+        g = From<kIndex + 1>(g, kept, rows, head);
+      } else {
+        g = From<kIndex + 1>(g, outer, rows, head);
+      }
+      if constexpr (kGoesBack) {
+        const auto dz = layer.Backward(g, kept.values, stream.values);
+        inputs = {};
+        Back<kIndex>(layer, dz, inputs);
       }
     } else if constexpr (kGoesBack) {
       loss_ += head.Turn(inputs, loss_scale_);
@@ -47,7 +95,13 @@ class Journey {
     } else {
       rows.Store(buffers_[kChain.y], inputs);
     }
+    if (kIndex == 0 && kNarrow.dx) rows.Store(buffers_[kNarrow.dx], inputs);
     return inputs;
+  }
+
+  template <int kIndex, class Layer, class Dz, class Inputs>
+  static JAXDENSE_FORMULA void Back(const Layer&, const Dz& dz, Inputs& gradient) {
+    if (kIndex > 0 || kNarrow.dx) Layer::AddInputsGradient(dz, gradient);
   }
 
   const Buffers& buffers_;

@@ -7,6 +7,8 @@
 namespace jaxdense::cuda {
 
 inline constexpr ActivationTag<kLayer.activation> kActivation;
+// Then the stored sums include the bias.
+inline constexpr bool kIsOnStream = kLayer.adds || kLayer.keeps;
 
 struct alignas(8) RowStatistics {
   float mean = 0, inverse_deviation = 1;
@@ -18,7 +20,7 @@ struct ColumnTerms {
   Strip inverse_deviation;  // BatchNorm's, whose mean is taken from the bias
 
   JAXDENSE_FORMULA ColumnTerms(const Tile& tile, bool loads_statistics)
-      : bias(tile.LoadVector(kLayer.bias, 0)),
+      : bias(tile.LoadVector(kIsOnStream ? Slot{} : kLayer.bias, 0)),
         norm_w(tile.LoadVector(kLayer.norm_w, 1)),
         norm_b(tile.LoadVector(kLayer.norm_b, 0)) {
     if (loads_statistics)
@@ -34,7 +36,7 @@ struct ColumnTerms {
 
   JAXDENSE_FORMULA Strip Shifted(Strip z) const {
     JAXDENSE_FOR_STRIP(i) {
-      if (kLayer.bias || kLayer.norm == Norm::kColumns) z[i] += bias[i];
+      if ((kLayer.bias && !kIsOnStream) || kLayer.norm == Norm::kColumns) z[i] += bias[i];
     }
     return z;
   }

@@ -62,7 +62,7 @@ struct LayerSpec {
   // y = dropout(activation(norm(sums + bias) * norm_w + norm_b))
   Norm norm;
   Activation activation;
-  double eps, negative_slope, dropout;
+  double eps, coefficient, dropout;
   uint32_t stream;
   Slot bias, norm_w, norm_b;
   Slot mean, var;   // BatchNorm's. The forward pass writes them if the columns are coupled
@@ -73,6 +73,16 @@ struct LayerSpec {
   Slot z;           // [rows, pitch]: the sums, for the backward pass
   Slot statistics;  // [rows, 2]: a row norm's mean and inverse deviation
 
+  // `Link` in jaxdense/_kernels/layers.py has these terms. Where a layer adds or keeps, its sums
+  // and `z` include the bias and `skip`, and `direct` is the gradient that comes back to them by
+  // `skip`.
+  bool adds, keeps, gates;
+  Slot skip, direct;  // [rows, pitch]
+  // A gate multiplies y by `side` [rows, pitch]. With `twin_w` that is a result: a @ twin_w +
+  // side_bias. On the way back, the twins' product is added to the sums.
+  Slot side, side_bias, twin_a, twin_w;
+  Slot dside, dside_bias;
+
   Slot dz;                       // [rows, pitch]
   Slot dbias, dnorm_w, dnorm_b;  // [blocks down, columns]
   Slot dw;                       // [blocks, depth, columns], in a narrow network
@@ -80,7 +90,7 @@ struct LayerSpec {
   Slot largest;
 
   LossKind loss;
-  double loss_factor;
+  double label_smoothing, delta, loss_factor;
   Slot labels, targets, weights;
   Slot losses;  // [blocks]
   // `counters` is a copy of `step` and the other two, which the update reads as it overwrites them.
@@ -117,13 +127,13 @@ struct Bound {
   int count_a, count_dz;
 };
 
-inline constexpr int kMaxMembers = 40, kMaxBounds = 17;
+inline constexpr int kMaxMembers = 40;
 
 struct UpdateSpec {
   int batch;
   int member_count, bound_count;
   Member members[kMaxMembers];
-  Bound bounds[kMaxBounds];
+  Bound bounds[kMaxMembers + 1];
   int moment_count;
   bool nesterov;
   Slot settings, learning_rate, lr_scale, counters;
@@ -149,7 +159,7 @@ struct ChainSpec {
 
 // Where a narrow network's layer keeps things, in bytes into shared memory.
 struct Places {
-  int w, bias, norm_w, norm_b, var;
+  int w, bias, norm_w, norm_b, mean, var;
   int a, z, dbias, dnorm_w, dnorm_b;  // from the start of a warp's strip
 };
 
@@ -190,7 +200,6 @@ struct RowsSpec {
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
   bool log;
-  double label_smoothing;
   Slot first_row;
 };
 

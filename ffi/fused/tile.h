@@ -104,8 +104,7 @@ class Tile {
     ForRows([&](const TileRow& row) {
       Strip& own = sums[row.own];
       if (kLayer.a) {
-        JAXDENSE_FOR(q, kCover.quads)
-          own.quads[q] = TileSums(repeat * kCover.rows + row.local, InTile(4 * q));
+        own = OfProduct(row, repeat);
         return;
       }
       own = LoadRow(buffers_[kLayer.sums], row.index);
@@ -116,6 +115,21 @@ class Tile {
       }
     });
     if (kLayer.sum_parts == 1 && kLayer.sums.dtype == kType) PrefetchNext(kLayer.sums, repeat);
+  }
+
+  // After GetSums. A twin's lie `beside` the layer's own.
+  static JAXDENSE_FORMULA Strip OfProduct(const TileRow& row, int repeat, int beside = 0) {
+    Strip sums;
+    JAXDENSE_FOR(q, kCover.quads)
+      sums.quads[q] = TileSums(repeat * kCover.rows + row.local, beside + InTile(4 * q));
+    return sums;
+  }
+
+  // This thread's part of a matrix [rows, pitch], if there is one.
+  JAXDENSE_FORMULA void Load(Slot matrix, Strip (&values)[kRowsEach], int repeat) const {
+    if (!matrix) return;
+    ForRows([&](const TileRow& row) { values[row.own] = LoadRow(buffers_[matrix], row.index); });
+    PrefetchNext(matrix, repeat);
   }
 
   // This thread's columns of a matrix whose rows have kLength elements.

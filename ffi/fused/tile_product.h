@@ -25,13 +25,17 @@ inline constexpr Tiling kTiling = kSpec.tiling;
 inline constexpr int kSumsPitch = kTiling.columns + 4;
 
 // The product is [kAllRows, kAllColumns]. kRaw: the factor of its rows is not yet rounded.
-template <Direction kDirection, int kAllRows, int kAllColumns, int kDepth, bool kRaw>
+// Twins beside each other share that factor; those behind each other each have their own.
+template <Direction kDirection, int kAllRows, int kAllColumns, int kDepth, bool kRaw,
+          Twin kTwin = Twin::kNone>
 class TileProduct {
  public:
   JAXDENSE_FORMULA TileProduct(const Buffers& buffers, Slot of_rows, Slot of_columns, int first_row,
-                               int first_column, int split)
-      : pipeline_{{{{buffers, of_rows, first_row, split * kRounds * kStageDepth},
-                    {buffers, of_columns, first_column, split * kRounds * kStageDepth}}}} {}
+                               int first_column, int split, Slot twin_of_rows = {},
+                               Slot twin_of_columns = {})
+      : pipeline_{{{{buffers, of_rows, twin_of_rows, first_row, split * kRoundsEach * kStageDepth},
+                    {buffers, of_columns, twin_of_columns, first_column,
+                     split * kRoundsEach * kStageDepth}}}} {}
 
   // Starts the first copies. The block may do other work before it calls Finish, or else Abandon.
   JAXDENSE_FORMULA void Begin() const { pipeline_.Begin(); }
@@ -73,15 +77,17 @@ class TileProduct {
   static constexpr int kRows = kTiling.rows, kWarpsAcross = kTiling.columns / 16;
   static constexpr int kElement = ByteWidth(kType), kSlab = kPanelRowBytes / kElement;
   static constexpr int kStageDepth = kTiling.parts * kSlab;
-  static constexpr int kRounds = CeilDiv(kDepth, kStageDepth* kTiling.splits);
-  static constexpr int kDepthAsked = kRounds * kStageDepth * kTiling.splits;
+  static constexpr int kRoundsEach = CeilDiv(kDepth, kStageDepth* kTiling.splits);
+  static constexpr int kRounds = kTwin == Twin::kBehind ? 2 * kRoundsEach : kRoundsEach;
+  static constexpr int kDepthAsked = kRoundsEach * kStageDepth * kTiling.splits;
   static constexpr int kColumnsPitch = kWeights    ? PitchOf(kAllColumns)
                                        : kBackward ? kDepth
                                                    : kAllColumns;
-  using Rows = Factor<kElement, kAllRows, kDepth, !kWeights, PitchOf(kWeights ? kAllRows : kDepth),
-                      kRows, kStageDepth, kDepthAsked>;
+  using Rows =
+      Factor<kElement, kAllRows, kDepth, !kWeights, PitchOf(kWeights ? kAllRows : kDepth), kRows,
+             kStageDepth, kDepthAsked, kRoundsEach, kTwin == Twin::kBehind ? kTwin : Twin::kNone>;
   using Columns = Factor<kWeights ? kElement : 4, kAllColumns, kDepth, kBackward, kColumnsPitch,
-                         kTiling.columns, kStageDepth, kDepthAsked>;
+                         kTiling.columns, kStageDepth, kDepthAsked, kRoundsEach, kTwin>;
   using Stages = Pipeline<kTiling.engine, Rows, Columns, kRounds>;
   // Tensor cores would cut float32 off, which shrinks every product. So it is rounded first.
   static constexpr bool kRoundsRows = kTf32 && kRaw && !Stages::kRoundsFloats;

@@ -113,9 +113,8 @@ class RowFinish {
       factor = InverseDeviation(MeanOfRow<1, Columns>(square), kLayer.eps);
     }
     JAXDENSE_FOR(i, Columns::kEach) {
-      h[i] =
-          Activate(ActivationTag<kLayer.activation>{},
-                   (h[i] - mean) * factor * norm_w_[i] + norm_b_[i], float(kLayer.negative_slope));
+      h[i] = Activate(ActivationTag<kLayer.activation>{},
+                      (h[i] - mean) * factor * norm_w_[i] + norm_b_[i], float(kLayer.coefficient));
     }
   }
 

@@ -69,16 +69,31 @@ JAXDENSE_FORMULA Curve<V> Gelu(V x) {
   return {x * gate.value, gate.value + x * gate.slope * (kLinear + 3 * kCubic * square)};
 }
 
+template <class V>
+JAXDENSE_FORMULA Curve<V> ExactGelu(V x) {
+  using Real = ScalarOf<V>;
+  const V share = Real(0.5) * Erfc(x * Real(-0.7071067811865476));
+  return {x * share, share + x * Real(0.3989422804014327) * Exp(Real(-0.5) * x * x)};
+}
+
+// The CPU's Exp does not reach the largest numbers, but its square does, and then overflows.
+template <class V>
+JAXDENSE_FORMULA V ExpOfAny(V x) {
+  constexpr ScalarOf<V> kCap = sizeof(ScalarOf<V>) == 8 ? 720 : 90;
+  const V root = Exp((x > kCap ? Splat<V>(kCap) : x) / 2);
+  return root * root;
+}
+
 // Activate gives the value at x, and ActivateBackward the gradient there.
 #define JAXDENSE_DEFINE(enumerator, name, value, gradient)                                         \
   template <class V>                                                                               \
   JAXDENSE_FORMULA V Activate(ActivationTag<Activation::enumerator>, V x,                          \
-                              [[maybe_unused]] ScalarOf<V> negative_slope) {                       \
+                              [[maybe_unused]] ScalarOf<V> coefficient) {                          \
     return value;                                                                                  \
   }                                                                                                \
   template <class V>                                                                               \
   JAXDENSE_FORMULA V ActivateBackward(ActivationTag<Activation::enumerator>, [[maybe_unused]] V x, \
-                                      V dy, [[maybe_unused]] ScalarOf<V> negative_slope) {         \
+                                      V dy, [[maybe_unused]] ScalarOf<V> coefficient) {            \
     return gradient;                                                                               \
   }
 JAXDENSE_ACTIVATIONS(JAXDENSE_DEFINE)

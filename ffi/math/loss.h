@@ -72,9 +72,21 @@ JAXDENSE_FORMULA Curve<V> BinaryCrossEntropy(V output, V target) {
   return {Weighted(weight, Abs(output)) + Log1p(e), output < 0 ? chance - weight : weight - chance};
 }
 
+template <class V>
+JAXDENSE_FORMULA Curve<V> Huber(V gap, ScalarOf<V> delta) {
+  const V clamped = gap > delta ? Splat<V>(delta) : gap < -delta ? Splat<V>(-delta) : gap;
+  return {clamped * (gap - clamped / 2), clamped};
+}
+
+template <class V>
+JAXDENSE_FORMULA V Relative(V gap, V output) {
+  return gap / (output * output + ScalarOf<V>(0.01));
+}
+
 // One element's term of a loss that is a mean over features, and its derivative.
 template <class V>
-JAXDENSE_FORMULA Curve<V> ElementLoss(LossKind kind, V output, V target) {
+JAXDENSE_FORMULA Curve<V> ElementLoss(LossKind kind, ScalarOf<V> delta, V output, V target) {
+  const V gap = output - target;
 #define JAXDENSE_CASE(enumerator, name, term, derivative) \
   if (kind == LossKind::enumerator) return {term, derivative};
   JAXDENSE_ELEMENT_LOSSES(JAXDENSE_CASE)

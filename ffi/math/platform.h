@@ -1,6 +1,6 @@
 // The formulas in this folder are written once, for a value V that is a SIMD vector on the CPU and
 // a number in a CUDA thread. Each platform supplies, in the namespace jaxdense::JAXDENSE_TARGET:
-//   ScalarOf<V>, Splat<V>, Abs, Sqrt, Exp, Expm1, Log1p, Log, and FromBits24<V>.
+//   ScalarOf<V>, Splat<V>, Abs, Sqrt, Exp, Expm1, Log1p, Log, Erfc, Sin, Cos and FromBits24<V>.
 // `condition ? a : b` selects lane by lane.
 #pragma once
 

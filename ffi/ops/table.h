@@ -4,7 +4,9 @@
 #include "ops/combine/op.h"
 #include "ops/conv/op.h"
 #include "ops/finite/op.h"
+#include "ops/frequencies/op.h"
 #include "ops/generated/op.h"
+#include "ops/hash_grid/op.h"
 #include "ops/loss/op.h"
 #include "ops/lrn/op.h"
 #include "ops/network/op.h"
@@ -22,7 +24,10 @@
   X(conv_data, ConvDataArgs)                     \
   X(conv_filter, ConvFilterArgs)                 \
   X(finite, FiniteArgs)                          \
+  X(frequencies, FrequenciesArgs)                \
   X(gradient_norm, GradientNormArgs)             \
+  X(hash_grid, HashGridArgs)                     \
+  X(hash_grid_backward, HashGridBackwardArgs)    \
   X(loss, LossArgs)                              \
   X(lrn, LrnArgs)                                \
   X(lrn_backward, LrnBackwardArgs)               \

@@ -124,11 +124,13 @@ def static_number(
     return number
 
 
-def static_integer(name: str, value: Any, low: float = 1) -> int:
+def static_integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}, expected an integer.")
     if int(value) < low:
         raise ValueError(f"{name} is {value}, expected at least {low}.")
+    if int(value) > high:
+        raise ValueError(f"{name} is {value}, expected at most {high}.")
     return int(value)
 
 

@@ -60,7 +60,11 @@ MISSES = {
         "and the default param_dtype."
     ),
     "layers": Miss(
-        f"{_GENERAL} there are more than 16, or one has no product. Use fewer and wider ones."
+        f"{_GENERAL} there are more than 40, or none has a product. Use fewer and wider ones."
+    ),
+    "function": Miss(
+        "Some layers or the update run on the general kernels, since a HashGrid or a callable "
+        "activation stands among them. Name the activation, if there is such a kind."
     ),
     "sharding": Miss(
         f"{_GENERAL} the fused ones need fixed sizes, whole arrays on one local GPU, and NVRTC. "

@@ -11,7 +11,7 @@ import jax
 from .._base.arguments import static_integer
 from .._base.hosts import from_first_process, spans_processes
 from .._nn.chain import members_of
-from .._nn.layer import check_option_names
+from .._nn.layer import check_option_names, layers_in
 from .._train.state import TrainState
 from . import blocks, models, states, trees, version1
 from .files import TensorFile, open_tensors, parse_object, write_tensors
@@ -45,7 +45,7 @@ def _is_single_state(tree: Any) -> bool:
 
 
 def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None) -> None:
-    """Write blocks, an RNN, a `TrainState` or any pytree of arrays to one safetensors file.
+    """Write layers, an RNN, a `TrainState` or any pytree of arrays to one safetensors file.
 
     A kill or a full disk leaves an older file whole. If the arrays span several processes, all of
     them must call this: the first one writes, and the others wait for it.
@@ -54,7 +54,7 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None
         metadata: strings to keep in the file, for `read_metadata`.
     """
     path, metadata, leaves = _as_path(path), _checked_metadata(metadata), jax.tree.leaves(tree)
-    if not leaves:
+    if not leaves and not layers_in(tree):
         raise ValueError(f"there is nothing to save: {tree!r} holds no array.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError("the arrays to save are traced. Call save outside jit and vmap.")
@@ -107,7 +107,8 @@ def load(path: PathLike, *, like: Any = None) -> Any:
 
     Args:
         like: a model of the same shapes, whose options and types the result takes. It is needed
-            for a pytree other than blocks or an RNN, and supplies what a soklyn file lacks.
+            for a callable activation and for a pytree other than a chain or an RNN, and supplies
+            what a soklyn file lacks.
 
     Raises:
         CheckpointError: for any fault in the file.

@@ -6,29 +6,22 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._base.arguments import FLOATING_TYPES, arithmetic_type
 from .._base.hosts import to_host
 from .._nn.chain import is_chain, members_of
-from .._nn.dense import (
-    DEFAULTS,
-    LEAVES,
-    OPTIONS,
-    DenseBlock,
-    assemble,
-    checked_options,
-    leaves_of,
-    leaves_used,
-)
+from .._nn.dense import DEFAULTS, LEAVES, DenseBlock
 from .._nn.layer import Role
+from .chains import is_describable, options_of
 from .files import TensorFile
 
 TRAINED = tuple(name for name, (role, _) in LEAVES.items() if role is not Role.STATISTIC)
 # An optimiser with `n` moments uses the last `n` of these.
 _MOMENTS = ("dm_", "dv_")
 _SUFFIXES = [prefix + leaf for prefix in ("", "master_", *_MOMENTS) for leaf in TRAINED]
+# What older files lack.
+_LATER_OPTIONS = {"frequency": DEFAULTS["frequency"]}
 
 
 def holds(tree: Any) -> bool:
@@ -36,22 +29,13 @@ def holds(tree: Any) -> bool:
     if type(tree) not in (DenseBlock, list, tuple) or not is_chain(tree, DenseBlock):
         return False
     blocks = members_of(tree)
-    plain = all(
-        getattr(block.w, "ndim", 0) == 2
-        and all(leaf.dtype == block.param_dtype for leaf in jax.tree.leaves(block)[:1])
-        for block in blocks
-    )
+    plain = all(is_describable(block) and block.w.ndim == 2 for block in blocks)
     return plain and all(a.out_features == b.in_features for a, b in itertools.pairwise(blocks))
-
-
-def options_of(block: DenseBlock) -> dict[str, Any]:
-    options = {name: getattr(block, name) for name in OPTIONS}
-    return options | {"dtype": block.dtype.name, "param_dtype": block.param_dtype.name}
 
 
 def leaf_names(blocks: Sequence[DenseBlock]) -> list[tuple[int, str]]:
     """The layer's number and the leaf's name, for each leaf in order."""
-    return [(n, name) for n, block in enumerate(blocks, 1) for name in leaves_of(block)]
+    return [(n, name) for n, block in enumerate(blocks, 1) for name in block._names]
 
 
 def _master_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -71,7 +55,7 @@ def to_tensors(blocks: Sequence[DenseBlock]) -> dict[str, np.ndarray]:
                 tensors[f"layer{n}.master_{name}"] = value.reshape(_master_shape(value.shape))
             elif value.dtype != block.dtype:
                 tensors[f"block{n}.{name}"] = value
-        for name in leaves_of(block):
+        for name in block._names:
             if name not in TRAINED:
                 tensors[f"block{n}.{name}"] = to_host(getattr(block, name))
     return tensors
@@ -165,7 +149,7 @@ def _read_leaves(file: TensorFile, n: int) -> dict[str, np.ndarray]:
 def _check_nothing_is_lost(
     file: TensorFile, n: int, leaves: dict[str, np.ndarray], options: dict[str, Any]
 ) -> None:
-    dropped = set(leaves).intersection(TRAINED).difference(leaves_used(options))
+    dropped = set(leaves).intersection(TRAINED).difference(DenseBlock._used(options))
     if options["norm"] == "batch" and "running_mean" not in leaves:
         dropped.discard("b")  # the new statistics will cancel it
     for name in sorted(dropped):
@@ -191,13 +175,17 @@ def from_tensors(
         leaves = _read_leaves(file, n)
         try:
             plain = DEFAULTS | {"use_bias": True, "dtype": file.dtype(f"layer{n}.w")}
-            options = checked_options(
-                options_of(like[n - 1]) if like else saved[n - 1] if saved else plain
+            options = DenseBlock._checked(
+                options_of(like[n - 1])
+                if like
+                else _LATER_OPTIONS | saved[n - 1]
+                if saved
+                else plain
             )
-            block = assemble(leaves, options)
+            block = DenseBlock._assemble(leaves, options)
         except (KeyError, TypeError, ValueError) as error:
             file.fail(f"layer{n} cannot be built: {str(error).rstrip('.')}")
-        missing = set(leaves_used(options)) - set(leaves)
+        missing = set(DenseBlock._used(options)) - set(leaves)
         if missing and saved and not like:
             file.fail(f"the tensor for {min(missing)} of layer{n} is missing")
         _check_nothing_is_lost(file, n, leaves, options)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._nn.dense import DenseBlock
+from .._nn.residual import Residual
 from .._nn.rnn import RNN
 from .._train.state import TrainState
+from .chains import BASIC_LAYERS
 from .roles import arrays_by_name, names_of, state_like
 
 
@@ -38,5 +39,5 @@ def _restored(like: Any, stored: Mapping[str, Any]) -> Any:
 
 
 def register(serialization: ModuleType) -> None:
-    for kind in (DenseBlock, RNN, TrainState):
+    for kind in (*BASIC_LAYERS.values(), Residual, RNN, TrainState):
         serialization.register_serialization_state(kind, _arrays_of, _restored, override=True)

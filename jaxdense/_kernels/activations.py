@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.arguments import one_of
+from .._base.arguments import one_of, static_number
 
 
 # JAX takes these slopes from the values, which loses them in the tails.
@@ -41,22 +41,38 @@ def _gelu(x: Array) -> Array:
     return x * sigmoid(math.sqrt(8 / math.pi) * (capped + 0.044715 * capped**3))
 
 
+def _exact_gelu(x: Array) -> Array:
+    return x * (0.5 * jax.lax.erfc(x * -math.sqrt(0.5)))
+
+
+def _elu(x: Array) -> Array:
+    """JAX takes the slope of expm1 from its value, which loses it in the tail."""
+    low = jnp.where(x > 0, 0, x)
+    return jnp.where(x > 0, x, jnp.where(low < -1, jnp.exp(low) - 1, jnp.expm1(low)))
+
+
 class Activation(NamedTuple):
     function: Callable[..., Array]
     rectifies: bool  # it silences about half of its inputs, which He's initial weights make up for
-    has_slope: bool = False  # the function takes `negative_slope` too
+    has_coefficient: bool = False  # a negative slope or a frequency, as a second argument
 
 
 # The twin of the table in ffi/common/kinds.h.
 ACTIVATIONS = {
     "identity": Activation(lambda x: x, False),
     "relu": Activation(jax.nn.relu, True),
-    "leaky_relu": Activation(jax.nn.leaky_relu, True, has_slope=True),
+    "leaky_relu": Activation(jax.nn.leaky_relu, True, has_coefficient=True),
     "sigmoid": Activation(sigmoid, False),
     "tanh": Activation(tanh, False),
     "silu": Activation(lambda x: x * sigmoid(x), True),
     "mish": Activation(jax.nn.mish, True),
     "gelu": Activation(_gelu, True),
+    "softplus": Activation(jax.nn.softplus, True),
+    "elu": Activation(_elu, True),
+    "exp": Activation(jnp.exp, False),
+    "gelu_exact": Activation(_exact_gelu, True),
+    "squared_relu": Activation(lambda x: jnp.square(jax.nn.relu(x)), True),
+    "sine": Activation(lambda x, frequency: jnp.sin(frequency * x), False, has_coefficient=True),
 }
 
 
@@ -69,6 +85,16 @@ def as_activation(name: str, kind: Any) -> str:
     return one_of(name, kind, ACTIVATIONS)
 
 
-def activate(x: Array, kind: str, negative_slope: float) -> Array:
-    function, _, has_slope = ACTIVATIONS[kind]
-    return function(x, negative_slope) if has_slope else function(x)
+def as_frequency(frequency: Any) -> float:
+    return static_number("frequency", frequency, 0, ends="()")
+
+
+def coefficient_of(kind: str, negative_slope: Any, frequency: Any) -> float:
+    """The option that goes with the kind. Both are checked."""
+    checked = static_number("negative_slope", negative_slope), as_frequency(frequency)
+    return checked[kind == "sine"]
+
+
+def activate(x: Array, kind: str, coefficient: float) -> Array:
+    function, _, has_coefficient = ACTIVATIONS[kind]
+    return function(x, coefficient) if has_coefficient else function(x)

@@ -72,7 +72,7 @@ class Recomputing(Inference):
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if set(cotangents) != {"y"}:
             return None
-        op = Backward(self.passes, self.dtype, self.exact, "x" in wanted)
+        op = Backward(self.passes, self.links, self.dtype, self.exact, "x" in wanted)
         results = op(**saved, dy=cotangents["y"])
         return {"layers": by_operand(results["gradients"]), "x": results.get("dx")}
 
@@ -139,6 +139,7 @@ class Backward(_AlsoFused, NetworkBackward):
             with missing(None if saved else "chip"):
                 saved = saved or passes.forward(call, layers, x, given)[1]
                 found = passes.backward(call, layers, x, given, saved, dy, self.wants_dx)
-        shapes = [layer.w.shape for layer in layers]
-        totals = Updater(call, found[0], shapes, clips=False, stores=True).totals()
+        totals = Updater(
+            call, found[0], [layer.shape for layer in layers], False, stores=True
+        ).totals()
         return {"gradients": as_gradients(totals), "dx": found[1]}

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.arguments import arithmetic_type, as_array, one_of
-from .._primitive import Arrays, Op, Shaped, Site, Spec, like, nominal
+from .._base.arguments import arithmetic_type
+from .._primitive import Arrays, Op, Site, Spec, like, nominal
 from .fused.call import Result, enumerator
 from .fused.rows import RowKernel
 from .softmax import softmax
@@ -21,18 +21,28 @@ def _weighted(weight: Array, value: Array) -> Array:
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
-def _binary_cross_entropy(z: Array, t: Array) -> Array:
-    return -(_weighted(t, jax.nn.log_sigmoid(z)) + _weighted(1 - t, jax.nn.log_sigmoid(-z))).mean(
-        -1
-    )
+def _binary_cross_entropy(z: Array, t: Array, _: float) -> Array:
+    return -_weighted(t, jax.nn.log_sigmoid(z)) - _weighted(1 - t, jax.nn.log_sigmoid(-z))
 
 
-# Each row's loss, from its outputs and targets. The twin of the table in ffi/common/kinds.h.
-LOSSES: dict[str, Callable[[Array, Array], Array]] = {
-    "cross_entropy": lambda z, t: -_weighted(t, softmax(z, log=True)).sum(-1),
+def _huber(z: Array, t: Array, delta: float) -> Array:
+    gap = z - t
+    clamped = jnp.where(jnp.abs(gap) > delta, delta * jnp.sign(gap), gap)
+    return clamped * (gap - clamped / 2)
+
+
+# Each element's term, from its output, its target and `delta`. Cross-entropy is the sum over a row,
+# and the others are the mean. The twin of the table in ffi/common/kinds.h.
+LOSSES: dict[str, Callable[[Array, Array, float], Array]] = {
+    "cross_entropy": lambda z, t, _: -_weighted(t, softmax(z, log=True)),
     "binary_cross_entropy": _binary_cross_entropy,
-    "mse": lambda z, t: jnp.square(z - t).mean(-1),
+    "mse": lambda z, t, _: jnp.square(z - t),
+    "mae": lambda z, t, _: (z - t) * jnp.sign(z - t),  # whose slope at 0 is 0, unlike that of abs
+    "huber": _huber,
+    "relative_mse": lambda z, t, _: (z - t) * ((z - t) / (jax.lax.stop_gradient(z) ** 2 + 0.01)),
 }
+# These take logits, and probabilities as targets.
+OF_LOGITS = ("cross_entropy", "binary_cross_entropy")
 
 
 # From this many outputs on, no cache holds a kept gradient, and forming it again costs less.
@@ -40,7 +50,7 @@ _KEPT_ELEMENTS = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
-class Loss(Op):
+class RowLosses(Op):
     """Each row's loss, times `factor` and its weight.
 
     The forward pass may keep the gradient, in the arithmetic type, since a loss scale is yet to
@@ -50,6 +60,7 @@ class Loss(Op):
 
     kind: str
     label_smoothing: float = 0.0
+    delta: float = 1.0
     factor: float = 1.0
     returns_gradient: bool = False
     recomputes: bool = False
@@ -64,7 +75,8 @@ class Loss(Op):
     @property
     def options(self) -> dict[str, Any]:
         """As `LayerSpec` in ``ffi/fused/spec.h`` has them."""
-        return {"loss": enumerator("LossKind", self.kind), "loss_factor": self.factor}
+        numbers = {"label_smoothing": self.label_smoothing, "delta": self.delta}
+        return {"loss": enumerator("LossKind", self.kind), "loss_factor": self.factor, **numbers}
 
     def of_rows(self, outputs: Array, **operands: Array) -> Array:
         is_large = math.prod(map(nominal, outputs.shape)) >= _KEPT_ELEMENTS
@@ -80,7 +92,9 @@ class Loss(Op):
 
     def _unweighted(self, z: Array, targets: Array) -> Array:
         classes, share = z.shape[-1] if self.kind == "cross_entropy" else 2, self.label_smoothing
-        return LOSSES[self.kind](z, (1 - share) * targets + share / classes if share else targets)
+        smooth = (1 - share) * targets + share / classes if share else targets
+        terms = LOSSES[self.kind](z, smooth, self.delta)
+        return terms.sum(-1) if self.kind == "cross_entropy" else terms.mean(-1)
 
     def _losses(self, z: Array, given: Arrays) -> Array:
         factor = self.factor * given.get("weights", jnp.ones((), z.dtype))
@@ -115,7 +129,6 @@ class Loss(Op):
                 [outputs, targets],
                 self.options | rest,
                 losses,
-                label_smoothing=self.label_smoothing,
             )
         )
 
@@ -131,59 +144,3 @@ class Loss(Op):
             return {"outputs": again(**saved | {"weights": weights})["gradient"]}
         gradient = saved["gradient"] * cotangents["losses"][..., None]
         return {"outputs": gradient.astype(saved["outputs"].dtype)}
-
-
-def checked_targets(kind: str, outputs: Shaped, targets: Any, weights: Any) -> Arrays:
-    """The operands that go with `outputs`: labels or targets, and any weights."""
-    one_of("the loss", kind, LOSSES)
-    shape, rows, real = outputs.shape, outputs.shape[:-1], arithmetic_type(outputs.dtype)
-    targets = as_array("targets", targets, real=getattr(targets, "shape", None) == shape)
-    if jnp.issubdtype(targets.dtype, jnp.complexfloating):
-        raise TypeError(f"targets has type {targets.dtype}, expected real numbers.")
-    if kind == "cross_entropy" and shape[-1] < 2:
-        raise ValueError(
-            f"outputs has shape {shape}, but cross_entropy over one class is always 0. "
-            "Use 'binary_cross_entropy' for a single logit."
-        )
-    if targets.shape == shape:
-        operands = {"targets": as_array("targets", targets, real=True)}
-    elif kind != "cross_entropy":
-        raise ValueError(
-            f"targets has shape {targets.shape}, expected the outputs' {shape}. "
-            f"{kind} never broadcasts; reshape the targets."
-        )
-    elif targets.shape != rows:
-        raise ValueError(
-            f"targets has shape {targets.shape}, expected labels {rows} or probabilities {shape}."
-        )
-    elif not jnp.issubdtype(targets.dtype, jnp.integer):
-        raise TypeError(
-            f"targets has one {targets.dtype} a row, expected integer labels. "
-            "Convert them: targets.astype(jnp.int32)."
-        )
-    else:
-        if targets.dtype.itemsize > 4:  # a huge label must not wrap into range
-            targets = jnp.where((targets >= 0) & (targets < shape[-1]), targets, shape[-1])
-        operands = {"labels": targets.astype(jnp.int32)}
-    if weights is not None:
-        operands["weights"] = as_array("weights", weights, real=True).astype(real)
-        if operands["weights"].shape != rows:
-            came = operands["weights"].shape
-            raise ValueError(f"weights has shape {came}, expected {rows}, one a row.")
-    return operands
-
-
-def as_mean(
-    operands: Arrays, rows: tuple[int, ...], axes: tuple[Any, ...] = ()
-) -> tuple[float, Arrays]:
-    """A factor and operands with which the rows' losses, on all `axes`, add up to their mean."""
-    count = math.prod(rows) * math.prod(map(jax.lax.axis_size, axes))
-    if count == 0:
-        raise ValueError(f"the batch has shape {rows}, but a mean loss needs at least one row.")
-    if "weights" in operands:
-        total = jax.lax.psum(operands["weights"].sum(), axes)
-        return 1.0, operands | {"weights": operands["weights"] / jnp.where(total == 0, 1, total)}
-    if nominal(count) is not count:
-        real = jnp.result_type(float)
-        return 1.0, operands | {"weights": jnp.full(rows, 1 / jnp.asarray(count, real))}
-    return 1 / count, operands

@@ -15,8 +15,8 @@ from jax import Array
 from .._base.arguments import arithmetic_type
 from .._primitive import Arrays, Op, Shaped, Site, Spec, use_backend
 from . import masks
-from .layers import FusedLayer, run_in_turn
-from .loss import Loss
+from .layers import FusedLayer, Link, run_in_turn
+from .loss import RowLosses
 from .normalize import Normalize
 from .parts import matrix_shape
 
@@ -62,6 +62,7 @@ class Network(Op):
     """The forward pass. The operand `layers` has the operands of each `FusedLayer`."""
 
     passes: tuple[Normalize, ...]  # after each product
+    links: tuple[Link, ...]
     dtype: Any  # of the layers. It may be narrower than that of x and the weights
     exact: bool
 
@@ -73,22 +74,24 @@ class Network(Op):
         return any(after.numbers_rows for after in self.passes)
 
     def attributes(self) -> dict[str, Any]:
-        each = enumerate(after.attributes() for after in self.passes)
+        pairs = zip(self.passes, self.links, strict=True)
+        each = enumerate(after.attributes() | link.options for after, link in pairs)
         return {f"{name}{i}": value for i, options in each for name, value in options.items()}
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
-        return {"y": Spec((*x.shape[:-1], layers[-1]["w"].shape[1]), self.dtype)}
+        return {"y": Spec((*x.shape[:-1], self.links[-1].features), self.dtype)}
 
     def measured(self, layers: list[Arrays]) -> list[Arrays]:
         """The results for each layer's statistics of the batch."""
         names, dtype = ("batch_mean", "batch_var"), arithmetic_type(self.dtype)
         return [
-            dict.fromkeys(names * layer.measures, Spec(layer.w.shape[1:], dtype))
+            dict.fromkeys(names * layer.measures, Spec(layer.shape[1:], dtype))
             for layer in self.fused_layers(layers)
         ]
 
     def fused_layers(self, layers: list[Arrays]) -> list[FusedLayer]:
-        return [FusedLayer(self.dtype, *pair, {}) for pair in zip(self.passes, layers, strict=True)]
+        each = zip(self.passes, layers, self.links, strict=True)
+        return [FusedLayer(self.dtype, after, own, {}, link=link) for after, own, link in each]
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
         mask = picked(_MASK_OPERANDS, given)
@@ -158,7 +161,7 @@ class NetworkLoss(_WithGradients):
     Under differentiation the same pass forms the layers' `gradients`, so no second one is needed.
     """
 
-    loss: Loss
+    loss: RowLosses
     returns_gradients: bool = False
 
     keeps = ("gradients",)

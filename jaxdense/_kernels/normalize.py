@@ -37,7 +37,7 @@ class Normalize(Op):
     norm: str = "none"
     eps: float = 0.0
     activation: str = "identity"
-    negative_slope: float = 0.0
+    coefficient: float = 0.0
     dropout: float = 0.0
     stream: int = 0
     overwrites_x: bool = False
@@ -76,7 +76,7 @@ class Normalize(Op):
             h *= column["norm_w"]
         if "norm_b" in column:
             h += column["norm_b"]
-        h = activate(h, self.activation, self.negative_slope)
+        h = activate(h, self.activation, self.coefficient)
         if self.dropout:
             seed, first_row = given["seed"], given.get("first_row")
             kept = masks.kept(h.shape, self.dropout, seed, self.stream, first_row)
@@ -90,7 +90,7 @@ class Normalize(Op):
     @property
     def options(self) -> dict[str, Any]:
         """As `LayerSpec` in ``ffi/fused/spec.h`` has them."""
-        numbers = ("eps", "negative_slope", "dropout", "stream")
+        numbers = ("eps", "coefficient", "dropout", "stream")
         return {name: getattr(self, name) for name in numbers} | {
             "norm": enumerator("Norm", self.norm),
             "activation": enumerator("Activation", self.activation),

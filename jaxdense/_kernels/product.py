@@ -82,7 +82,7 @@ class Epilogue(Op):
     """What products and convolutions share: ``z = sums + bias`` and ``y = activation(z)``."""
 
     activation: str = "identity"
-    negative_slope: float = 0.0
+    coefficient: float = 0.0
     exact: bool = dataclasses.field(default_factory=wants_exact_products)
     returns_z: bool = False
 
@@ -100,7 +100,7 @@ class Epilogue(Op):
 
     def finish(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
         z = _biased(sums, bias)
-        y = activate(z, self.activation, self.negative_slope)
+        y = activate(z, self.activation, self.coefficient)
         return {"y": y.astype(dtype), "z": z.astype(dtype)}
 
     def finish_natively(self, sums: Array, bias: Array | None, dtype: Any) -> Arrays:
@@ -108,7 +108,7 @@ class Epilogue(Op):
         z = _biased(sums, bias).astype(dtype)
         if self.activation == "identity":
             return {"y": z}
-        op = Normalize(activation=self.activation, negative_slope=self.negative_slope)
+        op = Normalize(activation=self.activation, coefficient=self.coefficient)
         return {"y": op(x=z)["y"], "z": z}
 
     def back_to_sums(self, saved: Arrays, dy: Array, wanted: Collection[str]) -> Arrays:
@@ -117,7 +117,7 @@ class Epilogue(Op):
         names = ["x"] * (self.activation != "identity") + ["norm_b"] * ("bias" in wanted)
         if not names:
             return {"x": dy}
-        op = Normalize(activation=self.activation, negative_slope=self.negative_slope)
+        op = Normalize(activation=self.activation, coefficient=self.coefficient)
         z = saved[self.keeps[0]] if self.keeps else dy  # a ReLU's result has its input's sign
         gradients = op.gradients({"x": z}, dy, None, names)
         return {"x": gradients.get("x", dy), "bias": gradients.get("norm_b")}

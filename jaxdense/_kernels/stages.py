@@ -3,6 +3,7 @@
 A field that stands for an array holds one of the layer's leaves, as it is, or None.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -13,10 +14,32 @@ class Cast(NamedTuple):
 
 
 class Product(NamedTuple):
-    """``x @ w + bias``."""
+    """``x @ w + bias``. If it `is_side`, that waits for a `Gate`, and x goes on as it is."""
 
     w: Any
     bias: Any = None
+    is_side: bool = False
+
+
+class Gate(NamedTuple):
+    """Multiplies x by the side that waits."""
+
+
+class Keep(NamedTuple):
+    """Opens a residual: x is kept for the matching `Add`. Residuals may nest."""
+
+
+class Add(NamedTuple):
+    """Closes the innermost residual."""
+
+
+class Function(NamedTuple):
+    """``function(x)``, or ``function(x, table)``, which no kernel of a layer can hold."""
+
+    function: Callable[..., Any]
+    dtype: Any  # of its result. None stands for the arithmetic type of x
+    features: int | None = None  # of its result, unless they are those of x
+    table: Any = None
 
 
 class Norm(NamedTuple):
@@ -37,11 +60,11 @@ class Norm(NamedTuple):
 
 class Activation(NamedTuple):
     kind: str
-    negative_slope: float = 0.0
+    coefficient: float = 0.0
 
 
 class Dropout(NamedTuple):
     rate: float
 
 
-Stage = Cast | Product | Norm | Activation | Dropout
+Stage = Cast | Product | Gate | Keep | Add | Function | Norm | Activation | Dropout

@@ -92,11 +92,15 @@ def _padding(
         return tuple(
             (high, low) if padding == "SAME_LOWER" else (low, high) for low, high in halves
         )
-    entries = padding if isinstance(padding, Sequence) else (padding,) * len(shape)
+    return padding_pairs(padding, len(shape))
+
+
+def padding_pairs(padding: Any, axes: int) -> tuple[tuple[int, int], ...]:
+    entries = padding if isinstance(padding, Sequence) else (padding,) * axes
     pairs = [(entry, entry) if isinstance(entry, numbers.Number) else entry for entry in entries]
-    if len(pairs) != len(shape) or not all(isinstance(p, Sequence) and len(p) == 2 for p in pairs):
+    if len(pairs) != axes or not all(isinstance(p, Sequence) and len(p) == 2 for p in pairs):
         raise ValueError(
-            f"padding is {padding!r}, expected a (low, high) pair for each of {len(shape)} axes."
+            f"padding is {padding!r}, expected a (low, high) pair for each of {axes} axes."
         )
     return tuple(
         (

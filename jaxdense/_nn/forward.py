@@ -1,4 +1,4 @@
-"""The forward pass of one block, or of a list or tuple of them."""
+"""The forward pass of one layer, or of a list or tuple of them."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,16 +8,16 @@ from jax.typing import ArrayLike
 
 from .._base.arguments import as_key
 from .._kernels.chain import train
-from .chain import Chain
-from .dense import DenseBlock
+from .chain import Chain, ChainLayer
 
-Blocks = TypeVar("Blocks", bound=DenseBlock | Sequence[DenseBlock])
+Blocks = TypeVar("Blocks", bound=ChainLayer | Sequence[ChainLayer])
 
 
-def forward(blocks: DenseBlock | Sequence[DenseBlock], x: ArrayLike) -> Array:
+def forward(blocks: ChainLayer | Sequence[ChainLayer], x: ArrayLike) -> Array:
     """Run the blocks for inference: no dropout, and BatchNorm by its running statistics.
 
     Args:
+        blocks: a layer, or a list or tuple of them.
         x: ``[..., in]``, of any real type but uint8. Each block casts it to its own ``dtype``.
 
     Returns:

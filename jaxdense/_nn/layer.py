@@ -19,6 +19,7 @@ class Role(enum.Enum):
     WEIGHT = enum.auto()  # the only role that L1, L2 and weight decay touch
     BIAS = enum.auto()
     NORM = enum.auto()
+    TABLE = enum.auto()
     STATISTIC = enum.auto()
 
 
@@ -30,6 +31,10 @@ class Layer:
 
     def _role(self, leaf_name: str) -> Role:
         raise NotImplementedError
+
+    def _parts(self) -> list["Layer"]:
+        """The layers that hold its leaves."""
+        return [self]
 
     def _roles(self) -> list[Role]:
         paths = (path for path, _ in jax.tree_util.tree_leaves_with_path(self))
@@ -43,10 +48,12 @@ class Layer:
 
     def _describe(self, sizes: str, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
         parts = [f"{k}={v!r}" for k, v in options.items() if k not in defaults or v != defaults[k]]
-        parts.append(f"dtype={self.dtype}")
-        if self.param_dtype != arithmetic_type(self.dtype):
+        parts += [f"dtype={self.dtype}"] * (self.dtype is not None)
+        if self.param_dtype is not None and self.param_dtype != arithmetic_type(self.dtype):
             parts.append(f"param_dtype={self.param_dtype}")
-        return f"{type(self).__name__}({sizes}, {', '.join(parts)}, {self.num_params:,} parameters)"
+        return (
+            f"{type(self).__name__}({', '.join([sizes, *parts])}, {self.num_params:,} parameters)"
+        )
 
 
 def is_layer(node: Any) -> bool:
@@ -58,7 +65,9 @@ def size_of(leaf: Any) -> int:
 
 
 def layers_in(tree: Any) -> list[Layer]:
-    return list(filter(is_layer, jax.tree.leaves(tree, is_leaf=is_layer)))
+    """With the layers inside each residual in its place."""
+    layers = filter(is_layer, jax.tree.leaves(tree, is_leaf=is_layer))
+    return [part for layer in layers for part in layer._parts()]
 
 
 def layer_types(dtype: Any, param_dtype: Any, current: Any = np.float32) -> dict[str, np.dtype]:

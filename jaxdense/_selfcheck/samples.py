@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import ops
 from .._base.arguments import arithmetic_type
+from .._nn.encodings import Frequencies, HashGrid
 from .._nn.rnn import RNN, Weights
 from .._nn.rnn_forward import rnn
 from ..ops._loss import loss
@@ -79,6 +80,16 @@ def _batch_norm(training: bool) -> Callable[..., Any]:
     return lambda x, scale, bias, mean, root: ops.batch_norm(
         x, scale, bias, mean, 1 + root**2, training=training
     )
+
+
+def _frequencies(x: Any) -> Any:
+    return Frequencies.create(x.shape[-1], 3, dtype=x.dtype)(x)
+
+
+def _hash_grid(x: Any, table: Any) -> Any:
+    """A dense level and two hashed ones. Its weights are smooth, so that it has derivatives."""
+    options = HashGrid._Options(2, 3, 2, 5, 3, 2.0, "smoothstep", x.dtype, table.dtype)
+    return HashGrid(table=table, _options=options)(x)
 
 
 def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
@@ -188,6 +199,23 @@ SAMPLES = (
         False,
     ),
     Sample("mse", lambda z: loss(z, _ramp(z), "mse", reduction="sum"), (_X,), ("loss",), False),
+    Sample(
+        "huber",
+        lambda z: loss(z, _ramp(z), "huber", delta=0.7, reduction="sum"),
+        (_X,),
+        ("loss",),
+        False,
+    ),
+    Sample("frequencies", _frequencies, (_X,), ("frequencies",)),
+    Sample("hash_grid", _hash_grid, (("rows", 2), (80, 2)), ("hash_grid", "hash_grid_backward")),
+    Sample(
+        "conv_transpose",
+        lambda x, w, b: ops.conv_transpose(
+            x, w, b, strides=(2, 1), padding="SAME", algorithm="implicit_gemm"
+        ),
+        _CONV_SHAPES,
+        _CONV,
+    ),
     Sample(
         "conv-implicit_gemm",
         _conv("implicit_gemm", strides=(2, 1), padding="SAME"),

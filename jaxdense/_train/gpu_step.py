@@ -12,6 +12,7 @@ from jax import Array
 
 from .._base.misses import missing
 from .._kernels import masks
+from .._kernels.chain import infer
 from .._kernels.chain import obstacle as obstacle_of_layers
 from .._kernels.fused import narrow, passes
 from .._kernels.fused.call import Caller
@@ -19,12 +20,12 @@ from .._kernels.fused.gpu import target_at
 from .._kernels.fused.layers import NoPlanError
 from .._kernels.fused.update import MAX_MEMBERS, Member, Updater
 from .._kernels.layers import lacks_rows
-from .._kernels.loss import Loss, as_mean
 from .._nn.chain import Chain
 from .._nn.layer import Role
 from .._optim.native import NativeRule
 from .._optim.parameters import by_rule
 from .._primitive import Arrays, Op, Site, Spec, use_backend
+from ..ops._loss import Loss, averaging
 from .gradients import step_by_gradients
 from .objective import Objective
 from .state import (
@@ -47,7 +48,7 @@ _ROLES = {"w": {Role.WEIGHT}, "mean": {Role.STATISTIC}, "var": {Role.STATISTIC}}
 
 def obstacle(state: TrainState, chain: Chain, x: Array, given: Arrays) -> str | None:
     """The key in `MISSES` of what keeps any GPU's plan from taking this step."""
-    leaves, moments = parameters(state), moments_of(state)
+    leaves, moments, chain = parameters(state), moments_of(state), chain.past_encodings()
     used = [pair for layer in chain.numbered for pair in (layer.operands | layer.running).items()]
     # The step by gradients raises the error.
     is_refused = (state.key is None and chain.drops) or lacks_rows(chain.numbered, x)
@@ -109,7 +110,7 @@ def _update(
     call: Caller, state: TrainState, chain: Chain, gradients: passes.Passes, rates: Rates
 ) -> Arrays:
     leaves, moments = parameters(state), moments_of(state)
-    shapes = [layer.w.shape for layer in chain.layers]
+    shapes = [layer.shape for layer in chain.layers]
     updater = Updater(call, gradients, shapes, state.clip_norm is not None)
     members = _members(state, chain, updater)
     # One launch for each optimiser, unless it has more members than fit beside the loss.
@@ -169,7 +170,7 @@ class TrainStep(Op):
     On one GPU it expands to the kernels of `_kernels.fused`, and anywhere else to the usual step.
     """
 
-    loss: str
+    loss: Loss
     precision: str | None
 
     target = "generated"
@@ -188,14 +189,15 @@ class TrainStep(Op):
         self, call: Caller, state: TrainState, rates: Rates, x: Array, given: Arrays
     ) -> Arrays:
         chain = Chain(state.params, training=True)
-        factor, of_loss = as_mean(given, x.shape[:-1])
+        loss, of_loss = averaging(self.loss, chain.outputs_for(x), given)
+        chain, encoded = chain.past_encodings(), infer(chain.encodings, x)
         of_loss = of_loss | {"step": state.step, "skipped": state.skipped}
         if (scale := active_loss_scale(state)) is not None:
             of_loss["loss_scale"] = scale
-        mask, loss = _mask_operands(state) if chain.drops else {}, Loss(self.loss, factor=factor)
+        mask = _mask_operands(state) if chain.drops else {}
         clips = state.clip_norm is not None
         with contextlib.suppress(NoPlanError):
-            problem = call, chain.layers, x, mask, loss, of_loss
+            problem = call, chain.layers, encoded, mask, loss, of_loss
             gradients = narrow.differentiate(*problem, _is_one_launch(state), clips)
             if gradients is None:
                 with missing(narrow.obstacle(chain.layers)):
@@ -221,7 +223,7 @@ class TrainStep(Op):
 
 
 def train_step(
-    state: TrainState, x: Array, given: Arrays, loss: str, rates: Rates
+    state: TrainState, x: Array, given: Arrays, loss: Loss, rates: Rates
 ) -> tuple[TrainState, Array]:
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     results = TrainStep(loss, precision)(state=state, rates=rates, x=x, given=given)

@@ -7,42 +7,42 @@ from typing import Any
 import jax
 from jax import Array
 
-from .._base.arguments import as_floating, one_of
+from .._base.arguments import as_floating
 from .._kernels.chain import train, train_to_loss
-from .._kernels.loss import LOSSES, Loss, as_mean, checked_targets
 from .._nn.chain import Chain, members_of
 from .._primitive import varying_axes
 from .._primitive.varying import in_mesh_order
+from ..ops._loss import Loss, as_loss, averaging, counted
 
 Apply = Callable[[Any, Any, Any, bool], tuple[Any, Any]]
 LossFunction = Callable[[Any, Any], Array]
 
 
-def check_loss(params: Any, loss: Any, weights: Any, apply: Apply | None) -> None:
-    if not callable(loss):
-        one_of("loss", loss, LOSSES)
+def checked_loss(params: Any, loss: Any, weights: Any, apply: Apply | None) -> Loss | LossFunction:
+    if isinstance(loss, Loss) or not callable(loss):
+        loss = as_loss("loss", loss)
     elif weights is not None:
         raise ValueError("weights were given, but loss is a function. Apply them inside it.")
     if apply is None:
         members_of(params, "state.params", " Give apply for a model of your own.")
-        last = Chain(params, training=True).numbered[-1].after
-        if loss == "binary_cross_entropy" and last.activation == "sigmoid":
+        last = Chain(params, training=True).numbered[-1]
+        is_binary = isinstance(loss, Loss) and loss.kind == "binary_cross_entropy"
+        if is_binary and last.after.activation == "sigmoid" and not last.link.gates:
             raise ValueError(
                 "the last block has the activation 'sigmoid', but losses take logits. "
                 "Train with 'identity', and apply the sigmoid to predictions."
             )
+    return loss
 
 
 def mean_loss(
     loss: Any, outputs: Any, targets: Any, weights: Any = None, axes: tuple[Any, ...] = ()
 ) -> Array:
-    if callable(loss):
+    if not isinstance(loss, Loss):
         return jax.lax.pmean(loss(outputs, targets), axes) if axes else loss(outputs, targets)
     outputs = as_floating("the model's outputs", outputs)
-    factor, operands = as_mean(
-        checked_targets(loss, outputs, targets, weights), outputs.shape[:-1], axes
-    )
-    return jax.lax.psum(Loss(loss, factor=factor).of_rows(outputs, **operands).sum(), axes)
+    op, operands = averaging(loss, outputs, counted(loss, outputs, targets, weights), axes)
+    return jax.lax.psum(op.of_rows(outputs, **operands).sum(), axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Objective:
 
     x: Any
     targets: Any
-    loss: str | LossFunction
+    loss: Loss | LossFunction
     weights: Any = None
     apply: Apply | None = None
 
@@ -71,14 +71,14 @@ class Objective:
         chain = Chain(params, training=True)
         x = chain.checked_input(self.x)
         mask = chain.mask(x, key() if chain.drops else None)
-        if callable(self.loss):
+        if not isinstance(self.loss, Loss):
             outputs, measured = train(chain.layers, x, mask)
             return mean_loss(self.loss, outputs, self.targets, None, axes), chain.after_batch(
                 measured, x
             )
-        given = checked_targets(self.loss, chain.outputs_for(x), self.targets, self.weights)
-        factor, given = as_mean(given, x.shape[:-1], axes)
-        value, measured = train_to_loss(
-            chain.layers, x, mask, Loss(self.loss, factor=factor), given
+        spec = chain.outputs_for(x)
+        op, given = averaging(
+            self.loss, spec, counted(self.loss, spec, self.targets, self.weights), axes
         )
+        value, measured = train_to_loss(chain.layers, x, mask, op, given)
         return jax.lax.psum(value, axes), chain.after_batch(measured, x)

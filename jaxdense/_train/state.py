@@ -11,7 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type, as_key, one_of
 from .._base.record import Record
-from .._nn.layer import check_option_names, layers_in, size_of
+from .._nn.layer import check_option_names, is_layer, layers_in, size_of
 from .._optim.accumulator import Accumulator
 from .._optim.moments import Layout, Moments
 from .._optim.optimizers import as_setting
@@ -140,9 +140,7 @@ class TrainState(Record):
         def summary(node: Any) -> str:
             return f"{node.dtype}{list(node.shape)}" if hasattr(node, "shape") else repr(node)
 
-        nodes = jax.tree_util.tree_leaves_with_path(
-            self.params, is_leaf=lambda n: layers_in(n) == [n]
-        )
+        nodes = jax.tree_util.tree_leaves_with_path(self.params, is_leaf=is_layer)
         total = sum(getattr(node, "num_params", size_of(node)) for _, node in nodes)
         counters = ("step", "skipped", "loss_scale", "lr_scale")
         lines = [", ".join(f"{name}={shown(getattr(self, name))}" for name in counters)]

@@ -8,11 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._base.misses import missing
-from .._kernels.loss import checked_targets
 from .._nn.chain import Chain
+from ..ops._loss import Loss, counted
 from . import gpu_step
 from .gradients import step_by_gradients
-from .objective import Apply, LossFunction, Objective, check_loss
+from .objective import Apply, LossFunction, Objective, checked_loss
 from .state import TrainState, as_state
 from .update import scheduled_rates
 
@@ -22,7 +22,7 @@ def train_step(
     x: Any,
     targets: Any,
     *,
-    loss: str | LossFunction,
+    loss: str | Loss | LossFunction,
     weights: ArrayLike | None = None,
     apply: Apply | None = None,
 ) -> tuple[TrainState, Array]:
@@ -36,22 +36,22 @@ def train_step(
     Args:
         x: ``[..., in]``, or whatever ``apply`` takes.
         targets: as for `loss`.
-        loss: a kind of `loss`, or a function ``(outputs, targets) -> scalar``.
-        weights: one a row, for a kind of `loss`.
+        loss: a kind of `loss`, a `Loss`, or a function ``(outputs, targets) -> scalar``.
+        weights: one a row, for a kind or a `Loss`.
         apply: ``(params, x, key, training) -> (outputs, params)``, if ``params`` are not blocks.
 
     Returns:
         The next state, and the loss before the step.
     """
-    check_loss(as_state(state).params, loss, weights, apply)
+    loss = checked_loss(as_state(state).params, loss, weights, apply)
     for shape in map(jnp.shape, jax.tree.leaves(x)[:1]):
         if 0 in shape:
             raise ValueError(f"x has shape {shape}, but a step needs at least one row.")
     rates, obstacle = scheduled_rates(state), None
-    if apply is None and isinstance(loss, str):
+    if apply is None and isinstance(loss, Loss):
         chain = Chain(state.params, training=True)
         x = chain.checked_input(x)
-        given = checked_targets(loss, chain.outputs_for(x), targets, weights)
+        given = counted(loss, chain.outputs_for(x), targets, weights)
         if not (obstacle := gpu_step.obstacle(state, chain, x, given)):
             return gpu_step.train_step(state, x, given, loss, rates)
     with missing(obstacle):

@@ -7,6 +7,7 @@ sums are kept in float32 (float64 for float64).
 from ._batch_norm import batch_norm
 from ._combine import add, cast, fill
 from ._conv import conv
+from ._conv_transpose import conv_transpose
 from ._conv_tuning import conv_workspace_size, find_conv_algorithm
 from ._lrn import lrn
 from ._normalize import activation, add_layer_norm, add_rms_norm, dropout, layer_norm, rms_norm
@@ -23,6 +24,7 @@ __all__ = [
     "batch_norm",
     "cast",
     "conv",
+    "conv_transpose",
     "conv_workspace_size",
     "dense",
     "dropout",

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._base.arguments import as_floating, one_of, per_feature, static_integer, static_number
-from .._kernels.activations import as_activation
+from .._base.arguments import as_floating, one_of, per_feature, static_integer
+from .._kernels.activations import as_activation, coefficient_of
 from .._kernels.conv.passes import Conv
 from .._kernels.conv.problem import ALGORITHMS, PASSES, Problem
 from .._kernels.product import as_factor
 from .._kernels.windows import as_images, in_layout, windows_over
 
 
-def _algorithms(algorithm: Any, problem: Problem) -> tuple[str, ...]:
+def as_algorithms(algorithm: Any, problem: Problem) -> tuple[str, ...]:
     names = tuple(algorithm) if isinstance(algorithm, list | tuple) else (algorithm,) * len(PASSES)
     if len(names) != len(PASSES):
         raise ValueError(
@@ -25,6 +25,31 @@ def _algorithms(algorithm: Any, problem: Problem) -> tuple[str, ...]:
         if reason := problem.why_not(one_of("algorithm", name, ("auto", *ALGORITHMS))):
             raise ValueError(f"the algorithm {name!r} does not fit: {reason}.")
     return names
+
+
+def as_filter(
+    w: Any, x: Array, groups: int, channels_first: bool, is_swapped: bool = False
+) -> Array:
+    """With its channels last. If it `is_swapped`, its last axis has the channels of x."""
+    w = as_floating("w", w)
+    grouped, whole = ("out / groups", "in") if is_swapped else ("in / groups", "out")
+    layout = (
+        f"[{whole}, {grouped}, *kernel]" if channels_first else f"[*kernel, {grouped}, {whole}]"
+    )
+    given = f"w has shape {w.shape}, expected {layout}"
+    if w.ndim != x.ndim or 0 in w.shape:
+        raise ValueError(f"{given} with {x.ndim - 2} kernel axes.")
+    if channels_first:
+        w = jnp.moveaxis(w, (0, 1), (-1, -2))
+    inputs, outputs = x.shape[-1], w.shape[-2] * groups if is_swapped else w.shape[-1]
+    if inputs % groups or outputs % groups:
+        raise ValueError(
+            f"{inputs} input and {outputs} output channels do not divide into {groups} groups."
+        )
+    if (w.shape[-1] if is_swapped else w.shape[-2] * groups) != inputs:
+        wanted = f"in = {inputs}" if is_swapped else f"in / groups = {inputs // groups}"
+        raise ValueError(f"{given} with {wanted}, since x has {inputs} channels.")
+    return w
 
 
 def checked_conv(
@@ -37,28 +62,15 @@ def checked_conv(
     groups: int = 1,
     activation: str = "identity",
     negative_slope: float = 0.01,
+    frequency: float = 1.0,
     algorithm: Any = "auto",
     channels_first: bool = False,
 ) -> tuple[Conv, Array, Array]:
     """The op, and x and w with their channels last."""
     x = as_images(x, channels_first)
-    w = as_floating("w", w)
     groups = static_integer("groups", groups)
-    layout = "[out, in / groups, *kernel]" if channels_first else "[*kernel, in / groups, out]"
-    given = f"w has shape {w.shape}, expected {layout}"
-    if w.ndim != x.ndim or 0 in w.shape:
-        raise ValueError(f"{given} with {x.ndim - 2} kernel axes.")
-    if channels_first:
-        w = jnp.moveaxis(w, (0, 1), (-1, -2))
+    w = as_filter(w, x, groups, channels_first)
     inputs, outputs = x.shape[-1], w.shape[-1]
-    if inputs % groups or outputs % groups:
-        raise ValueError(
-            f"{inputs} input and {outputs} output channels do not divide into {groups} groups."
-        )
-    if w.shape[-2] * groups != inputs:
-        raise ValueError(
-            f"{given} with in / groups = {inputs // groups}, since x has {inputs} channels."
-        )
     problem = Problem(
         windows_over(x.shape[1:-1], w.shape[:-2], strides, padding, dilation),
         inputs,
@@ -67,9 +79,9 @@ def checked_conv(
     )
     op = Conv(
         as_activation("activation", activation),
-        static_number("negative_slope", negative_slope),
+        coefficient_of(activation, negative_slope, frequency),
         problem=problem,
-        algorithms=_algorithms(algorithm, problem),
+        algorithms=as_algorithms(algorithm, problem),
     )
     return op, x, as_factor(w, x.dtype)
 
@@ -85,6 +97,7 @@ def conv(
     groups: int = 1,
     activation: str = "identity",
     negative_slope: float = 0.01,
+    frequency: float = 1.0,
     algorithm: str | Sequence[str] = "auto",
     channels_first: bool = False,
 ) -> Array:
@@ -111,6 +124,7 @@ def conv(
         groups=groups,
         activation=activation,
         negative_slope=negative_slope,
+        frequency=frequency,
         algorithm=algorithm,
         channels_first=channels_first,
     )

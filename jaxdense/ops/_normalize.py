@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from .._base.arguments import arithmetic_type, as_floating, as_rows, per_feature, static_number
 from .._kernels import masks
-from .._kernels.activations import as_activation
+from .._kernels.activations import as_activation, coefficient_of
 from .._kernels.normalize import AddNormalize, Normalize
 from .._primitive import Arrays
 
@@ -98,19 +98,23 @@ def add_layer_norm(
     return results["y"], results["pre_norm"]
 
 
-def activation(x: ArrayLike, kind: str, *, negative_slope: float = 0.01) -> Array:
+def activation(
+    x: ArrayLike, kind: str, *, negative_slope: float = 0.01, frequency: float = 1.0
+) -> Array:
     """Apply an activation to each element, in place if ``x`` is donated.
 
     Args:
         x: any shape.
         kind: ``"identity"``, ``"relu"``, ``"leaky_relu"``, ``"sigmoid"``, ``"tanh"``, ``"silu"``,
-            ``"mish"`` or ``"gelu"`` (the tanh form), each as in ``jax.nn``.
+            ``"mish"``, ``"gelu"`` (the tanh form), ``"softplus"`` or ``"elu"``, each as in
+            ``jax.nn``; or ``"gelu_exact"`` (with erf), ``"squared_relu"``, ``"exp"`` or ``"sine"``.
         negative_slope: for ``"leaky_relu"``.
+        frequency: ``"sine"`` is ``sin(frequency * x)``.
     """
     x = as_floating("x", x)
     op = Normalize(
         activation=as_activation("kind", kind),
-        negative_slope=static_number("negative_slope", negative_slope),
+        coefficient=coefficient_of(kind, negative_slope, frequency),
         overwrites_x=True,
     )
     return op(x=jnp.atleast_1d(x))["y"].reshape(x.shape)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._base.arguments import as_floating, as_rows, per_feature, static_flag, static_number
-from .._kernels.activations import as_activation
+from .._base.arguments import as_floating, as_rows, per_feature, static_flag
+from .._kernels.activations import as_activation, coefficient_of
 from .._kernels.product import Product, WeightGradient, as_factor, wants_exact_products
 
 
@@ -18,6 +18,7 @@ def dense(
     *,
     activation: str = "identity",
     negative_slope: float = 0.01,
+    frequency: float = 1.0,
 ) -> Array:
     """``activation(x @ w + b)`` in one kernel.
 
@@ -31,7 +32,8 @@ def dense(
     if w.ndim != 2 or w.shape[0] != x.shape[-1]:
         raise ValueError(f"w has shape {w.shape}, expected ({x.shape[-1]}, out) for x {x.shape}.")
     op = Product(
-        as_activation("activation", activation), static_number("negative_slope", negative_slope)
+        as_activation("activation", activation),
+        coefficient_of(activation, negative_slope, frequency),
     )
     return op(a=x, b=as_factor(w, x.dtype), bias=per_feature("b", b, w.shape[1], x.dtype))["y"]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
+from jaxdense._kernels.fused import plans
 from jaxdense._kernels.fused.gpu import Gpu
 from jaxdense._selfcheck.samples import TOLERANCES
 
@@ -35,6 +36,17 @@ def coarse(array):
     return np.round(np.asarray(array) * 32).astype(np.float32) / 32
 
 
+def drawn_like(layers, rng):
+    def drawn(path, leaf):
+        if leaf.ndim == 2:
+            signs = rng.integers(-3, 4, leaf.shape)
+            return (signs / 2 ** round(1 + np.log2(len(signs)) / 2)).astype(np.float32)
+        centre = path[-1].name in ("norm_w", "running_var")
+        return coarse(centre + rng.uniform(-0.5, 0.5, leaf.shape)) + np.float32(2**-20)
+
+    return jax.tree_util.tree_map_with_path(drawn, layers)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     rows: int
@@ -48,10 +60,14 @@ class Case:
     output: tuple = ()
 
     @property
+    def hidden_layers(self):
+        return max(1, len(self.sizes) - 2)
+
+    @property
     def tolerance(self):
         """TF32 has float16's digits. Each layer rounds once on the way there and once back."""
         one = TOLERANCES["float16" if self.dtype == "float32" else self.dtype]
-        return one * max(1, len(self.sizes) - 2) ** 0.5
+        return one * self.hidden_layers**0.5
 
     def blocks(self):
         rng, blocks = np.random.default_rng(1), []
@@ -65,15 +81,7 @@ class Case:
             create = functools.partial(
                 jd.DenseBlock.create, KEY, *shape, dtype=self.dtype, **options
             )
-
-            def drawn(path, leaf):
-                if leaf.ndim == 2:
-                    signs = rng.integers(-3, 4, leaf.shape)
-                    return (signs / 2 ** round(1 + np.log2(len(signs)) / 2)).astype(np.float32)
-                centre = path[-1].name in ("norm_w", "running_var")
-                return coarse(centre + rng.uniform(-0.5, 0.5, leaf.shape)) + np.float32(2**-20)
-
-            blocks.append(jax.tree_util.tree_map_with_path(drawn, jax.eval_shape(create)))
+            blocks.append(drawn_like(jax.eval_shape(create), rng))
         return blocks
 
     def batch(self):
@@ -89,6 +97,22 @@ class Case:
 
     def step(self, state, x, targets, **options):
         return jd.train_step(state, x, targets, loss=self.loss, **options)
+
+
+def force(monkeypatch, route):
+    """Returns the plans that took the route. A layer that it does not suit keeps its own."""
+    taken, own_choice = [], plans.plan_layer
+
+    def choose(device, problem):
+        product = route and problem.depth and plans.product_kernel(device, problem, *route)
+        if route and not product:
+            return own_choice(device, problem)
+        finish = None if route and not route[2] else plans.plan_pass(device, problem)
+        taken.append(plans.LayerPlan(product, finish))
+        return taken[-1]
+
+    monkeypatch.setattr(plans, "plan_layer", choose)
+    return taken
 
 
 def fused(function, *args):

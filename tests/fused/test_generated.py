@@ -97,7 +97,7 @@ def sources_of(workload, device, monkeypatch):
         state = jaxdense_state(workload, KEY)
         caller = call.Caller(gpu.Target(device, None, ()), 1)
         given = {"labels" if targets.ndim == 1 else "targets": targets}
-        TrainStep(workload.loss, None).on_gpu(caller, state, (None,), x, given)
+        TrainStep(jd.Loss(workload.loss), None).on_gpu(caller, state, (None,), x, given)
 
     monkeypatch.setattr(compiler, "start", record)
     jax.eval_shape(traced, *workload.batch())

@@ -19,6 +19,7 @@ from .support import (
     Case,
     check_forward,
     check_step,
+    force,
 )
 
 pytestmark = pytest.mark.usefixtures("layer_by_layer")
@@ -35,22 +36,6 @@ ROUTES = [
     (32, 128, 1),
     None,
 ]
-
-
-def force(monkeypatch, route):
-    """Returns the plans that took the route. A layer that it does not suit keeps its own."""
-    taken, own_choice = [], plans.plan_layer
-
-    def choose(device, problem):
-        product = route and problem.depth and plans.product_kernel(device, problem, *route)
-        if route and not product:
-            return own_choice(device, problem)
-        finish = None if route and not route[2] else plans.plan_pass(device, problem)
-        taken.append(plans.LayerPlan(product, finish))
-        return taken[-1]
-
-    monkeypatch.setattr(plans, "plan_layer", choose)
-    return taken
 
 
 def forced_cases():

@@ -33,6 +33,8 @@ def test_the_machine_code(architecture):
     for name, code in re.findall(r"Function : (\S+)(.*?)(?=Function : |\Z)", listing, re.DOTALL):
         for part in ("TensorSums", "ExactSumsIf", "MultiplyTiles", "9NormalizeI", "AllSteps"):
             found[part] += code * (part in name)
+        found["atomics"] += "".join(re.findall(r" (?:ATOMG?|ATOMS|REDG?)\.\S*", code))
+        assert "7ScatterI" in name or not re.search(r" (ATOMG?|ATOMS|REDG?)\.", code)
     for instruction in (
         "HMMA.1688.F32.TF32",
         "HMMA.16816.F32 ",
@@ -47,7 +49,8 @@ def test_the_machine_code(architecture):
     assert "LDGSTS.E.BYPASS.128" in found["MultiplyTiles"]
     assert re.search(r"LDG?\.E\.128", found["9NormalizeI"])
     assert "SHFL.BFLY" in found["9NormalizeI"]
-    assert not re.search(r" (ATOMG?|ATOMS|REDG?)\.", listing)
+    # The hash grid's are on 64-bit integers, so their order does not matter.
+    assert {bool(re.search(r"\.(ADD|OR)\.64", each)) for each in found["atomics"].split()} == {True}
 
 
 def test_there_is_ptx_for_newer_gpus():

@@ -22,6 +22,9 @@ def test_every_module_that_it_knows():
         [nn.Tanh()],
         [nn.ReLU()],
         [nn.Sigmoid()],
+        [nn.GELU()],
+        [nn.Softplus()],
+        [nn.ELU()],
     ]
     theirs = nn.Sequential(
         *(nn.Sequential(nn.Linear(4, 4, i != 2), *f) for i, f in enumerate(followers))
@@ -31,13 +34,26 @@ def test_every_module_that_it_knows():
             if tensor.ndim:
                 tensor += torch.rand(tensor.shape)
         blocks = jd.from_torch(theirs)
-        expected = [theirs.eval()[:n](torch.tensor(X)).numpy() for n in range(1, 8)]
+        expected = [theirs.eval()[:n](torch.tensor(X)).numpy() for n in range(1, 11)]
         theirs[0][0].bias += 1
-    outputs = jax.jit(lambda blocks: [jd.forward(blocks[:n], X) for n in range(1, 8)])(blocks)
+    outputs = jax.jit(lambda blocks: [jd.forward(blocks[:n], X) for n in range(1, 11)])(blocks)
     assert_close(outputs, expected)
     assert (blocks[0].dropout, blocks[1].norm_momentum, blocks[2].b) == (0.25, 0.75, None)
     (small,) = jd.from_torch(nn.Linear(4, 3).bfloat16())
     assert (small.dtype.name, small.w.dtype, small.w.shape) == ("bfloat16", np.float32, (4, 3))
+
+
+def test_norms_outside_a_block_are_layers_of_their_own():
+    torch = optional("torch")
+    nn, _ = torch.nn, torch.manual_seed(0)
+    theirs = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 5), nn.ReLU(), nn.BatchNorm1d(5))
+    with torch.no_grad():
+        theirs[0].weight += torch.rand(4)
+        theirs(torch.tensor(X))  # moves the running statistics
+        expected = theirs.eval()(torch.tensor(X)).numpy()
+    ours = jd.from_torch(theirs)
+    assert list(map(type, ours)) == [jd.Norm, jd.DenseBlock, jd.Norm]
+    assert_close(jd.forward(ours, X), expected)
 
 
 def test_what_it_cannot_stand_for_is_refused_by_name():
@@ -47,8 +63,10 @@ def test_what_it_cannot_stand_for_is_refused_by_name():
     faults = {
         "Conv1d .* expected one of": [nn.Conv1d(1, 1, 1)],
         "Linear .* expected one of": [type("Linear", (nn.Linear,), {})(4, 4)],
-        "GELU .* tanh form": [nn.GELU()],
-        "LayerNorm .* follows the block's activation": [nn.ReLU(), nn.LayerNorm(4)],
+        "ELU .* alpha=1": [nn.ELU(0.5)],
+        "Softplus .* beta=1": [nn.Softplus(2)],
+        "ReLU .* must follow a Linear": [nn.ReLU(), nn.LayerNorm(4), nn.ReLU()],
+        r"RMSNorm .* normalises \(5,\)": [nn.ReLU(), nn.RMSNorm(5)],
         "Tanh .* follows the block's dropout": [nn.Dropout(), nn.Tanh()],
         r"LayerNorm .* normalises \(2, 4\)": [nn.LayerNorm((2, 4))],
         "BatchNorm1d .* momentum": [nn.BatchNorm1d(4, momentum=None)],

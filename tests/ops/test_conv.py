@@ -170,3 +170,27 @@ def test_find_keeps_within_the_limit():
 def test_mistakes(w, options, message):
     with pytest.raises(ValueError, match=message):
         jd.ops.conv(normal(1, 6, 6, 4), normal(*w), **options)
+
+
+@pytest.mark.parametrize(
+    ("strides", "padding", "dilation", "transposes"),
+    [
+        ((2, 3), "SAME", (1, 1), False),
+        pytest.param((3, 1), "VALID", (1, 2), True, marks=pytest.mark.extended),
+        pytest.param((4, 2), "SAME", (2, 1), True, marks=pytest.mark.extended),
+        pytest.param((1, 2), ((0, 3), (2, 0)), (1, 1), False, marks=pytest.mark.extended),
+    ],
+)
+def test_conv_transpose_is_jaxs(strides, padding, dilation, transposes):
+    def both(function, **options):
+        def value(x, w):
+            y = function(
+                x, w, strides=strides, padding=padding, transpose_kernel=transposes, **options
+            )
+            return (y**2).sum(), y
+
+        return jax.grad(value, (0, 1), has_aux=True)
+
+    args = normal(2, 5, 4, 3), normal(3, 2, *((6, 3) if transposes else (3, 6)), seed=1)
+    expected = both(jax.lax.conv_transpose, rhs_dilation=dilation)(*args)
+    assert_kernels_give(expected, both(jd.ops.conv_transpose, dilation=dilation), *args)

@@ -44,16 +44,18 @@ def test_fill(shape):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_softmax_along_any_axis_with_masked_and_huge_logits(name):
+@pytest.mark.parametrize("axis", [0, (2, -3)])
+def test_softmax_along_any_axes_with_masked_and_huge_logits(name, axis):
     x = 1e4 + normal(4, 3, 2)
     x[1] = -np.inf
-    assert_kernels_give(getattr(jax.nn, name)(x, 0), lambda x: getattr(jd.ops, name)(x, 0), x)
+    assert_kernels_give(getattr(jax.nn, name)(x, axis), lambda x: getattr(jd.ops, name)(x, axis), x)
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda x: jd.ops.softmax(x, 2), ValueError, "axis is 2"),
+        (lambda x: jd.ops.softmax(x, (1, -1)), ValueError, r"axis is \(1, -1\)"),
         (lambda x: jd.ops.add(x, x.T), ValueError, "does not broadcast"),
         (lambda x: jd.ops.add(x, x, alpha=x), ValueError, "alpha has shape"),
         (lambda x: jd.ops.cast(x, jnp.int32), TypeError, "dtype is"),

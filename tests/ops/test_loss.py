@@ -39,6 +39,7 @@ def value_and_grad(*args, **options):
             lambda z: optax.sigmoid_binary_cross_entropy(z, 0.8 * (SOFT > 0.1) + 0.1).mean(-1),
         ),
         ("mse", SOFT, 0, lambda z: optax.squared_error(z, SOFT).mean(-1)),
+        ("huber", SOFT, 0, lambda z: optax.huber_loss(z, SOFT).mean(-1)),
     ],
 )
 def test_matches_optax(kind, targets, smoothing, of_rows):
@@ -90,6 +91,14 @@ def test_gradients_of_targets_and_weights():
     assert_close(of(lambda t, w: jd.loss(LOGITS, t, "cross_entropy", weights=w)), expected)
 
 
+def test_class_weights_may_be_traced():
+    def of(by_class):
+        return jd.loss(LOGITS, LABELS, "cross_entropy", class_weights=by_class)
+
+    by_class = [float(n) for n in range(11)]
+    assert_close(jax.jit(of)(by_class), of(by_class))
+
+
 def test_the_result_is_float32_for_16_bit_outputs():
     assert jd.loss(np.float16([[300.0]]), np.float16([[0.0]]), "mse") == 90000
 
@@ -105,6 +114,12 @@ def test_the_result_is_float32_for_16_bit_outputs():
         ((LOGITS[:0], SOFT[:0], "mse"), {}, ValueError, "at least one row"),
         ((LOGITS, SOFT, "mse"), {"weights": SOFT}, ValueError, "weights has shape"),
         ((LOGITS, SOFT, "mse"), {"reduction": "max"}, ValueError, "'mean', 'sum', 'none'"),
+        ((LOGITS, SOFT, "mse"), {"delta": 2}, ValueError, "only 'huber' has it"),
+        ((LOGITS, SOFT, "huber"), {"delta": 0}, ValueError, "delta is 0"),
+        ((LOGITS, SOFT, jd.Loss("huber")), {"delta": 2}, ValueError, "given beside"),
+        ((LOGITS, SOFT, "cross_entropy"), {"ignore_label": 0}, ValueError, "integer labels"),
+        ((LOGITS, LABELS, "cross_entropy"), {"class_weights": [1]}, ValueError, "one a class"),
+        ((LOGITS, LABELS, "cross_entropy"), {"class_weights": [-1]}, ValueError, "at least 0"),
         ((LOGITS, SOFT, "mse"), {"label_smoothing": 0.1}, ValueError, "no labels"),
         (
             (LOGITS, SOFT, "cross_entropy"),

@@ -99,7 +99,14 @@ def test_activations_match_jax_nn_element_by_element(kind, dtype):
     def value_and_slope(function):
         return lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x))
 
-    expected = value_and_slope(getattr(jax.nn, kind))(x.astype(np.float64))
+    others = {
+        "exp": jnp.exp,
+        "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+        "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+        "sine": jnp.sin,
+    }
+    exact = value_and_slope(others.get(kind) or getattr(jax.nn, kind))(x.astype(np.float64))
+    expected = jnp.array(exact).astype(dtype)  # exp overflows
     # In float64, jax.nn.gelu's own slope loses two digits to 1 - tanh(u)**2.
     limit = 8 * np.finfo(dtype).eps if dtype == "float32" else 1e-13
     for result in on_every_kernel(

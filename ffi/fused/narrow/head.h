@@ -38,8 +38,9 @@ class Head {
         const Quad<float> targets = given[h];
         JAXDENSE_FOR(i, 4) {
           float& own = y[n][h][i];
-          const Curve<float> term = kIsCategorical ? categorical.Term(own - all.top, targets[i])
-                                                   : ElementLoss(kLoss.loss, own, targets[i]);
+          const Curve<float> term =
+              kIsCategorical ? categorical.Term(own - all.top, targets[i])
+                             : ElementLoss(kLoss.loss, float(kLoss.delta), own, targets[i]);
           sum += y.IsLive(n, i) ? term.value : 0;
           own = counts && y.IsLive(n, i) ? term.slope * of_row.factor * loss_scale : 0;
         }
@@ -55,9 +56,12 @@ class Head {
   static constexpr bool kIsCategorical = kLoss.loss == LossKind::kCrossEntropy;
 
   JAXDENSE_FORMULA Square Fetch(int n) const {
-    if (kGiven) return rows_.LoadSquare<kOutputs>(buffers_[kGiven], n);
     Square targets;
     JAXDENSE_FOR_SQUARE(h, i) targets[h][i] = ColumnOf(n) + i == of_rows_[h].label;
+    if (kGiven) targets = rows_.LoadSquare<kOutputs>(buffers_[kGiven], n);
+    if (kLoss.label_smoothing > 0) {
+      JAXDENSE_FOR_SQUARE(h, i) targets[h][i] = of_rows_[h].Smooth(targets[h][i]);
+    }
     return targets;
   }
 

@@ -63,7 +63,8 @@ class NarrowLayer {
       const auto put = [&](int at, float value) {
         if (column < kSide * kAcross) Shared(at)[column] = value;
       };
-      if (kShifts) put(kAt.bias, of(kLayer.bias) - of(kLayer.mean));
+      if (kLayer.bias) put(kAt.bias, of(kLayer.bias));
+      if (kLayer.mean) put(kAt.mean, -of(kLayer.mean));
       if (kLayer.norm_w) put(kAt.norm_w, of(kLayer.norm_w));
       if (kLayer.norm_b) put(kAt.norm_b, of(kLayer.norm_b));
       if (kLayer.var)
@@ -71,34 +72,51 @@ class NarrowLayer {
     }
   }
 
-  JAXDENSE_FORMULA Strip<kColumns> Forward(const Buffers& buffers, const Strip<kDepth>& inputs,
-                                           Rows rows, Seed seed) {
+  // On a residual stream they include the bias, and any `skip`.
+  template <class Skip = int>
+  static JAXDENSE_FORMULA Strip<kColumns> Sums(const Strip<kDepth>& inputs, const Skip& skip = {}) {
     Strip<kColumns> z{};
     JAXDENSE_FOR(k, kDown) {
       const Factor a(inputs[k]);
-      if (kGoesBack) a.Store(StripAt() + kAt.a + k * kSquareBytes);
+      if (kGoesBack && !kLayer.gates) a.Store(StripAt() + kAt.a + k * kSquareBytes);
       JAXDENSE_FOR(n, kAcross) a.AddProductTo(z[n], Factor::Load<true>(WeightsAt(k, n)));
     }
     JAXDENSE_FOR(n, kAcross) {
+      if (kIsOnStream && kLayer.bias) z[n] = Plus(kAt.bias, n, z[n]);
+      if constexpr (kLayer.adds) {
+        JAXDENSE_FOR(h, 2) z[n][h].Merge(skip[n][h]);
+      }
       const Factor sums(z[n], /*rounds=*/false);
       if (kGoesBack && !kResultTellsSlope) sums.Store(SumsAt(n));
-      if (kLayer.norm != Norm::kNone || kLayer.seed) z[n] = sums.Widened();
-      z[n] = Shifted(n, z[n]);
-    }
-    if (kCouplesRows) Measure(z);
-    if (kLayer.seed) Draw(buffers, rows, seed);
-    JAXDENSE_FOR(n, kAcross) {
-      Square y = Scaled(n, Normalized(n, z[n]));
-      JAXDENSE_FOR_SQUARE(h, i) y[h][i] = Activate(kActivation, y[h][i], kSlope);
-      z[n] = Masked(n, y);
+      if (kIsOnStream || kLayer.norm != Norm::kNone || kLayer.seed) z[n] = sums.Widened();
     }
     return z;
   }
 
+  JAXDENSE_FORMULA Strip<kColumns> Finish(const Buffers& buffers, Strip<kColumns> z, Rows rows,
+                                          Seed seed) {
+    JAXDENSE_FOR(n, kAcross) z[n] = Shifted(n, z[n]);
+    if (kCouplesRows) Measure(z);
+    if (kLayer.seed) Draw(buffers, rows, seed);
+    JAXDENSE_FOR(n, kAcross) z[n] = Result(n, Normalized(n, z[n]));
+    return z;
+  }
+
+  // What Finish gave, until Backward is called.
+  JAXDENSE_FORMULA Square RecalledResult(int n) const { return Result(n, Recalled(n)); }
+
   // From the gradient of the result to that of the sums, which takes their place in shared memory.
-  JAXDENSE_FORMULA Factors<kColumns> Backward(Strip<kColumns> g) const {
+  // Kept sums have a `direct` gradient too, and an added residual gets its own as `dskip`.
+  template <class Direct = int, class Skip = int>
+  JAXDENSE_FORMULA Factors<kColumns> Backward(Strip<kColumns> g, const Direct& direct = {},
+                                              Skip&& dskip = {}) const {
     JAXDENSE_FOR(n, kAcross) g[n] = Masked(n, g[n]);
     if (!kResultTellsSlope) ThroughActivationAndNorm(g);
+    if constexpr (kLayer.keeps) {
+      JAXDENSE_FOR(n, kAcross)
+        JAXDENSE_FOR(h, 2) g[n][h].Merge(direct[n][h]);
+    }
+    if constexpr (kLayer.adds) dskip = g;
     Factors<kColumns> dz;
     JAXDENSE_FOR(n, kAcross) {
       dz[n] = Factor(g[n], /*rounds=*/false);
@@ -116,24 +134,23 @@ class NarrowLayer {
     return dz;
   }
 
-  static JAXDENSE_FORMULA Strip<kDepth> InputsGradient(const Factors<kColumns>& dz) {
-    Strip<kDepth> g{};
+  static JAXDENSE_FORMULA void AddInputsGradient(const Factors<kColumns>& dz, Strip<kDepth>& g) {
     JAXDENSE_FOR(n, kAcross) {
       JAXDENSE_FOR(k, kDown) dz[n].AddProductTo(g[k], Factor::Load<false>(WeightsAt(k, n)));
     }
-    return g;
   }
 
  private:
   static constexpr ActivationTag<kLayer.activation> kActivation{};
-  static constexpr float kSlope = kLayer.negative_slope, kShare = 1.0 / kColumns;
-  static constexpr bool kShifts = kLayer.bias || kLayer.mean;
+  static constexpr float kCoefficient = kLayer.coefficient, kShare = 1.0 / kColumns;
+  static constexpr bool kIsOnStream = kLayer.adds || kLayer.keeps;
+  static constexpr bool kIsInGate = kLayer.gates || kChain.layers[kIndex + 1].gates;
   static constexpr bool kCouplesRows = kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms;
   // Then the backward pass reads the next layer's input, if anything, and the sums are not stored.
   static constexpr bool kResultTellsSlope =
-      kLayer.norm == Norm::kNone &&
+      kLayer.norm == Norm::kNone && !kIsInGate &&
       (kLayer.activation == Activation::kIdentity ||
-       (kLayer.activation == Activation::kRelu && kIndex + 1 < kChain.layer_count));
+       (kLayer.activation == Activation::kRelu && !kIsOnStream && kIndex + 1 < kChain.layer_count));
 
   static JAXDENSE_FORMULA int WeightsAt(int k, int n) {
     return kAt.w + (k * kAcross + n) * kSquareBytes;
@@ -144,9 +161,14 @@ class NarrowLayer {
     return LoadWhole<float>(ViewOf(Shared(at) + ColumnOf(n)));
   }
 
-  static JAXDENSE_FORMULA Square Shifted(int n, Square z) {
-    JAXDENSE_FOR(h, kShifts ? 2 : 0) z[h].Merge(Vector(kAt.bias, n));
+  static JAXDENSE_FORMULA Square Plus(int vector_at, int n, Square z) {
+    JAXDENSE_FOR(h, 2) z[h].Merge(Vector(vector_at, n));
     return z;
+  }
+
+  static JAXDENSE_FORMULA Square Shifted(int n, Square z) {
+    if (kLayer.bias && !kIsOnStream) z = Plus(kAt.bias, n, z);
+    return kLayer.mean ? Plus(kAt.mean, n, z) : z;
   }
 
   JAXDENSE_FORMULA void Measure(const Strip<kColumns>& z) {
@@ -185,6 +207,12 @@ class NarrowLayer {
     return z;
   }
 
+  JAXDENSE_FORMULA Square Result(int n, const Square& normalized) const {
+    Square y = Scaled(n, normalized);
+    JAXDENSE_FOR_SQUARE(h, i) y[h][i] = Activate(kActivation, y[h][i], kCoefficient);
+    return Masked(n, y);
+  }
+
   // What Normalized gave on the way there.
   JAXDENSE_FORMULA Square Recalled(int n) const {
     return Normalized(n, Shifted(n, Factor::Load<false>(SumsAt(n)).Widened()));
@@ -196,7 +224,7 @@ class NarrowLayer {
       const Square normalized = Recalled(n), before = Scaled(n, normalized);
       Square &own = g[n], weighted;
       JAXDENSE_FOR_SQUARE(h, i) {
-        own[h][i] = ActivateBackward(kActivation, before[h][i], own[h][i], kSlope);
+        own[h][i] = ActivateBackward(kActivation, before[h][i], own[h][i], kCoefficient);
         weighted[h][i] = own[h][i] * normalized[h][i];
       }
       if (kLayer.dnorm_w) AddRows(kAt.dnorm_w, n, weighted);

@@ -1,19 +1,14 @@
 // The op `loss`: from the outputs and any targets to each row's loss, and any gradient.
 #pragma once
 
+#include "fused/loss_operands.h"
 #include "fused/rows/team.h"
-#include "math/loss.h"
 
 namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   constexpr bool kHasTargets = static_cast<bool>(kRows.inputs[1]);
-  const LossOptions options{kLayer.loss,
-                            kRows.label_smoothing,
-                            kLayer.loss_factor,
-                            buffers.AsBuffer(kLayer.labels),
-                            {},
-                            buffers.AsBuffer(kLayer.weights)};
+  const LossOptions options = LossOptionsFrom(buffers);
   Team team(buffers);
   team.ForRows([&] {
     const RowLoss<float> row(options, 0, team.has_row() ? team.row() : 0, kColumns);
@@ -66,7 +61,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       float sum[] = {0};
       pass([&](auto at, Vector z, const Vector& t) {
         JAXDENSE_FOR_VECTOR(i) {
-          const Curve<float> term = ElementLoss(kLayer.loss, z[i], t[i]);
+          const Curve<float> term = ElementLoss(kLayer.loss, float(kLayer.delta), z[i], t[i]);
           sum[0] += at(i) ? term.value : 0;
           z[i] = term.slope;
         }

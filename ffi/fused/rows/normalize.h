@@ -25,7 +25,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       const Vector sum = pre_norm(at);
       Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);
       JAXDENSE_FOR_VECTOR(i)
-      y[i] = Activate(ActivationTag<kLayer.activation>{}, y[i], float(kLayer.negative_slope));
+      y[i] = Activate(ActivationTag<kLayer.activation>{}, y[i], float(kLayer.coefficient));
       team.Set<0>(at, norm.Dropped(y, at));
       team.Set<1>(at, sum);
     });

@@ -63,7 +63,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     Vector g = norm.Dropped(team.Get<1>(at), at);
     JAXDENSE_FOR_VECTOR(i) {
       g[i] = ActivateBackward(ActivationTag<kLayer.activation>{}, affine[i], g[i],
-                              float(kLayer.negative_slope));
+                              float(kLayer.coefficient));
     }
     return g;
   };

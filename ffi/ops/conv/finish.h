@@ -23,8 +23,8 @@ inline Factors FactorsFor(const Conv& c, int64_t m, int64_t n, int64_t k, Buffer
 
 // Out of line, since it is eight activations' worth of code.
 template <class V>
-JAXDENSE_OUTLINED V ActivateAny(Activation activation, ScalarOf<V> negative_slope, V z) {
-  WithActivation(activation, [&](auto kind) { z = Activate(kind, z, negative_slope); });
+JAXDENSE_OUTLINED V ActivateAny(Activation activation, ScalarOf<V> coefficient, V z) {
+  WithActivation(activation, [&](auto kind) { z = Activate(kind, z, coefficient); });
   return z;
 }
 
@@ -43,7 +43,7 @@ class Outputs {
     if (bias_) sums += lanes.Get(ViewOf(bias_.as<ScalarOf<V>>()));
     if (z_) lanes.Set(View{z_.data, type} + point * stride_, sums);
     if (activation_.kind != Activation::kIdentity)
-      sums = ActivateAny<V>(activation_.kind, activation_.negative_slope, sums);
+      sums = ActivateAny<V>(activation_.kind, activation_.coefficient, sums);
     lanes.Set(View{y_.data, type} + point * stride_, sums);
   }
 

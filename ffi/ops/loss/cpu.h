@@ -51,10 +51,11 @@ Real LossOfRow(const LossOptions& options, int64_t group, int64_t row_index, int
     return 0;
   }
   const LossKind kind = options.kind;
+  const Real delta = options.delta;
   if (kind == LossKind::kCrossEntropy)
     return CrossEntropy(row, columns, outputs, targets, gradient);
   return row.factor * SumOver<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
-           const auto loss = ElementLoss(kind, Load<Real>(outputs, j, count),
+           const auto loss = ElementLoss(kind, delta, Load<Real>(outputs, j, count),
                                          row.Smooth(Load<Real>(targets, j, count)));
            if (gradient) Store(gradient + j, loss.slope * row.factor, count);
            return loss.value;

@@ -34,7 +34,8 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
     Quad<Real> slopes;
     JAXDENSE_FOR_QUAD(i) {
       const Curve<Real> term =
-          categorical ? all.Term(z[i] - largest, t[i]) : ElementLoss(args.options.kind, z[i], t[i]);
+          categorical ? all.Term(z[i] - largest, t[i])
+                      : ElementLoss(args.options.kind, Real(args.options.delta), z[i], t[i]);
       sum += i < place.count ? term.value : 0;
       slopes[i] = row.ignored ? 0 : term.slope * row.factor;
     }

@@ -8,6 +8,7 @@ LossOptions LossOptions::Parse(Call& call, int64_t rows, int64_t columns, DType 
   LossOptions options{};
   options.kind = call.Choice<LossKind>("kind", {JAXDENSE_LOSS_NAMES});
   options.label_smoothing = call.Number("label_smoothing");
+  options.delta = call.Number("delta");
   options.factor = call.Number("factor");
   if (options.kind == LossKind::kCrossEntropy && call.Has("labels")) {
     options.labels = call.Input("labels", rows, DType::kS32);

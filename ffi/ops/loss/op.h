@@ -7,7 +7,7 @@ namespace jaxdense {
 
 struct LossOptions {
   LossKind kind;
-  double label_smoothing, factor;
+  double label_smoothing, delta, factor;
   Buffer labels, targets;  // one of them: [rows] or [rows, columns]
   Buffer weights;          // [rows]; optional
 

@@ -14,17 +14,38 @@ Network ParseNetwork(Call& call, bool training) {
   network.real = network.x.dtype;
   network.count = call.CountOf("w", kMaxLayers);
   int64_t inputs = x.columns;
+  std::vector<int> kept;
   for (int i = 0; i < network.count; ++i) {
     const std::string name = Numbered("w", i), suffix = std::to_string(i);
     const int64_t outputs = call.ShapeOf(name).columns;
     NetworkLayer& layer = network.layers[i];
+    const bool gates = call.Flag(Numbered("gates", i));
+    if (gates) {
+      const NetworkLayer* const side = i > 0 ? &layer - 1 : nullptr;
+      if (!side || side->gates || side->is_on_stream() || side->outputs != outputs)
+        Refuse("a gate must follow a bare layer of its own size");
+      inputs = side->inputs;
+    }
     const bool measures = training && call.Has(Numbered("batch_mean", i));
-    layer = {inputs, outputs, call.Input(name, inputs * outputs, network.real),
+    layer = {inputs,
+             outputs,
+             call.Input(name, inputs * outputs, network.real),
              NormalizeOptions::Parse(call, outputs, network.real, suffix.c_str(), measures),
-             measures};
+             measures,
+             -1,
+             call.Flag(Numbered("keeps", i)),
+             gates};
+    if (call.Flag(Numbered("adds", i))) {
+      if (kept.empty() || network.layers[kept.back()].outputs != outputs)
+        Refuse("a layer adds what no layer of its size has kept");
+      layer.adds = kept.back();
+      kept.pop_back();
+    }
+    if (layer.keeps) kept.push_back(i);
     network.measures |= measures;
     inputs = outputs;
   }
+  if (!kept.empty()) Refuse("a layer keeps what none adds");
   return network;
 }
 

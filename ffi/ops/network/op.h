@@ -14,6 +14,12 @@ struct NetworkLayer {
   Buffer w;
   NormalizeOptions after;
   bool measures;  // BatchNorm by the batch's own statistics, which are then results
+  // `Link` in jaxdense/_kernels/layers.py has these terms. `adds` is the layer that has kept, or
+  // -1.
+  int adds;
+  bool keeps, gates;
+
+  JAXDENSE_INLINE bool is_on_stream() const { return adds >= 0 || keeps; }
 };
 
 struct Network {

@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, Access::kStreams ? 1 : 2)
     const auto gradient_at = [&](int slot, Place place, const Quad<Real>& normalized) {
       const Quad<Real> g = norm.Dropped(dy.At(slot, place), index, place);
       if (options.activation.kind == Activation::kIdentity) return g;
-      return ActivateQuadBackward(options.activation.kind, Real(options.activation.negative_slope),
+      return ActivateQuadBackward(options.activation.kind, Real(options.activation.coefficient),
                                   norm.Affine(normalized, place), g);
     };
 
@@ -263,7 +263,7 @@ JAXDENSE_KERNEL(kThreads) BiasBackward(const __grid_constant__ NormalizeBackward
         const Place place(4 * quad, args.columns);
         Quad<Real> g = Access::Get(args.dy, group, row * args.columns, place);
         if (activation.kind != Activation::kIdentity) {
-          g = ActivateQuadBackward(activation.kind, Real(activation.negative_slope),
+          g = ActivateQuadBackward(activation.kind, Real(activation.coefficient),
                                    Access::Get(args.x, group, row * args.columns, place), g);
         }
         if (args.dx) Access::Set(args.dx, group, row * args.columns, place, g);

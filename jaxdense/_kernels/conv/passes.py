@@ -47,6 +47,11 @@ class _Pass(Epilogue):
         own = {"depthwise": self.problem.is_depthwise} | self.problem.windows.attributes()
         return super().attributes() | planned | own
 
+    @property
+    def _shared(self) -> dict[str, Any]:
+        """What the other passes take over."""
+        return {"problem": self.problem, "algorithms": self.algorithms, "exact": self.exact}
+
     def _images(self, lead: Spec, spatial: tuple[int, ...], channels: int) -> Spec:
         return Spec((*self.problem.windows.rows_of(lead), *spatial, channels), lead.dtype)
 
@@ -123,11 +128,7 @@ class Conv(_Pass):
             return None
         gradients = self.back_to_sums(saved, cotangents["y"], wanted)
         dz = gradients.pop("x")
-        options: dict[str, Any] = {
-            "problem": self.problem,
-            "algorithms": self.algorithms,
-            "exact": self.exact,
-        }
+        options = self._shared
         if "x" in wanted:
             gradients["x"] = ConvData(**options)(dy=dz, w=saved["w"])["dx"]
         if "w" in wanted:
@@ -163,6 +164,14 @@ class ConvData(_Pass):
         dy, w = operands["dy"], operands["w"].astype(operands["dy"].dtype)
         w = w if self._folds or self.problem.is_depthwise else w.swapaxes(-1, -2)
         return {"dx": self(dy=dy, w=w)["dx"].astype(dy.dtype)}
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
+        x, w, gradients = cotangents["dx"], saved["w"], {}
+        if "dy" in wanted:
+            gradients["dy"] = Conv(**self._shared)(x=x, w=w)["y"]
+        if "w" in wanted:
+            gradients["w"] = ConvFilter(**self._shared)(x=x, dy=saved["dy"])["dw"].astype(w.dtype)
+        return gradients
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -46,9 +46,9 @@ def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
     blocks = p.groups * kernel.blocks
     # The blocks that the busiest multiprocessor takes, and each one's work.
     waves = ceil_div(blocks, kernel.cluster * gpu.clusters[kernel.cluster - 1])
-    rounds, elements = tiling.rounds(p.depth, p.itemsize), tiling.rows * tiling.columns
-    depth = ceil_div(p.depth, tiling.splits)
-    weights = 4 * depth * min(tiling.columns, p.columns)
+    rounds, elements = p.deep * tiling.rounds(p.depth, p.itemsize), tiling.rows * tiling.columns
+    depth = p.deep * ceil_div(p.depth, tiling.splits)
+    weights = 4 * depth * min(tiling.columns, p.wide * p.columns)
     loaded = weights + p.itemsize * depth * min(tiling.rows, p.rows)
     work = elements * rounds * tiling.stage_depth(p.itemsize) * p.itemsize
     serial = ceil_div(waves, kernel.blocks_at_once)
@@ -91,7 +91,7 @@ def _xla_product(gpu: Gpu, kernel: LayerKernel) -> float:
     weights = p.groups * p.depth * p.columns / gpu.multiprocessors
     is_copied = p.itemsize == 2 or (p.depth, p.columns) != (pitch_of(p.depth), pitch_of(p.columns))
     copy = 1.8 + weights * (4 + p.itemsize) / _BYTES if is_copied else 0
-    return 5 + copy + weights * p.itemsize * (p.rows / 2 / _MULTIPLY_ADDS + 2 / _BYTES)
+    return p.deep * (5 + copy + weights * p.itemsize * (p.rows / 2 / _MULTIPLY_ADDS + 2 / _BYTES))
 
 
 def _total(costs: dict[str, float], terms: dict[str, float]) -> float:

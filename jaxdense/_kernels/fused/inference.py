@@ -7,21 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..layers import FusedLayer
-from . import narrow, plans
+from . import narrow, passes, plans
 from .call import Caller, Launch, Result, type_code
-from .layers import Sums, as_first_factor, coupling_of, problems_of
+from .layers import as_first_factor, coupling_of, problems_of
 from .tiles import ceil_div, round_up, shared_layout
-
-
-def _by_layers(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
-    a = as_first_factor(x, x.dtype)
-    for position, layer in enumerate(layers):
-        columns, is_last = layer.w.shape[1], position == len(layers) - 1
-        sums = Sums.of(call, a, layer.w, columns, coupling_of(layer), is_raw=position == 0)
-        y = Result((len(a), columns), a.dtype) if is_last else sums.padded
-        options = layer.after.options | {"y_pitch": y.shape[1], "y_is_factor": not is_last}
-        a = sums.finish("forward", options, layer.vectors, {"y": y})["y"]
-    return a
 
 
 def _some_rows(
@@ -69,8 +58,9 @@ def infer(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
     if narrow.infers_sooner(call, layers, x):
         return narrow.forward(call, layers, x, {})
     rows = rows.astype(layers[0].dtype)
-    if plans.takes_whole_rows(gpu, problems):
+    if narrow.may_take_rows(layers) and plans.takes_whole_rows(gpu, problems):
         y = _by_rows(call, layers, rows, plans.slices_of_rows(gpu, problems))
     else:
-        y = _by_layers(call, layers, rows)
+        a = as_first_factor(rows, rows.dtype)
+        y = passes.there(call, layers, len(layers), a, {}, saves=False)[-1]["y"]
     return y.reshape(*x.shape[:-1], -1)

@@ -10,7 +10,7 @@ from jax import Array
 
 from ..._primitive import Arrays, Spec
 from ..layers import FusedLayer
-from ..loss import Loss
+from ..loss import RowLosses
 from . import plans
 from .call import Caller, Result, type_code
 from .plans import LayerPlan
@@ -32,7 +32,7 @@ def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[P
     return [
         Problem(rows, columns, depth, layer.dtype.itemsize, coupling_of(layer), call.groups)
         for layer in layers
-        for depth, columns in [layer.w.shape]
+        for depth, columns in [layer.shape]
     ]
 
 
@@ -50,8 +50,7 @@ class Sums:
 
     call: Caller
     plan: LayerPlan
-    a: Array
-    w: Array | None
+    factors: Arrays  # "a", and any of "w", "twin_a" and "twin_w"
     transposes: bool = False
     is_raw: bool = False  # `a` is the network's input
 
@@ -59,21 +58,23 @@ class Sums:
     def of(
         cls,
         call: Caller,
-        a: Array,
-        w: Array | None,
+        factors: Arrays,
         columns: int,
         coupling: Coupling,
         transposes: bool = False,
         is_raw: bool = False,
     ) -> "Sums":
-        depth = 0 if w is None else w.shape[transposes]
-        problem = Problem(
-            len(a), columns, depth, a.dtype.itemsize, coupling, call.groups, transposes
-        )
+        a, depth = factors["a"], factors["w"].shape[transposes] if "w" in factors else 0
+        sizes = len(a), columns, depth, a.dtype.itemsize
+        problem = Problem(*sizes, coupling, call.groups, transposes, "twin_w" in factors)
         plan = plans.plan_layer(call.device.gpu, problem)
         if plan is None:
             raise NoPlanError
-        return cls(call, plan, a, w, transposes, is_raw)
+        return cls(call, plan, factors, transposes, is_raw)
+
+    @property
+    def a(self) -> Array:
+        return self.factors["a"]
 
     @property
     def padded(self) -> Result:
@@ -101,13 +102,18 @@ class Sums:
         made = self.call(name, spec, kernel.launch)
         return {slot: made[result] for slot, result in results.items()}
 
-    def _by_xla(self, measures_a: bool) -> Arrays:
-        if self.w is None:
-            return {"sums": self.a}
-        factor = _padded(self.w.astype(self.a.dtype), *map(pitch_of, self.w.shape))
+    def _dot(self, a: Array, w: Array) -> Array:
+        factor = _padded(w.astype(a.dtype), *map(pitch_of, w.shape))
         # Given float32 sums and a cast, XLA would fuse the two in a kernel slower than cuBLAS.
         axes = ((1,), (int(self.transposes),)), ((), ())
-        sums = jax.lax.dot_general(self.a, factor, axes, precision="default")
+        return jax.lax.dot_general(a, factor, axes, precision="default")
+
+    def _by_xla(self, measures_a: bool) -> Arrays:
+        if "w" not in self.factors:
+            return {"sums": self.a}
+        sums = self._dot(self.a, self.factors["w"])
+        if "twin_w" in self.factors:
+            sums += self._dot(self.factors["twin_a"], self.factors["twin_w"])
         return {"sums": sums} | (
             {"largest_a": jnp.abs(self.a).max().astype(jnp.float32)} if measures_a else {}
         )
@@ -122,11 +128,11 @@ class Sums:
     ) -> Arrays:
         """The results of the kernel `name`, any stored "sums", and if asked "largest_a"."""
         product, finish = self.plan
-        if product is None or self.w is None:
+        if product is None:
             formed, parts = self._by_xla(measures_a), 1
         else:
             assert product.tiling is not None
-            factors, parts = product.factors(self.a, self.w), product.tiling.splits
+            factors, parts = product.factors(self.factors), product.tiling.splits
             how = {"transposes_w": self.transposes, "a_is_raw": self.is_raw}
             measured = {"largest_a": _floats(product.blocks)} if measures_a else {}
             if finish is None:
@@ -147,46 +153,77 @@ def as_first_factor(x: Array, dtype: Any) -> Array:
     return _padded(rows, len(rows), pitch_of(x.shape[-1]))
 
 
+def factors_of(a: Array, layer: FusedLayer | None) -> Arrays:
+    return {"a": a, "w": layer.w} if layer and "w" in layer.operands else {"a": a}
+
+
 def _result_tells_slope(layer: FusedLayer) -> bool:
     """Whether the backward pass can read y in place of the sums, which then need not be stored."""
-    return layer.after.norm == "none" and layer.after.activation in ("identity", "relu")
+    is_plain = layer.after.norm == "none" and not layer.link.gates
+    return is_plain and layer.after.activation in ("identity", "relu")
+
+
+def _options(layer: FusedLayer) -> dict[str, Any]:
+    return layer.after.options | layer.link.options
 
 
 def forward_of(
-    call: Caller, layer: FusedLayer, a: Array, mask: Arrays, is_first: bool, is_last: bool
+    call: Caller,
+    layer: FusedLayer,
+    a: Array,
+    given: Arrays,
+    side: FusedLayer | None,
+    *,
+    is_raw: bool,
+    y_is_factor: bool,
+    y_pitch: int,
+    saves: bool,
 ) -> Arrays:
-    columns = layer.w.shape[1]
-    sums = Sums.of(call, a, layer.w, columns, coupling_of(layer), is_raw=is_first)
-    results = {"y": sums.padded, "largest": sums.of_blocks}
-    if sums.plan.product and not _result_tells_slope(layer):
+    """A gate forms the `side`, or is `given` its result, as it is any mask and any "skip"."""
+    columns, factors, operands = layer.shape[1], factors_of(a, layer), layer.vectors | given
+    if side:
+        factors["twin_w"], operands["side_bias"] = side.w, side.operands.get("bias")
+    sums = Sums.of(call, factors, columns, coupling_of(layer), is_raw=is_raw)
+    results = {"y": Result((len(a), y_pitch), a.dtype)}
+    needs_z = layer.link.keeps or (saves and not _result_tells_slope(layer))
+    if needs_z and (sums.plan.product or layer.link.is_on_stream):
         results["z"] = sums.padded
-    if coupling_of(layer) == "rows":
-        results["statistics"] = _floats(len(a), 2)
-    if layer.measures:
-        results |= {name: _floats(columns) for name in ("mean", "var")}
-    options = layer.after.options | {"y_pitch": pitch_of(columns), "y_is_factor": not is_last}
-    operands = layer.vectors | (mask if layer.after.dropout else {})
-    saved = sums.finish("forward", options, operands, results, measures_a=is_first)
-    return saved if sums.plan.product else saved | {"z": saved["sums"]}
+    if saves:
+        results |= {"largest": sums.of_blocks} | ({"side": sums.padded} if side else {})
+        results |= {"statistics": _floats(len(a), 2)} if coupling_of(layer) == "rows" else {}
+        results |= {name: _floats(columns) for name in ("mean", "var") * layer.measures}
+    options = _options(layer) | {"y_pitch": y_pitch, "y_is_factor": y_is_factor}
+    saved = sums.finish("forward", options, operands, results, measures_a=is_raw and saves)
+    return saved if sums.plan.product else {"z": saved["sums"]} | saved
 
 
 def backward_of(
-    call: Caller, layer: FusedLayer, saved: Arrays, mask: Arrays, dz: Array, w: Array | None
+    call: Caller,
+    layer: FusedLayer,
+    saved: Arrays,
+    factors: Arrays,
+    given: Arrays,
+    side: FusedLayer | None,
 ) -> Arrays:
-    """From the next layer's `dz` and `w`, or from the gradient of y itself."""
-    sums = Sums.of(call, dz, w, layer.w.shape[1], coupling_of(layer), transposes=True)
-    operands = (mask if layer.after.dropout else {}) | layer.vectors
-    if _result_tells_slope(layer):
+    """From the `factors` of y's gradient. It is `given` any mask, "direct" and "side".
+
+    A gate also finds its side's gradients.
+    """
+    sums = Sums.of(call, factors, layer.shape[1], coupling_of(layer), transposes=True)
+    operands = given | layer.vectors
+    if _result_tells_slope(layer) or layer.link.is_on_stream:
         operands.pop("bias", None)
     operands["z"] = saved["y" if _result_tells_slope(layer) else "z"]
     operands |= {name: saved[name] for name in ("statistics", "mean", "var") if name in saved}
-    results = sums.gradient_specs(layer.trained_vectors)
-    return sums.finish("backward", layer.after.options, operands, results)
+    of_side = [f"side_{name}" for name in side.trained_vectors] if side else []
+    results = sums.gradient_specs(layer.trained_vectors + of_side)
+    results |= {"dside": sums.padded} if side else {}
+    return sums.finish("backward", _options(layer), operands, results)
 
 
 def loss_of(
     call: Caller,
-    loss: Loss,
+    loss: RowLosses,
     a: Array,
     layer: FusedLayer | None,
     columns: int,
@@ -195,7 +232,7 @@ def loss_of(
 ) -> Arrays:
     """Of the `layer`'s result for `a`, or of `a` itself."""
     coupling: Coupling = "rows" if loss.kind == "cross_entropy" else "none"
-    sums = Sums.of(call, a, layer.w if layer else None, columns, coupling, is_raw=is_first)
+    sums = Sums.of(call, factors_of(a, layer), columns, coupling, is_raw=is_first)
     vectors = layer.vectors if layer else {}
     results = sums.gradient_specs(list(vectors))
     results |= {"losses": sums.of_blocks, "counters": Result((3,), jnp.int32)}
@@ -204,7 +241,7 @@ def loss_of(
 
 def saved_specs(layer: FusedLayer, rows: int) -> dict[str, Spec]:
     """What `backward_of` needs from `forward_of`, whatever the plan is."""
-    columns = layer.w.shape[1]
+    columns = layer.shape[1]
     names = ["y"] + ["z"] * (not _result_tells_slope(layer))
     specs = dict.fromkeys(names, Spec((rows, pitch_of(columns)), layer.dtype))
     if coupling_of(layer) == "rows":

@@ -1,7 +1,7 @@
 """A narrow network in one kernel, which keeps its weights and activations on the chip."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array
 
 from ..._primitive import Arrays
 from ..layers import FusedLayer
-from ..loss import Loss
+from ..loss import RowLosses
 from . import narrow_plans, plans
 from .call import Caller, Result, type_code
 from .layers import problems_of
@@ -18,21 +18,46 @@ from .passes import LayerGradients, Passes
 
 # What narrow networks take layer by layer, over `plans.time_of_step`.
 _OF_LAYERS = 1.15
+_MAX_LAYERS = 16
 
 
 def _effort(layer: FusedLayer) -> int:
     after = layer.after
     is_curved = after.activation not in ("identity", "relu", "leaky_relu")
-    return 1 + 2 * is_curved + 2 * (after.norm != "none") + 2 * bool(after.dropout)
+    return (
+        1
+        + 2 * is_curved
+        + 2 * (after.norm != "none")
+        + 2 * bool(after.dropout)
+        + 2 * layer.link.gates
+    )
+
+
+def fits_a_chain(layers: Sequence[FusedLayer]) -> bool:
+    """Whether a `ChainSpec` can describe them."""
+    return len(layers) <= _MAX_LAYERS and all("w" in layer.operands for layer in layers)
+
+
+def may_take_rows(layers: Sequence[FusedLayer]) -> bool:
+    """Whether ``whole_rows.h`` can run them. It knows of no residual and no gate."""
+    return fits_a_chain(layers) and not any(any(each.link.options.values()) for each in layers)
+
+
+def _shapes(layers: Sequence[FusedLayer]) -> Iterator[NarrowLayer]:
+    waiting: list[int] = []
+    for layer in layers:
+        link, (depth, columns) = layer.link, layer.shape
+        waiting += [columns] * link.keeps
+        carried = sum(waiting) + (columns + depth) * link.gates
+        yield NarrowLayer(depth, columns, tuple(layer.vectors), _effort(layer), link.gates, carried)
+        if link.adds:
+            del waiting[-1 - link.keeps]
 
 
 def _plan(call: Caller, layers: Sequence[FusedLayer], x: Array, *how: bool) -> NarrowPlan | None:
-    if any(layer.measures for layer in layers):
+    if not fits_a_chain(layers) or any(layer.measures for layer in layers):
         return None
-    shapes = tuple(
-        NarrowLayer(len(layer.w), layer.w.shape[1], tuple(layer.vectors), _effort(layer))
-        for layer in layers
-    )
+    shapes = tuple(_shapes(layers))
     rows, itemsize = math.prod(x.shape[:-1]), layers[0].dtype.itemsize
     return narrow_plans.plan_narrow(
         call.device.gpu, NarrowProblem(rows, shapes, itemsize, call.groups, *how)
@@ -52,7 +77,7 @@ def _spec(
         parts = {f"d{n}": Result((plan.blocks, *layer.operands[n].shape)) for n in trained}
         shape = {"depth": len(layer.w), "columns": layer.w.shape[1]}
         drawn = mask if layer.after.dropout else {}
-        return layer.after.options | shape | layer.operands | drawn | parts
+        return layer.after.options | layer.link.options | shape | layer.operands | drawn | parts
 
     chain = {"x": x, "y": y, "layer_count": len(layers), "layers": list(map(of_layer, layers))}
     return plan.spec(**slots) | {"type": type_code(layers[0].dtype), "chain": chain}
@@ -70,7 +95,7 @@ def _gradients(spec: Mapping[str, Any], made: Mapping[Any, Array]) -> list[Layer
 def infers_sooner(call: Caller, layers: Sequence[FusedLayer], x: Array) -> bool:
     gpu, plan = call.device.gpu, _plan(call, layers, x, False)
     return plan is not None and narrow_plans.microseconds(gpu, plan) < plans.time_of_inference(
-        gpu, problems_of(call, layers, plan.problem.rows)
+        gpu, problems_of(call, layers, plan.problem.rows), may_take_rows(layers)
     )
 
 
@@ -97,7 +122,9 @@ def backward(
 
 def obstacle(layers: Sequence[FusedLayer]) -> str | None:
     """The key in `MISSES` for a step that `differentiate` has left, unless its layers are wide."""
-    if any(max(layer.w.shape) > narrow_plans.MAX_WIDTH for layer in layers):
+    if not fits_a_chain(layers) or any(
+        max(layer.shape) > narrow_plans.MAX_WIDTH for layer in layers
+    ):
         return None
     return "batch_norm" if any(layer.measures for layer in layers) else "chip"
 
@@ -113,7 +140,7 @@ def differentiate(
     layers: Sequence[FusedLayer],
     x: Array,
     mask: Arrays,
-    loss: Loss,
+    loss: RowLosses,
     of_loss: Arrays,
     may_step: bool,
     clips: bool,

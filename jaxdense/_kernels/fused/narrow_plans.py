@@ -45,6 +45,8 @@ class NarrowLayer(NamedTuple):
     columns: int
     vectors: tuple[str, ...]
     effort: int  # what finishing a sum takes, where a ReLU takes 1
+    gates: bool = False
+    carried: int = 0  # columns of open residuals and of a gate's side, which stay in registers
 
     @property
     def squares(self) -> tuple[int, int]:
@@ -103,12 +105,14 @@ def layout_of(p: NarrowProblem) -> Layout:
     shapes = [(position, *layer.squares) for position, layer in enumerate(p.layers)]
     vectors = [(i, name, across) for i, _, across in shapes for name in p.layers[i].vectors]
     strips_at = lay_out(0, ((i, "w", down * across * square_bytes) for i, down, across in shapes))
-    # BatchNorm's mean is taken from the bias.
-    staged = dict.fromkeys((i, "bias" if n == "mean" else n, 4 * SIDE * s) for i, n, s in vectors)
-    strips_at = lay_out(strips_at, iter(staged))
+    strips_at = lay_out(strips_at, ((i, name, 4 * SIDE * across) for i, name, across in vectors))
     if not p.goes_back:
         return Layout(places, strips_at, 0, 0)
-    sums_at = lay_out(0, ((i, "a", down * square_bytes) for i, down, _ in shapes))
+    # A side leaves no room for its input, and so finds it where its gate does.
+    is_side = [layer.gates for layer in p.layers[1:]] + [False]
+    sums_at = lay_out(
+        0, ((i, "a", down * square_bytes * (not is_side[i])) for i, down, _ in shapes)
+    )
     sums_at = lay_out(sums_at, ((i, "z", across * square_bytes) for i, _, across in shapes))
     summed = ["norm_w", "norm_b"] + ["bias"] * (p.itemsize == 4)
     sums = ((i, f"d{name}", 4 * WARP * n) for i, name, n in vectors if name in summed)
@@ -208,8 +212,10 @@ class NarrowPlan:
     def spare_registers(self) -> int:
         """Of a thread, roughly. A square takes 8 as sums, and 4 or 8 as a factor."""
         p = self.problem
-        shapes = [layer.squares for layer in p.layers]
-        of_rows = max(8 * max(shape) + 2 * p.itemsize * min(shape) for shape in shapes)
+        of_rows = max(
+            8 * max(each.squares) + 2 * p.itemsize * min(each.squares) + each.carried // 2
+            for each in p.layers
+        )
         of_gradients = 8 * self.held
         busiest = of_rows + of_gradients if self.holds else max(of_rows, of_gradients + 32)
         return self.registers - busiest - (48 if p.goes_back else 32)

@@ -93,12 +93,12 @@ def room(gpu: Gpu, blocks_at_once: int) -> int:
     return (gpu.shared_bytes + _RESERVED_BYTES) // blocks_at_once - _RESERVED_BYTES
 
 
-def _cover(rows: int, columns: int, is_whole: bool) -> Cover:
+def _cover(rows: int, columns: int, is_whole: bool, wide: int) -> Cover:
     """A large tile is finished in bands: unrolled for all its rows, the code is slow to fetch."""
     even = (bands for bands in range(1, _MAX_BANDS + 1) if rows // 16 % bands == 0)
     bands = 1 if is_whole else next((n for n in even if rows * columns <= n * 80 * 128), 1)
-    quads = 2 if rows * columns >= 8 * THREADS and columns >= 64 else 1
-    return Cover(rows // bands, columns, quads, bands)
+    quads = 2 if rows * columns >= 8 * THREADS and columns >= 64 and wide == 1 else 1
+    return Cover(rows // bands, columns // wide, quads, bands)
 
 
 def _with_engine(gpu: Gpu, tiling: Tiling, depth: int, itemsize: int) -> Tiling:
@@ -113,15 +113,15 @@ def product_kernel(
     parts = min(128 // columns, ceil_div(p.depth * p.itemsize, 128 * max(1, splits)))
     warpgroups = gpu.warpgroups and min(rows, columns) >= 64
     tiling = Tiling(rows, columns, parts, 1, max(1, splits), warpgroups, False)
-    tiling = _with_engine(gpu, tiling, p.depth, p.itemsize) if p.is_aligned else tiling
-    cover = _cover(rows, columns, is_whole=splits > 0 or p.coupling == "columns")
+    tiling = _with_engine(gpu, tiling, p.deep * p.depth, p.itemsize) if p.is_aligned else tiling
+    cover = _cover(rows, columns, splits > 0 or p.coupling == "columns", p.wide)
     kernel = LayerKernel(p, tiling, cover, THREADS, 1, finishes=not splits)
     held = 0 if splits else cover.rows * columns // THREADS  # sums, in a thread's registers
     if held > 56 or kernel.cluster > len(gpu.clusters):
         return None
     # Blocks that share a multiprocessor hide each other's waits, but have half the registers.
     is_crowded = p.groups * kernel.blocks > kernel.cluster * gpu.clusters[kernel.cluster - 1]
-    rounds = tiling.rounds(p.depth, p.itemsize)
+    rounds = p.deep * tiling.rounds(p.depth, p.itemsize)
     for at_once in (2, 1) if is_crowded and rows <= 128 and held <= 32 else (1,):
         for stages in range(min(rounds, MAX_STAGES), min(rounds, 1 + at_once) - 1, -1):
             kernel = dataclasses.replace(
@@ -140,11 +140,11 @@ def _tile_heights(rows: int, most: int) -> list[int]:
 
 
 def layer_candidates(gpu: Gpu, p: Problem) -> Iterator[LayerPlan]:
-    finish = plan_pass(gpu, p)
+    finish = plan_pass(gpu, p) if p.wide == 1 else None
     if finish:
         yield LayerPlan(None, finish)
-    for columns in (32, 64, 128) if p.depth else ():
-        if columns >= 2 * max(p.columns, 32):
+    for columns in (32, 64, 128)[p.wide - 1 :] if p.depth else ():
+        if columns >= 2 * p.wide * max(p.columns, 32):
             break
         for rows in _tile_heights(p.rows, 208 if columns > 32 else 64):
             if kernel := product_kernel(gpu, p, rows, columns, 0):
@@ -167,6 +167,14 @@ def plan_layer(gpu: Gpu, problem: Problem) -> LayerPlan | None:
         key=lambda plan: estimates.microseconds(gpu, *plan),
         default=None,
     )
+
+
+def joins_twins(gpu: Gpu, problem: Problem) -> bool:
+    """Whether a gate and its side take less time in one launch, or else each as a layer."""
+    joint, single = (plan_layer(gpu, problem._replace(has_twin=each)) for each in (True, False))
+    if joint is None or single is None:
+        return False
+    return estimates.microseconds(gpu, *joint) <= 2 * estimates.microseconds(gpu, *single)
 
 
 def _slice_columns(gpu: Gpu, p: Problem) -> int:
@@ -204,8 +212,9 @@ def takes_whole_rows(gpu: Gpu, problems: Sequence[Problem]) -> bool:
     return _time_by_rows(gpu, problems) < _time_by_layers(gpu, problems, estimates.LEAST_CALL)
 
 
-def time_of_inference(gpu: Gpu, problems: Sequence[Problem]) -> float:
-    return min(_time_by_rows(gpu, problems), _time_by_layers(gpu, problems, estimates.LEAST_CALL))
+def time_of_inference(gpu: Gpu, problems: Sequence[Problem], may_take_rows: bool) -> float:
+    by_rows = _time_by_rows(gpu, problems) if may_take_rows else math.inf
+    return min(by_rows, _time_by_layers(gpu, problems, estimates.LEAST_CALL))
 
 
 def time_of_step(gpu: Gpu, problems: Sequence[Problem], clips: bool) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from jax import Array
@@ -36,6 +37,18 @@ class Problem(NamedTuple):
     coupling: Coupling
     groups: int
     is_backward: bool = False
+    # A gate and its side: their sums lie beside each other, and on the way back they are added.
+    has_twin: bool = False
+
+    @property
+    def deep(self) -> int:
+        """How many products follow each other in the depth."""
+        return 2 if self.has_twin and self.is_backward else 1
+
+    @property
+    def wide(self) -> int:
+        """How many share a tile's columns."""
+        return 2 if self.has_twin and not self.is_backward else 1
 
     @property
     def is_aligned(self) -> bool:
@@ -63,8 +76,8 @@ class Tiling(NamedTuple):
     def stage_bytes(self, itemsize: int, column_itemsize: int) -> int:
         return self.stage_depth(itemsize) * (self.rows * itemsize + self.columns * column_itemsize)
 
-    def pipeline_bytes(self, depth: int, itemsize: int, column_itemsize: int) -> int:
-        stages = min(self.stages, self.rounds(depth, itemsize))
+    def pipeline_bytes(self, depth: int, itemsize: int, column_itemsize: int, deep: int = 1) -> int:
+        stages = min(self.stages, deep * self.rounds(depth, itemsize))
         return stages * self.stage_bytes(itemsize, column_itemsize)
 
     @property
@@ -142,7 +155,7 @@ class LayerKernel:
         sums = tiling.sums_bytes if tiling else 0
         contributors = self.threads // max(cover.threads_across, WARP)
         column_sums = 3 * 4 * contributors * cover.columns * self.finishes
-        pipeline = tiling.pipeline_bytes(p.depth, p.itemsize, 4) if tiling else 0
+        pipeline = tiling.pipeline_bytes(p.depth, p.itemsize, 4, p.deep) if tiling else 0
         # A peer offers at most four numbers about a row, and a block two about a column.
         peers = self.across * ceil_div(cover.threads_across, WARP)
         of_rows = (cover.repeats if tiling else min(cover.repeats, 2)) * cover.rows * peers * 4
@@ -155,12 +168,13 @@ class LayerKernel:
     def launch(self) -> Launch:
         return Launch(self.blocks, self.threads, self._layout[1], self.blocks_at_once, self.cluster)
 
-    def factors(self, a: Array, w: Array) -> dict[str, Operand]:
+    def factors(self, given: Mapping[str, Array]) -> dict[str, Operand]:
+        """From "a" and "w", and any "twin_a" and "twin_w"."""
         p, tiling = self.problem, self.tiling or UNUSED_TILING
         of_w = tiling.columns if p.is_backward else tiling.stage_depth(p.itemsize)
         return {
-            "a": tiling.factor(a, tiling.rows, p.itemsize),
-            "w": tiling.factor(w, of_w, p.itemsize),
+            name: tiling.factor(matrix, of_w if name.endswith("w") else tiling.rows, p.itemsize)
+            for name, matrix in given.items()
         }
 
     def spec(self, layer: dict[str, Any]) -> dict[str, Any]:

@@ -52,14 +52,18 @@ class Updater:
 
     call: Caller
     gradients: Passes
-    shapes: Sequence[tuple[int, ...]]  # of the weight matrices
+    shapes: Sequence[tuple[int, ...]]  # of the weight matrices. A layer without one has no depth
     clips: bool  # then a launch measures the gradients before the update's
     stores: bool = False  # then only `totals` is called
+
+    @property
+    def _factored(self) -> list[int]:
+        return [i for i, layer in enumerate(self.gradients.layers) if "dz" in layer.of_w]
 
     @functools.cached_property
     def plan(self) -> plans.GradientPlan:
         x, call = self.gradients.x, self.call
-        shapes = self.shapes if any("dz" in own.of_w for own in self.gradients.layers) else []
+        shapes = [self.shapes[i] for i in self._factored]
         return plans.plan_gradients(
             call.device.gpu, len(x), shapes, x.dtype.itemsize, call.groups, self.clips, self.stores
         )
@@ -68,11 +72,12 @@ class Updater:
         """Where the update finds each weight matrix's gradient."""
         plan = self.plan
         sources = [layer.of_w for layer in self.gradients.layers]
-        for i, (rows, columns) in itertools.compress(enumerate(self.shapes), plan.by_xla):
+        for i in itertools.compress(self._factored, plan.by_xla):
+            rows, columns = self.shapes[i]
             gradient = dot(sources[i]["a"], sources[i]["dz"], ((0,), (0,)), False)
             sources[i] = {"parts": gradient[:rows, :columns]}
         if plan.is_stored:
-            ours = [i for i, by_xla in enumerate(plan.by_xla) if not by_xla]
+            ours = [i for i in self._factored if "dz" in sources[i]]
             members = [Member("store", sources[i], Result(self.shapes[i])) for i in ours]
             specs = [
                 spec | {"parts": Result((plan.tiling.splits, *member.w.shape))}
@@ -134,7 +139,7 @@ class Updater:
     def totals(self) -> list[Arrays]:
         """Each layer's gradients, by the names of its operands."""
         parts = [
-            {"w": of_w["parts"].reshape(-1, *shape)} | layer.parts
+            ({"w": of_w["parts"].reshape(-1, *shape)} if of_w else {}) | layer.parts
             for of_w, shape, layer in zip(
                 self.weight_sources(), self.shapes, self.gradients.layers, strict=True
             )

@@ -12,9 +12,10 @@ import numpy as np
 
 from ..._base.arguments import refuse_pixels
 from ..._base.foreign import LazyRows
-from ..._kernels.loss import checked_targets
+from ..._kernels.loss import OF_LOGITS
 from ..._nn.chain import members_of
 from ..._primitive import Shaped
+from ...ops._loss import Loss, averaging, counted
 from .field import Field
 
 # The most that is read at once.
@@ -37,8 +38,10 @@ def _fields_in(name: str, tree: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)  # a stream asks again for each of its calls
-def _check_shapes(kind: str, outputs: Shaped, *given: Any) -> None:
-    jax.eval_shape(functools.partial(checked_targets, kind, outputs), *given)
+def _check_shapes(loss: Loss, outputs: Shaped, *given: Any) -> None:
+    jax.eval_shape(
+        lambda *given: averaging(loss, outputs, counted(loss, outputs, *given))[1], *given
+    )
 
 
 class Dataset:
@@ -92,9 +95,10 @@ class Dataset:
         x.expect_reals()
         self._first_type = first.dtype
 
-    def suit_loss(self, kind: str, outputs: Shaped) -> None:
+    def suit_loss(self, loss: Loss, outputs: Shaped) -> None:
         """`outputs` are the model's for a few rows."""
         targets, weights, (_, *shape) = self._targets, self._weights, outputs.shape
+        kind = loss.kind
         if not isinstance(targets, Field) or not isinstance(weights, Field | None):
             raise TypeError(f"the loss {kind!r} takes one array of targets, and one of weights.")
         is_categorical, came = kind == "cross_entropy", list(targets.array.shape[1:])
@@ -103,8 +107,8 @@ class Dataset:
             targets.reshape_rows(*shape[:-1])
             targets.convert_to(np.int32)
             otherwise = f"a label outside [0, {shape[-1]}), or not whole: {{}}"
-            targets.expect_between(0, shape[-1] - 1, otherwise)
-        elif kind != "mse":
+            targets.expect_between(0, shape[-1] - 1, otherwise, loss.ignore_label)
+        elif kind in OF_LOGITS:
             high = float(jnp.finfo(targets.dtype).max) if is_categorical else 1 + _SLACK
             targets.expect_between(-_SLACK, high, f"{{}}, but {kind} takes probabilities, 0 to 1")
         if not is_categorical and [*came, 1] == shape:
@@ -114,7 +118,7 @@ class Dataset:
             if list(weights.array.shape[1:]) == [*shape[:-1], 1]:
                 weights.reshape_rows(*shape[:-1])
         _, *given = self.shapes(outputs.shape[0])
-        _check_shapes(kind, jax.ShapeDtypeStruct(outputs.shape, outputs.dtype), *given)
+        _check_shapes(loss, jax.ShapeDtypeStruct(outputs.shape, outputs.dtype), *given)
 
     def shapes(self, rows: int) -> tuple[Any, Any, Any]:
         return jax.tree.map(
@@ -152,5 +156,5 @@ class Dataset:
         if weights and weights.extremes[0] < 0:
             _warn(f"{weights.name} has negative values, and each batch is divided by their sum.")
         largest = max(map(abs, self._fields[0].extremes))
-        if self._first_type and largest > float(jnp.finfo(self._first_type).max):
+        if self._first_type is not None and largest > float(jnp.finfo(self._first_type).max):
             _warn(f"{self._x.name} has {largest:g}, which overflows {self._first_type}. Scale it.")

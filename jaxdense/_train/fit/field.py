@@ -18,6 +18,7 @@ class Field:
             raise ValueError(f"{name} is a scalar, expected one entry a row.")
         self.columns = list(value.columns) if is_frame(value) else None
         self.convert_to(self.array.dtype.newbyteorder("="))
+        self._exempt: int | None = None  # a value that may lie outside the bounds
         self.may_be_infinite = True  # for a function of the user's
         self.extremes = 0.0, 0.0  # of 0 and the values that have been checked
 
@@ -37,8 +38,10 @@ class Field:
             self.convert_to(float)
         self.may_be_infinite = False
 
-    def expect_between(self, low: float, high: float, otherwise: str) -> None:
-        self.bounds, self._beyond = (low, high), otherwise
+    def expect_between(
+        self, low: float, high: float, otherwise: str, exempt: int | None = None
+    ) -> None:
+        self.bounds, self._beyond, self._exempt = (low, high), otherwise, exempt
 
     def reshape_rows(self, *shape: int) -> None:
         self.array = self.array.reshape(len(self.array), *shape)
@@ -77,6 +80,8 @@ class Field:
         if self.bounds:
             outside = (values < np.float64(self.bounds[0])) | (values > np.float64(self.bounds[1]))
             flags |= outside & ~(np.isinf(values) & self.may_be_infinite)
+        if self._exempt is not None:
+            flags &= values != np.float64(self._exempt)
         if counts is not None:
             flags[~counts] = False
         if not flags.any():

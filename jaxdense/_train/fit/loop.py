@@ -10,7 +10,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..._base.arguments import static_integer
-from ..objective import Apply, LossFunction, check_loss
+from ...ops._loss import Loss
+from ..objective import Apply, LossFunction, checked_loss
 from ..state import TrainState, as_state
 from .data import Dataset
 from .feed import Feed
@@ -71,8 +72,9 @@ def _validation(
 
 def _check_plateau(plateau: Plateau, run: Run, metrics: Mapping[str, Any]) -> None:
     if plateau.monitor == "val_accuracy" and "accuracy" not in metrics:
+        kind = getattr(run.loss, "kind", run.loss)
         raise ValueError(
-            f"plateau monitors 'val_accuracy', but the loss {run.loss!r} has no classes here."
+            f"plateau monitors 'val_accuracy', but the loss {kind!r} has no classes here."
         )
     if plateau.min_learning_rate and any(rule.stored_rate is None for rule in run.rules):
         raise ValueError(
@@ -86,7 +88,7 @@ def fit(
     x: Any,
     targets: Any = None,
     *,
-    loss: str | LossFunction,
+    loss: str | Loss | LossFunction,
     epochs: int,
     batch_size: int | None = None,
     weights: Any = None,
@@ -129,7 +131,7 @@ def fit(
         FloatingPointError: if a whole epoch was skipped, unless a loss scale is still falling.
             If over a twentieth of one was, there is a warning.
     """
-    check_loss(as_state(state).params, loss, weights, apply)
+    loss = checked_loss(as_state(state).params, loss, weights, apply)
     _check_options(validation, plateau, keep_best, {} if metrics is None else metrics)
     epochs = static_integer("epochs", epochs, 0)
     batch_size = None if batch_size is None else static_integer("batch_size", batch_size)

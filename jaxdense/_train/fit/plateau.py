@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._base.arguments import one_of, static_integer, static_number
+from ...ops._loss import Loss
 from ..state import NO_BEST, PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT, TrainState
 from .data import Dataset
 
@@ -40,11 +41,12 @@ def before_run(
 ) -> TrainState:
     """The state without a record that is of something else."""
     data = validation.fingerprint().tolist() if validation and plateau.monitor != "loss" else None
-    about = plateau.monitor, None if callable(loss) else loss, data
+    named = (loss if loss._given() else loss.kind) if isinstance(loss, Loss) else None
+    about = plateau.monitor, named, data
     subject, progress = 1 + zlib.crc32(repr(about).encode()) % 2**23, np.array(state._progress)
     is_same = progress[PLATEAU_SUBJECT] == subject
     if not progress[PLATEAU_SUBJECT]:  # an older checkpoint, where only the sign can tell
-        is_same = callable(loss) or (progress[PLATEAU_BEST] < 0) == (about[0] == "val_accuracy")
+        is_same = not named or (progress[PLATEAU_BEST] < 0) == (about[0] == "val_accuracy")
     if not is_same:
         progress[[PLATEAU_BEST, PLATEAU_COUNT]] = NO_BEST, 0
     progress[PLATEAU_SUBJECT] = subject

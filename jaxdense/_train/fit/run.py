@@ -19,7 +19,8 @@ from tqdm.auto import tqdm
 from ..._kernels.update import LARGEST_RATE
 from ..._nn.chain import Chain
 from ..._optim.protocol import Rule
-from ..objective import Apply, check_loss
+from ...ops._loss import Loss
+from ..objective import Apply, checked_loss
 from ..state import TrainState, is_dynamic, updates_of
 from . import steps
 from .data import Dataset
@@ -94,11 +95,11 @@ class Run:
 
     def _suit(self, data: Dataset, batch_size: int) -> None:
         """Check the data's shapes and types against the model."""
-        check_loss(self.state.params, self.loss, data.shapes(1)[2], self.apply)
+        checked_loss(self.state.params, self.loss, data.shapes(1)[2], self.apply)
         if self.apply is None:
             data.suit_blocks(self.state.params)
         outputs = self._outputs_for(data, batch_size)
-        if isinstance(self.loss, str):
+        if isinstance(self.loss, Loss):
             data.suit_loss(self.loss, outputs)
 
     def feed(self, data: Dataset, batch_size: int) -> Feed:
@@ -128,9 +129,10 @@ class Run:
 
     def accuracy_for(self, data: Dataset) -> steps.Metrics:
         """The metric "accuracy", if the loss and the data have classes."""
-        if self.loss == "binary_cross_entropy" and data.has_binary_targets():
+        kind = self.loss.kind if isinstance(self.loss, Loss) else None
+        if kind == "binary_cross_entropy" and data.has_binary_targets():
             return (("accuracy", steps.binary_accuracy),)
-        return (("accuracy", steps.accuracy),) if self.loss == "cross_entropy" else ()
+        return (("accuracy", steps.accuracy),) if kind == "cross_entropy" else ()
 
     @functools.cached_property
     def _has_batch_norm(self) -> bool:
@@ -242,8 +244,9 @@ class Run:
                 )
             )
         table = np.concatenate(jax.device_get(results), dtype=np.float64)
-        weights, *columns = table[table[:, 0] != 0].T
-        if not weights.sum():
+        of_loss, of_metrics, *columns = table.T
+        if not (of_loss.sum() and of_metrics.sum()):
             raise ValueError("validation's weights add up to 0, so there is nothing to measure.")
-        means = (float(np.average(column, weights=weights)) for column in columns)
+        pairs = zip(columns, [of_loss, *[of_metrics] * len(metrics)], strict=True)
+        means = (float(np.average(column[w != 0], weights=w[w != 0])) for column, w in pairs)
         return dict(zip(("val_loss", *(f"val_{name}" for name, _ in metrics)), means, strict=True))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._nn.forward import forward
+from ...ops._loss import Loss, counted, weighed
 from ..objective import Apply, mean_loss
 from ..state import TrainState
 from ..step import train_step
@@ -42,6 +43,18 @@ def _ballast(state: TrainState) -> Array:
     return jnp.arange(2048) + state.step
 
 
+def _shares(loss: Any, outputs: Any, targets: Any, weights: Array | None) -> tuple[Any, Any]:
+    """The rows' weights in the mean loss, and in a metric. None stands for equal ones."""
+    if not isinstance(loss, Loss):
+        return weights, weights
+    operands = counted(loss, outputs, targets, weights)
+    return weighed(loss, outputs, operands)[2], operands.get("weights")
+
+
+def _total(weights: Array | None, x: Any) -> Any:
+    return len(jax.tree.leaves(x)[0]) if weights is None else weights.sum()
+
+
 @functools.partial(jax.jit, static_argnames=("loss", "apply"), donate_argnums=0)
 def train_batches(
     state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None
@@ -50,7 +63,12 @@ def train_batches(
 
     def step(state: TrainState, x: Any, targets: Any, weights: Any) -> tuple[TrainState, Any]:
         state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
-        return state, (value, len(jax.tree.leaves(x)[0]) if weights is None else weights.sum())
+        if isinstance(loss, Loss) and (loss.class_weights or loss.ignore_label is not None):
+            outputs = jax.eval_shape(
+                functools.partial(outputs_of, apply=apply), state.params, state.key, x
+            )
+            weights = _shares(loss, outputs, targets, weights)[0]
+        return state, (value, _total(weights, x))
 
     ballast = _ballast(state) if batches.rows is None else None
     # An `apply` may be slow to compile, and its steps are long enough.
@@ -87,14 +105,15 @@ def _mean_of(name: str, values: Any, rows: int, weights: Array | None) -> Array:
 def evaluate(
     state: TrainState, batches: Batches, *, loss: Any, apply: Apply | None, metrics: Metrics
 ) -> Array:
-    """Each batch's weight, its loss and its metrics."""
+    """Each batch's weights in the loss and in the metrics, its loss and its metrics."""
 
     def step(_: None, x: Any, targets: Any, weights: Array | None) -> tuple[None, Any]:
         outputs, rows = outputs_of(state.params, state.key, x, apply), len(jax.tree.leaves(x)[0])
+        value = mean_loss(loss, outputs, targets, weights)
+        shares = _shares(loss, outputs, targets, weights)
         means = [
-            _mean_of(name, metric(outputs, targets), rows, weights) for name, metric in metrics
+            _mean_of(name, metric(outputs, targets), rows, shares[1]) for name, metric in metrics
         ]
-        weight = rows if weights is None else weights.sum()
-        return None, [weight, mean_loss(loss, outputs, targets, weights), *means]
+        return None, [*(_total(each, x) for each in shares), value, *means]
 
-    return _over(batches, step, None, 2 + len(metrics))[1]
+    return _over(batches, step, None, 3 + len(metrics))[1]

@@ -111,6 +111,19 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ distance);
 }
 
+// Only one fibre runs at a time.
+inline void atomicAdd(unsigned long long* to, unsigned long long value) { *to += value; }
+inline void atomicOr(unsigned long long* to, unsigned long long value) { *to |= value; }
+
+inline void sincospi(double x, double* sine, double* cosine) {
+  __builtin_sincos(3.141592653589793 * __builtin_remainder(x, 2), sine, cosine);
+}
+inline void sincospif(float x, float* sine, float* cosine) {
+  double wide[2];
+  sincospi(x, wide, wide + 1);
+  *sine = wide[0], *cosine = wide[1];
+}
+
 using cudaStream_t = struct Stream*;
 using cudaError_t = const char*;  // the message
 inline constexpr cudaError_t cudaSuccess = nullptr;
