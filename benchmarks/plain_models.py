@@ -23,18 +23,23 @@ def _levels() -> Iterator[tuple[float, int, int]]:
         yield scale, side, min(8 * math.ceil(side**3 / 8), 2 ** GRID["log2_size"])
 
 
-def _encoded(table: jax.Array, x: jax.Array) -> jax.Array:
-    """One gather for all levels and corners."""
-    scales, sides, sizes = (np.array(each)[:, None] for each in zip(*_levels(), strict=True))
-    position = x[:, None, None] * scales[..., None] + 0.5  # [rows, levels, 1, 3]
-    cell, ups = jnp.floor(position), np.uint32(list(np.ndindex(2, 2, 2)))
-    weights = jnp.where(ups, position - cell, 1 - (position - cell)).prod(-1)
+def _level(table: jax.Array, x: jax.Array, scale: float, side: int) -> jax.Array:
+    position = x[:, None] * scale + 0.5
+    # Corners along the first axis are often neighbours in the table, so they follow each other.
+    cell, ups = jnp.floor(position), np.uint32(list(np.ndindex(2, 2, 2)))[:, ::-1]
+    weights = math.prod(jnp.unstack(jnp.where(ups, position - cell, 1 - position + cell), axis=-1))
     corners = jnp.unstack(cell.astype(jnp.uint32) + ups, axis=-1)
-    dense = sum(c * np.uint32(sides**d) for d, c in enumerate(corners))
-    hashed = functools.reduce(jnp.bitwise_xor, map(jnp.multiply, corners, _PRIMES))
-    entries = jnp.where(sides**3 <= sizes, dense, hashed) % np.uint32(sizes)
-    found = table.at[entries + np.uint32(sizes.cumsum(0) - sizes)].get(mode="promise_in_bounds")
-    return (weights[..., None] * found).sum(2).reshape(len(x), -1)
+    if side**3 <= len(table):
+        entries = corners[0] + side * (corners[1] + side * corners[2])
+    else:
+        entries = functools.reduce(jnp.bitwise_xor, map(jnp.multiply, corners, _PRIMES))
+    return (weights[..., None] * table[(entries % len(table)).astype(jnp.int32)]).sum(1)
+
+
+def _encoded(tables: list[jax.Array], x: jax.Array) -> jax.Array:
+    """A table for each level is faster than one for all."""
+    each = zip(tables, _levels(), strict=True)
+    return jnp.concatenate([_level(table, x, scale, side) for table, (scale, side, _) in each], -1)
 
 
 def init(workload: Workload, key: jax.Array) -> tuple[dict[str, Any], list[Any]]:
@@ -61,8 +66,10 @@ def init(workload: Workload, key: jax.Array) -> tuple[dict[str, Any], list[Any]]
         "last": dense(*last),
     }
     if workload.has_grid:
-        shape = sum(size for *_, size in _levels()), GRID["features"]
-        params["table"] = jax.random.uniform(next(keys), shape, minval=-1e-4, maxval=1e-4)
+        params["table"] = [
+            jax.random.uniform(next(keys), (size, GRID["features"]), minval=-1e-4, maxval=1e-4)
+            for *_, size in _levels()
+        ]
     return params, [(jnp.zeros(n), jnp.ones(n)) for _, n in hidden if is_batch]
 
 

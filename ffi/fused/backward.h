@@ -28,6 +28,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   SumsGradient of_side{kLayer.dside, kLayer.dside_bias, kNormWSum};
   static_assert(!kLayer.gates || kLayer.norm == Norm::kNone);
   float alarm = 0;
+  // Bands are loaded only after the product.
+  if (kLayer.a && kCover.repeats > 1) tile.Prefetch(kLayer.z, 0), tile.Prefetch(kLayer.side, 0);
 
   tile.ForTiles([&](int repeat) {
     Strip gradients[kRowsEach], z[kRowsEach], sides[kRowsEach], direct[kRowsEach];

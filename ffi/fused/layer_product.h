@@ -44,7 +44,8 @@ struct LayerProduct {
   }
 
   TileProduct<kLayer.transposes_w ? Direction::kBackward : Direction::kForward, kLayer.rows,
-              kLayer.columns, kLayer.depth, kPresent && kLayer.a_is_raw, kTwin>
+              kLayer.columns, kLayer.depth, kPresent && kLayer.a_is_raw,
+              kLayer.w.dtype == DType::kF32, kTwin>
       product;
 };
 

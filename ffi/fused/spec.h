@@ -51,7 +51,7 @@ struct LayerSpec {
   int rows, columns, depth;
   Cover cover;
 
-  // The sums are the product of `a` [rows, pitch of depth] and the float32 `w`, or else the total
+  // The sums are the product of `a` [rows, pitch of depth] and `w`, or else the total
   // of `sums` [sum_parts, rows, pitch].
   Slot a, w, sums;
   int sum_parts;

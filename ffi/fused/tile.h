@@ -85,13 +85,13 @@ class Tile {
     }
   }
 
-  // Sets the block's next tile of a matrix [rows, pitch] on its way to the second-level cache.
-  JAXDENSE_FORMULA void PrefetchNext(Slot matrix, int repeat) const {
-    if (repeat + 1 == kCover.repeats) return;
+  // Sets one of the block's tiles of a matrix [rows, pitch] on its way to the second-level cache.
+  JAXDENSE_FORMULA void Prefetch(Slot matrix, int repeat) const {
+    if (!matrix || repeat == kCover.repeats) return;
     constexpr int kPerLine = 128 / ByteWidth(kType), kLines = CeilDiv(kCover.columns, kPerLine);
     JAXDENSE_FOR(i, CeilDiv(kCover.rows * kLines, kThreads)) {
       const uint32_t line = Thread() + i * kThreads;
-      const int row = first_row_ + kCover.rows + line / kLines;
+      const int row = (at_.down * kCover.repeats + repeat) * kCover.rows + line / kLines;
       const int column = at_.across * kCover.columns + line % kLines * kPerLine;
       if (line < kCover.rows * kLines && row < kLayer.rows && column < kPitch)
         PrefetchLine((buffers_[matrix] + (int64_t{row} * kPitch + column)).data);
@@ -114,7 +114,7 @@ class Tile {
         JAXDENSE_FOR_STRIP(i) own[i] += more[i];
       }
     });
-    if (kLayer.sum_parts == 1 && kLayer.sums.dtype == kType) PrefetchNext(kLayer.sums, repeat);
+    if (kLayer.sum_parts == 1 && kLayer.sums.dtype == kType) Prefetch(kLayer.sums, repeat + 1);
   }
 
   // After GetSums. A twin's lie `beside` the layer's own.
@@ -129,7 +129,7 @@ class Tile {
   JAXDENSE_FORMULA void Load(Slot matrix, Strip (&values)[kRowsEach], int repeat) const {
     if (!matrix) return;
     ForRows([&](const TileRow& row) { values[row.own] = LoadRow(buffers_[matrix], row.index); });
-    PrefetchNext(matrix, repeat);
+    Prefetch(matrix, repeat + 1);
   }
 
   // This thread's columns of a matrix whose rows have kLength elements.

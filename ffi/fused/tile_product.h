@@ -25,9 +25,10 @@ inline constexpr Tiling kTiling = kSpec.tiling;
 inline constexpr int kSumsPitch = kTiling.columns + 4;
 
 // The product is [kAllRows, kAllColumns]. kRaw: the factor of its rows is not yet rounded.
+// Its columns' factor has the layer's type, or else it is float32 weights: kMasters.
 // Twins beside each other share that factor; those behind each other each have their own.
 template <Direction kDirection, int kAllRows, int kAllColumns, int kDepth, bool kRaw,
-          Twin kTwin = Twin::kNone>
+          bool kMasters = false, Twin kTwin = Twin::kNone>
 class TileProduct {
  public:
   JAXDENSE_FORMULA TileProduct(const Buffers& buffers, Slot of_rows, Slot of_columns, int first_row,
@@ -86,7 +87,7 @@ class TileProduct {
   using Rows =
       Factor<kElement, kAllRows, kDepth, !kWeights, PitchOf(kWeights ? kAllRows : kDepth), kRows,
              kStageDepth, kDepthAsked, kRoundsEach, kTwin == Twin::kBehind ? kTwin : Twin::kNone>;
-  using Columns = Factor<kWeights ? kElement : 4, kAllColumns, kDepth, kBackward, kColumnsPitch,
+  using Columns = Factor<kMasters ? 4 : kElement, kAllColumns, kDepth, kBackward, kColumnsPitch,
                          kTiling.columns, kStageDepth, kDepthAsked, kRoundsEach, kTwin>;
   using Stages = Pipeline<kTiling.engine, Rows, Columns, kRounds>;
   // Tensor cores would cut float32 off, which shrinks every product. So it is rounded first.
@@ -94,7 +95,7 @@ class TileProduct {
   static constexpr bool kRoundsColumns = kTf32 && !kWeights && !Stages::kRoundsFloats;
   // ldmatrix serves columns that are already in the layer's type, unless that needs words
   // transposed. Otherwise a lane reads its two columns, then neighbours, itself.
-  static constexpr bool kReadsPairs = kTf32 ? !kBackward : !kWeights;
+  static constexpr bool kReadsPairs = kTf32 ? !kBackward : kMasters;
 
   // A lane's place in the instruction's layout: its group of four, and its number in that.
   static JAXDENSE_FORMULA uint32_t Outer() { return Lane() / 4; }
@@ -145,7 +146,7 @@ class TileProduct {
   // The instruction's first factor: this warp's 16 columns, for 32 bytes of a slab's depth.
   static JAXDENSE_FORMULA void LoadColumns(const char* slab, int step, uint32_t (&to)[4]) {
     const uint32_t lane = Lane(), column = Column(), inner = Inner();
-    if constexpr (!kReadsPairs && kTf32) {
+    if constexpr (!kReadsPairs && kBackward) {
       LoadMatrices<false>(to, slab + InPanel(16 * Warp() + lane % 16, 2 * step + lane / 16));
     } else if constexpr (!kReadsPairs) {
       const uint32_t depth = 16 * step + lane / 16 * 8 + lane % 8,

@@ -79,9 +79,9 @@ JAXDENSE_FORMULA void PrefetchParameters(const Buffers& buffers, const GradientT
               column = tile.quads.first_column + line % kLines * 32;
     if (line >= kTiling.rows * kLines || row >= kMember.rows || column >= kMember.columns) return;
     const int64_t element = int64_t{row} * kMember.columns + column;
-    PrefetchLine(buffers.As<float>(kMember.w) + element);
+    PrefetchLine(buffers.As<float>(tile.member.w) + element);
     JAXDENSE_FOR(k, kKept)
-      PrefetchLine(buffers.As<float>(kMember.moments) + k * kMember.moment_gap + element);
+      PrefetchLine(buffers.As<float>(tile.member.moments) + k * kMember.moment_gap + element);
   }
 }
 
@@ -90,8 +90,8 @@ JAXDENSE_FORMULA void StepTile(const Buffers& buffers) {
   using Tile = GradientTile<kIndex>;
   using Quads = TileQuads<Tile::kMember.rows, Tile::kMember.columns, kBands>;
   const Tile tile(buffers);
-  float* const weights = buffers.As<float>(Tile::kMember.w);
-  float* const firsts = buffers.As<float>(Tile::kMember.moments);
+  float* const weights = buffers.As<float>(tile.member.w);
+  float* const firsts = buffers.As<float>(tile.member.moments);
   float* const seconds = firsts + Tile::kMember.moment_gap;
   float* const averages = firsts + kMoments * Tile::kMember.moment_gap;
   float squares = 0;
@@ -191,11 +191,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Parts parts{};
   WithOwnMember([&](auto index) {
     constexpr Member kMember = kUpdate.members[index.kValue];
-    if constexpr (static_cast<bool>(kMember.dz)) {
-      const GradientTile<index.kValue> tile(buffers);
-      tile.product.Begin();
-      if (kBands == 1) PrefetchParameters(buffers, tile);
-    } else {
+    if constexpr (!kMember.dz) {
       parts = {buffers.As<float>(kMember.parts),
                buffers.As<float>(kMember.w),
                buffers.As<float>(kMember.moments) + kMember.first_moment,
@@ -210,13 +206,16 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     }
   });
   if (parts.repeats) return StepRun(buffers, parts);
+  WithOwnKind([&](auto kind) {
+    const GradientTile<kind.kValue> tile(buffers);
+    tile.product.Begin();
+    if (kBands == 1) PrefetchParameters(buffers, tile);
+  });
   // Were it not known to be uniform, the product would work out its addresses in every lane.
   const bool is_finite = Uniform(ReachVerdict(buffers, /*is_decayed=*/true));
-  WithOwnMember([&](auto index) {
-    if constexpr (static_cast<bool>(kUpdate.members[index.kValue].dz)) {
-      is_finite ? StepTile<index.kValue>(buffers)
-                : GradientTile<index.kValue>(buffers).product.Abandon();
-    }
+  WithOwnKind([&](auto kind) {
+    is_finite ? StepTile<kind.kValue>(buffers)
+              : GradientTile<kind.kValue>(buffers).product.Abandon();
   });
 }
 

@@ -7,13 +7,13 @@
 namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  WithOwnMember([&](auto index) {
+  WithOwnKind([&](auto index) {
     using Tile = GradientTile<index.kValue>;
     const Tile tile(buffers);
     tile.product.Begin();
     tile.product.Finish();
     const int64_t size = int64_t{Tile::kMember.rows} * Tile::kMember.columns;
-    tile.quads.StoreSums(buffers[Tile::kMember.parts] + tile.split * size);
+    tile.quads.StoreSums(buffers[tile.member.parts] + tile.split * size);
   });
 }
 

@@ -14,7 +14,7 @@ from .._base.arguments import one_of, static_number
 # JAX takes these slopes from the values, which loses them in the tails.
 @jax.custom_jvp
 def sigmoid(x: Array) -> Array:
-    e = jnp.exp(-jnp.abs(x))  # the same for -x, so the slope needs no second one
+    e = jnp.exp(-jnp.abs(x))
     return jnp.where(x < 0, e, 1) * (1 / (1 + e))
 
 
@@ -24,7 +24,8 @@ def tanh(x: Array) -> Array:
 
 
 def sigmoid_slope(x: Array) -> Array:
-    return sigmoid(x) * sigmoid(-x)
+    e = jnp.exp(-jnp.abs(x))  # as in `sigmoid`, so XLA works it out once
+    return e * jnp.square(1 / (1 + e))
 
 
 def tanh_slope(x: Array) -> Array:
@@ -37,8 +38,8 @@ tanh.defjvps(lambda dx, _, x: dx * tanh_slope(x))
 
 def _gelu(x: Array) -> Array:
     """The tanh form. Past 100 the gate is saturated, and the cube must not overflow."""
-    capped = jnp.clip(x, -100, 100)
-    return x * sigmoid(math.sqrt(8 / math.pi) * (capped + 0.044715 * capped**3))
+    linear, capped = math.sqrt(8 / math.pi), jnp.where(jnp.abs(x) > 100, 100, x)
+    return x * sigmoid(x * (linear + linear * 0.044715 * capped**2))
 
 
 def _exact_gelu(x: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from .._base.misses import missing
 from .._primitive import Arrays, current_backend, expects_gpu, nominal, varying_axes
 from .fused.narrow_plans import MAX_WIDTH
-from .fused.update import MAX_MEMBERS
+from .fused.tiles import MAX_MEMBERS
 from .gpu_network import Inference, Layered, Recomputing
 from .layers import FusedLayer, lacks_rows, run_in_turn
 from .loss import RowLosses

@@ -32,5 +32,5 @@ def row_parts(site: Site, x: Shaped, least_rows: int) -> int:
 def list_scratch(site: Site, arrays: list[Spec]) -> Spec:
     """One partial result for each part of each array."""
     largest = max(math.prod(map(nominal, array.shape)) for array in arrays)
-    parts = parts_of(site, largest // 4, at_most=256)
+    parts = parts_of(site, largest // 4, at_most=512)
     return Spec((len(arrays), parts), arithmetic_type(arrays[0].dtype))

@@ -214,7 +214,7 @@ SAMPLES = (
             x, w, b, strides=(2, 1), padding="SAME", algorithm="implicit_gemm"
         ),
         _CONV_SHAPES,
-        _CONV,
+        (*_CONV, "normalize"),
     ),
     Sample(
         "conv-implicit_gemm",

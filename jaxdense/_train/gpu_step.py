@@ -18,7 +18,8 @@ from .._kernels.fused import narrow, passes
 from .._kernels.fused.call import Caller
 from .._kernels.fused.gpu import target_at
 from .._kernels.fused.layers import NoPlanError
-from .._kernels.fused.update import MAX_MEMBERS, Member, Updater
+from .._kernels.fused.tiles import MAX_MEMBERS
+from .._kernels.fused.update import Member, Updater
 from .._kernels.layers import lacks_rows
 from .._nn.chain import Chain
 from .._nn.layer import Role

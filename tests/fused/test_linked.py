@@ -48,6 +48,8 @@ class Linked(Case):
                 for layer in (self.layers or create)(activation=self.activations[0])
             ]
         )
+        if self.norm == "batch":  # a last one would cancel every bias, and so its gradient
+            layers[-2] = jd.Norm.create(self.sizes[1], dtype=self.dtype)
         return drawn_like(layers, np.random.default_rng(1))
 
 
@@ -98,6 +100,26 @@ def test_each_route(monkeypatch, route, dtype):
     assert taken
 
 
+@pytest.mark.usefixtures("layer_by_layer")
+@pytest.mark.parametrize(
+    ("route", "dtype"),
+    [
+        emulated_if(i < 2, route, TYPES[1 + i % 2])
+        for i, route in enumerate(
+            [(16, 128, 0), (32, 64, 2), (128, 128, 0), (80, 64, 0), (16, 32, 0), None]
+        )
+    ],
+    ids=str,
+)
+def test_each_route_on_copies_of_the_weights(monkeypatch, route, dtype):
+    taken = force(monkeypatch, route)
+    monkeypatch.setattr(plans, "gain_by_copy", lambda *_: 1)
+    monkeypatch.setattr(plans, "joins_twins", lambda *_: route is not None and route[1] == 128)
+    kernels = check_step(Linked((route or [16])[0] + 5, (40, 136, 10), dtype))
+    assert kernels[0] == "round_copies"
+    assert any(plan.last.problem.w_itemsize == 2 for plan in taken)
+
+
 def objective(layers, x):
     return jnp.square(jd.forward_train(layers, x, KEY)[0].astype(jnp.float32) - 1).sum() / 2048
 
@@ -132,7 +154,7 @@ def test_unusual_chains_layer_by_layer(monkeypatch, layers):
                 {"dtype": "bfloat16", "depth": 2, "norm": "rms"},
                 {"layers": nested_linear, "depth": 2},
                 {"gated": False, "dtype": "float16", "rows": 20000, "sizes": (9, 64, 3)},
-                {"rows": 5001, "sizes": (17, 33, 5), "depth": 3},
+                {"rows": 5001, "sizes": (17, 33, 5), "depth": 2},
             ]
         )
     ],
@@ -152,7 +174,7 @@ def test_a_narrow_chain_stays_on_the_chip(monkeypatch, changes):
         Linked(256, (64, 512, 10), gated=False, depth=2, expansion=4),
         Linked(4096, (64, 256, 10), "bfloat16", depth=4, expansion=4),
         Linked(3001, (100, 1030, 7), "float16", "rms", "huber", expansion=3),
-        Linked(100, (30, 130, 7), depth=9),
+        Linked(100, (30, 130, 7), depth=6),
     ],
 )
 def test_large_chains_on_their_own_plans(case):

@@ -162,8 +162,8 @@ def test_what_the_plans_cannot_take_runs_on_the_general_kernels(reason):
     with jax.default_matmul_precision("highest" if reason == "exact products" else "default"):
         kernels = set(kernels_in(compiled_text(case.step, state, *case.batch())))
         actual = jax.device_get(jax.jit(case.step)(state, *case.batch()))
-    assert "normalize" in kernels
-    assert not any(kernel.startswith("fused_") for kernel in kernels)
+    assert "product" in kernels
+    assert not kernels & {"fused_forward", "fused_backward", "fused_update"}
     assert_same_step(actual, reference(case.step, state, *case.batch()), state, case.tolerance)
 
 

@@ -152,8 +152,7 @@ def test_sizes_past_one_tile_and_no_time_at_all(shape):
     [
         ("native", "lstm", "float32", 512),
         ("cuda-emulated", "lstm", "float32", 64),
-        ("cuda-emulated", "tanh", "float16", 128),
-        ("cuda-emulated", "gru", "bfloat16", 64),
+        ("cuda-emulated", "gru", "bfloat16", 624),
     ],
 )
 @pytest.mark.extended

@@ -68,6 +68,7 @@ def test_an_op_on_a_sharded_batch(subject, mode):
         if subject.name in (
             "matmul-tn",
             "mse",
+            "huber",
             "binary_cross_entropy",
         ):  # sums over the rows it is given
             local = lambda *xs: jax.lax.psum(subject.function(*xs), "data")  # noqa: E731

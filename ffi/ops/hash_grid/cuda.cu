@@ -13,9 +13,6 @@ namespace {
 
 using Word = unsigned long long;
 
-// So many levels share a block's reads of x, and the sectors of y that it writes.
-constexpr int kLevelsAtOnce = 4;
-
 // A thread's row, the side of the cell that it takes, and its first feature. It goes on through
 // every kFeatureLanes-th.
 template <int kFeatureLanes>
@@ -29,42 +26,53 @@ struct Share {
       : row(block * kRows + threadIdx.x / 2 / kFeatureLanes) {}
 };
 
-// A lane reads two features at a time if kPairs.
-template <class Real, int kDimensions, bool kPairs>
+// A block takes so many reads of a row: as a rule one for each level. They share the loads of x,
+// and the sectors of y.
+constexpr int kReads = 4;
+
+// A read is of kWidth features.
+template <class Real, int kDimensions, int kWidth>
 JAXDENSE_KERNEL(kThreads) Gather(const __grid_constant__ HashGridArgs args) {
-  struct alignas(sizeof(Real) << kPairs) Features {
-    Real values[1 + kPairs];
+  struct alignas(sizeof(Real) * kWidth) Features {
+    Real values[kWidth];
   };
+  constexpr int kColumns = kReads * kWidth, kOwn = kColumns / 2;
   const HashGrid& grid = args.grid;
+  const int columns = grid.columns();
   BlockNumber block;
   const Share<1> share(block.Take(CeilDiv(grid.rows, Share<1>::kRows)));
-  const int first = block.Take(CeilDiv(grid.count, kLevelsAtOnce)) * kLevelsAtOnce;
+  const int first = block.Take(CeilDiv(columns, kColumns)) * kColumns;
   const int64_t group = block.rest(), row = Min(share.row, grid.rows - 1);
-  const Real* const table = args.table[group].as<Real>();
-  Real x[kDimensions];
+  Real x[kDimensions], sums[kColumns] = {};
   JAXDENSE_UNROLL
   for (int d = 0; d < kDimensions; ++d) x[d] = grid.x[group].as<Real>()[row * kDimensions + d];
-  for (int level = first; level < Min(first + kLevelsAtOnce, grid.count); ++level) {
+  int level = first / grid.features, feature = first % grid.features;
+  JAXDENSE_UNROLL
+  for (int read = 0; read < kReads; ++read) {
+    if (level == grid.count) break;
     const GridCell<Real, kDimensions> cell(grid.levels[level], grid.smoothstep, x);
-#pragma unroll 1
-    for (int f = 0; f < grid.features; f += 1 + kPairs) {
-      Real sums[2] = {};
+    const Real* const table = args.table[group].as<Real>() + feature;
+    JAXDENSE_UNROLL
+    for (int pair = 0; pair < cell.kCorners; pair += 2) {
+      const int corner = pair + share.side;
+      const auto entry =
+          *reinterpret_cast<const Features*>(table + cell.Entry(corner) * grid.features);
       JAXDENSE_UNROLL
-      for (int pair = 0; pair < cell.kCorners; pair += 2) {
-        const int corner = pair + share.side;
-        const auto entry =
-            *reinterpret_cast<const Features*>(table + cell.Entry(corner) * grid.features + f);
-        JAXDENSE_UNROLL
-        for (int i = 0; i <= kPairs; ++i) sums[i] += cell.Weight(corner) * entry.values[i];
-      }
-      // Each side finishes one of a pair.
-      const bool is_second = kPairs && share.side;
-      const Real sum = (is_second ? sums[1] : sums[0]) +
-                       __shfl_xor_sync(~0u, kPairs && !is_second ? sums[1] : sums[0], 1);
-      if (share.row < grid.rows && (kPairs || share.side == 0))
-        StoreOne(args.y[group], row * grid.columns() + level * grid.features + f + is_second, sum);
+      for (int i = 0; i < kWidth; ++i)
+        sums[read * kWidth + i] += cell.Weight(corner) * entry.values[i];
     }
+    if ((feature += kWidth) == grid.features) feature = 0, ++level;
   }
+  // Each side finishes half of the columns.
+  Quad<Real> own{};
+  JAXDENSE_UNROLL
+  for (int i = 0; i < kOwn; ++i) {
+    own[i] = (share.side ? sums[kOwn + i] : sums[i]) +
+             __shfl_xor_sync(~0u, share.side ? sums[i] : sums[kOwn + i], 1);
+  }
+  const int column = first + share.side * kOwn;
+  if (share.row < grid.rows)
+    Store(args.y[group] + row * columns, Place(column, Min(column + kOwn, columns)), own);
 }
 
 // What one launch does, in numbers of the table.
@@ -183,14 +191,16 @@ struct BackToPoints {
 
 void Run(const HashGridArgs& args, cudaStream_t stream) {
   const HashGrid& grid = args.grid;
-  const Grid blocks{grid.groups * CeilDiv(grid.count, kLevelsAtOnce) *
-                    CeilDiv(grid.rows, Share<1>::kRows)};
+  const auto blocks = [&](int width) {
+    return Grid{grid.groups * CeilDiv(grid.columns(), kReads * width) *
+                CeilDiv(grid.rows, Share<1>::kRows)};
+  };
   WithGrid(grid, [&](auto zero, auto dimensions) {
     using Real = decltype(zero);
     constexpr int kDimensions = decltype(dimensions)::value;
     if (grid.features % 2 || !IsAligned(args.table.data, 16))
-      return Launch<Gather<Real, kDimensions, false>>(blocks, stream, args);
-    Launch<Gather<Real, kDimensions, true>>(blocks, stream, args);
+      return Launch<Gather<Real, kDimensions, 1>>(blocks(1), stream, args);
+    Launch<Gather<Real, kDimensions, 2>>(blocks(2), stream, args);
   });
 }
 

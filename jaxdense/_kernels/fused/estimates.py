@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from .gpu import Gpu
 from .tiles import LayerKernel, Problem, Tiling, ceil_div, pitch_of
 
+LAUNCH = 1.3
 _PRODUCT = {
-    "launch": 1.3,
+    "launch": LAUNCH,
     "waves": 0.26,
     "rounds": 0.15,
     "rounds with two stages": 0.67,
@@ -27,7 +28,7 @@ _PRODUCT = {
     "exchanges": 0.7,
 }
 _PASS = {
-    "launch": 1.3,
+    "launch": LAUNCH,
     "exchanges": 0.22,
     "elements": 0.00024,
     "elements backward": 7.3e-05,
@@ -36,6 +37,8 @@ _PASS = {
 }
 # For one multiprocessor: cuBLAS's multiply-adds in 16 bits, and a copy's bytes, in a microsecond.
 _MULTIPLY_ADDS, _BYTES = 2.6e6, 2.1e4
+# The fit had no residuals. In a pass, their loads and stores cannot hide behind a product.
+_PASS_ON_STREAM = 1.1
 # The host takes this long to start a layer, however little it does.
 LEAST_CALL = 3.5
 
@@ -48,7 +51,7 @@ def product_terms(gpu: Gpu, kernel: LayerKernel) -> dict[str, float]:
     waves = ceil_div(blocks, kernel.cluster * gpu.clusters[kernel.cluster - 1])
     rounds, elements = p.deep * tiling.rounds(p.depth, p.itemsize), tiling.rows * tiling.columns
     depth = p.deep * ceil_div(p.depth, tiling.splits)
-    weights = 4 * depth * min(tiling.columns, p.wide * p.columns)
+    weights = p.w_itemsize * depth * min(tiling.columns, p.wide * p.columns)
     loaded = weights + p.itemsize * depth * min(tiling.rows, p.rows)
     work = elements * rounds * tiling.stage_depth(p.itemsize) * p.itemsize
     serial = ceil_div(waves, kernel.blocks_at_once)
@@ -89,7 +92,8 @@ def _xla_product(gpu: Gpu, kernel: LayerKernel) -> float:
     """From a few of cuBLAS's timings. A cast or padding of the weights is a launch of its own."""
     p = kernel.problem
     weights = p.groups * p.depth * p.columns / gpu.multiprocessors
-    is_copied = p.itemsize == 2 or (p.depth, p.columns) != (pitch_of(p.depth), pitch_of(p.columns))
+    is_padded = (p.depth, p.columns) != (pitch_of(p.depth), pitch_of(p.columns))
+    is_copied = is_padded or p.itemsize != p.w_itemsize
     copy = 1.8 + weights * (4 + p.itemsize) / _BYTES if is_copied else 0
     return p.deep * (5 + copy + weights * p.itemsize * (p.rows / 2 / _MULTIPLY_ADDS + 2 / _BYTES))
 
@@ -103,7 +107,13 @@ def microseconds(gpu: Gpu, product: LayerKernel | None, finish: LayerKernel | No
     if finish:
         time += _total(_PASS, pass_terms(gpu, finish, product))
         time += 0 if product else _xla_product(gpu, finish)
+        time *= _PASS_ON_STREAM if finish.problem.is_on_stream else 1
     return time
+
+
+def of_copy(gpu: Gpu, p: Problem) -> float:
+    """Of the weights in 16 bits, in a launch that others share."""
+    return 6 * p.groups * p.wide * p.depth * p.columns / gpu.multiprocessors / _BYTES
 
 
 def of_slices(gpu: Gpu, p: Problem, width: int, is_last: bool) -> float:

@@ -30,10 +30,19 @@ def coupling_of(layer: FusedLayer) -> Coupling:
 def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[Problem]:
     """The forward pass's."""
     return [
-        Problem(rows, columns, depth, layer.dtype.itemsize, coupling_of(layer), call.groups)
+        Problem(
+            *(rows, columns, depth, layer.dtype.itemsize, coupling_of(layer), call.groups),
+            is_on_stream=layer.link.is_on_stream,
+            w_itemsize=layer.w.dtype.itemsize if depth else 4,
+        )
         for layer in layers
         for depth, columns in [layer.shape]
     ]
+
+
+def source_of(layers: Sequence[FusedLayer], position: int) -> int:
+    """The layer whose result is this one's input, or -1 for x."""
+    return position - 1 - layers[position].link.gates
 
 
 def _floats(*shape: int) -> Result:
@@ -63,10 +72,14 @@ class Sums:
         coupling: Coupling,
         transposes: bool = False,
         is_raw: bool = False,
+        is_on_stream: bool = False,
     ) -> "Sums":
         a, depth = factors["a"], factors["w"].shape[transposes] if "w" in factors else 0
         sizes = len(a), columns, depth, a.dtype.itemsize
-        problem = Problem(*sizes, coupling, call.groups, transposes, "twin_w" in factors)
+        problem = Problem(
+            *sizes, coupling, call.groups, transposes, "twin_w" in factors, is_on_stream
+        )
+        problem = problem._replace(w_itemsize=factors["w"].dtype.itemsize) if depth else problem
         plan = plans.plan_layer(call.device.gpu, problem)
         if plan is None:
             raise NoPlanError
@@ -183,7 +196,9 @@ def forward_of(
     columns, factors, operands = layer.shape[1], factors_of(a, layer), layer.vectors | given
     if side:
         factors["twin_w"], operands["side_bias"] = side.w, side.operands.get("bias")
-    sums = Sums.of(call, factors, columns, coupling_of(layer), is_raw=is_raw)
+    sums = Sums.of(
+        call, factors, columns, coupling_of(layer), False, is_raw, layer.link.is_on_stream
+    )
     results = {"y": Result((len(a), y_pitch), a.dtype)}
     needs_z = layer.link.keeps or (saves and not _result_tells_slope(layer))
     if needs_z and (sums.plan.product or layer.link.is_on_stream):
@@ -209,7 +224,14 @@ def backward_of(
 
     A gate also finds its side's gradients.
     """
-    sums = Sums.of(call, factors, layer.shape[1], coupling_of(layer), transposes=True)
+    sums = Sums.of(
+        call,
+        factors,
+        layer.shape[1],
+        coupling_of(layer),
+        True,
+        is_on_stream=layer.link.is_on_stream,
+    )
     operands = given | layer.vectors
     if _result_tells_slope(layer) or layer.link.is_on_stream:
         operands.pop("bias", None)

@@ -11,7 +11,17 @@ from ..loss import RowLosses
 from ..normalize import Normalize
 from . import plans
 from .call import Caller, Result
-from .layers import Sums, as_first_factor, backward_of, factors_of, forward_of, loss_of, problems_of
+from .copies import with_copies
+from .layers import (
+    Sums,
+    as_first_factor,
+    backward_of,
+    factors_of,
+    forward_of,
+    loss_of,
+    problems_of,
+    source_of,
+)
 from .tiles import Problem, pitch_of
 
 
@@ -37,18 +47,13 @@ class Passes(NamedTuple):
     launch: Callable[[Mapping[str, Any]], dict[Any, Array]] | None = None
 
 
-def _source_of(layers: Sequence[FusedLayer], position: int) -> int:
-    """The layer whose result is this one's input, or -1 for x."""
-    return position - 1 - layers[position].link.gates
-
-
 def _gradients(
     layers: Sequence[FusedLayer], a: Array, saved: Sequence[Arrays], chain: Sequence[Arrays]
 ) -> list[LayerGradients]:
     inputs = [a, *(each["y"] for each in saved)]
     return [
         LayerGradients(
-            {"a": inputs[_source_of(layers, i) + 1], "dz": found["dz"]} if layer.shape[0] else {},
+            {"a": inputs[source_of(layers, i) + 1], "dz": found["dz"]} if layer.shape[0] else {},
             {name: found[f"d{name}"] for name in layer.trained_vectors},
         )
         for i, (layer, found) in enumerate(zip(layers, chain, strict=False))
@@ -64,7 +69,7 @@ def _bounds(
         if layer.link.is_side:
             continue
         bounds.append({"of_dz": found["largest"]})
-        if (source := _source_of(layers, i)) >= 0:
+        if (source := source_of(layers, i)) >= 0:
             bounds[-1]["of_a"] = saved[source]["largest"]
         elif layer.shape[0]:
             bounds[-1]["of_a"] = saved[i]["largest_a"]
@@ -94,7 +99,7 @@ def there(
         given = (mask if layer.after.dropout else {}) | ({"skip": kept.pop()} if link.adds else {})
         if link.gates and not is_joint:
             given["side"] = saved[-1]["y"]
-        source = _source_of(layers, position)
+        source = source_of(layers, position)
         own = forward_of(
             call,
             layer,
@@ -196,6 +201,7 @@ def differentiate(
     of_loss: Arrays,
 ) -> Passes:
     """Both passes. `of_loss` has the loss call's operands."""
+    layers, x = with_copies(call, layers, x)
     last, a = layers[-1], as_first_factor(x, layers[0].dtype)
     # Only a bare product fits in front of the loss. Any other last layer gets calls of its own.
     is_bare = last.is_bare and not any(last.link.options.values())

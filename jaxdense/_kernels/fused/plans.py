@@ -15,6 +15,7 @@ from . import estimates
 from .gpu import Gpu
 from .tiles import (
     MAX_STAGES,
+    PANEL_ROW_BYTES,
     WARP,
     Cover,
     LayerKernel,
@@ -32,6 +33,8 @@ WHOLE_ROW_THREADS, _MAX_WHOLE_ROW = 512, 8192
 _MAX_BANDS = 10  # each needs a barrier of its own; see mail.h
 # What the driver takes of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
+# A copy of the weights also takes memory, so it must repay its time by this factor.
+_COPY_MARGIN = 1.5
 
 
 class LayerPlan(NamedTuple):
@@ -110,6 +113,8 @@ def product_kernel(
     gpu: Gpu, p: Problem, rows: int, columns: int, splits: int
 ) -> LayerKernel | None:
     """With the deepest pipeline that fits. `splits` is 0 if the kernel is to finish the layer."""
+    if not p.is_backward and columns * p.w_itemsize < p.wide * PANEL_ROW_BYTES:
+        return None
     parts = min(128 // columns, ceil_div(p.depth * p.itemsize, 128 * max(1, splits)))
     warpgroups = gpu.warpgroups and min(rows, columns) >= 64
     tiling = Tiling(rows, columns, parts, 1, max(1, splits), warpgroups, False)
@@ -169,12 +174,20 @@ def plan_layer(gpu: Gpu, problem: Problem) -> LayerPlan | None:
     )
 
 
+def _time_of(gpu: Gpu, problem: Problem) -> float:
+    plan = plan_layer(gpu, problem)
+    return estimates.microseconds(gpu, *plan) if plan else math.inf
+
+
 def joins_twins(gpu: Gpu, problem: Problem) -> bool:
     """Whether a gate and its side take less time in one launch, or else each as a layer."""
-    joint, single = (plan_layer(gpu, problem._replace(has_twin=each)) for each in (True, False))
-    if joint is None or single is None:
-        return False
-    return estimates.microseconds(gpu, *joint) <= 2 * estimates.microseconds(gpu, *single)
+    return _time_of(gpu, problem._replace(has_twin=True)) < 2 * _time_of(gpu, problem)
+
+
+def gain_by_copy(gpu: Gpu, problems: Sequence[Problem]) -> float:
+    """The time that a 16-bit copy of the weights saves in their products, the forward one first."""
+    saved = sum(_time_of(gpu, p) - _time_of(gpu, p._replace(w_itemsize=2)) for p in problems)
+    return saved - _COPY_MARGIN * estimates.of_copy(gpu, problems[0])
 
 
 def _slice_columns(gpu: Gpu, p: Problem) -> int:
@@ -300,7 +313,7 @@ def plan_gradients(
     for side, at_once in ((64, 2), (128, 1)) if ours else ():
         splits = min(batch // (2 * side), at_once * gpu.multiprocessors // tiles(side))
         candidates.append(plan((side, side), max(1, splits), at_once))
-    if gpu.warpgroups and itemsize == 2 and any(by_xla):
+    if gpu.warpgroups and itemsize == 2:
         # With this tile our product is nearly as quick as cuBLAS, and no gradient is stored.
         candidates.append(gradient_plan(gpu, (False,) * len(shapes), batch, 2, (256, 128), 0, 1))
     if stores:  # the first leaves to XLA what is XLA's, which may be everything

@@ -10,6 +10,8 @@ from jax import Array
 from .call import Box, Launch, Operand, enumerator
 
 WARP, PANEL_ROW_BYTES, MAX_STAGES = 32, 128, 8
+# As in spec.h. So many members' addresses fit the arguments of a kernel.
+MAX_MEMBERS = 40
 
 # Which sums meet in a norm or a loss.
 Coupling = Literal["none", "rows", "columns"]
@@ -39,6 +41,8 @@ class Problem(NamedTuple):
     is_backward: bool = False
     # A gate and its side: their sums lie beside each other, and on the way back they are added.
     has_twin: bool = False
+    is_on_stream: bool = False  # of a residual
+    w_itemsize: int = 4  # 2 for a copy of the weights
 
     @property
     def deep(self) -> int:
@@ -155,7 +159,7 @@ class LayerKernel:
         sums = tiling.sums_bytes if tiling else 0
         contributors = self.threads // max(cover.threads_across, WARP)
         column_sums = 3 * 4 * contributors * cover.columns * self.finishes
-        pipeline = tiling.pipeline_bytes(p.depth, p.itemsize, 4, p.deep) if tiling else 0
+        pipeline = tiling.pipeline_bytes(p.depth, p.itemsize, p.w_itemsize, p.deep) if tiling else 0
         # A peer offers at most four numbers about a row, and a block two about a column.
         peers = self.across * ceil_div(cover.threads_across, WARP)
         of_rows = (cover.repeats if tiling else min(cover.repeats, 2)) * cover.rows * peers * 4

@@ -15,10 +15,8 @@ from . import plans
 from .call import Caller, Launch, Operand, Result, enumerator, type_code
 from .passes import Passes
 from .plans import THREADS
-from .tiles import WARP, ceil_div, shared_layout
+from .tiles import MAX_MEMBERS, WARP, ceil_div, shared_layout
 
-# As in spec.h. So many members' addresses fit the arguments of a kernel.
-MAX_MEMBERS = 40
 # A block keeps the optimiser's constants where a layer's has its mail.
 _OPTIMISER_BYTES = 64
 
