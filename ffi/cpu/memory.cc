@@ -50,10 +50,10 @@ int64_t TotalWorkspaceBytes() { return workspace_total; }
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
-  const int64_t start = reinterpret_cast<intptr_t>(data), first = RoundUp(start, kHugePage);
-  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
-          MADV_HUGEPAGE);
+  if (bytes < kHugePage / 4) return;
+  // A program's temporaries lie side by side, so the pages at both ends will be filled too.
+  const int64_t start = reinterpret_cast<intptr_t>(data), first = start / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), RoundUp(start + bytes, kHugePage) - first, MADV_HUGEPAGE);
 #endif
 }
 
