@@ -27,11 +27,16 @@ OptimizerOptions OptimizerOptions::ParseGradientTerms(Call& call) {
   return options;
 }
 
-OptimizerOptions OptimizerOptions::Parse(Call& call) {
+OptimizerOptions OptimizerOptions::ParseSettings(Call& call) {
   OptimizerOptions options = ParseGradientTerms(call);
   options.learning_rate = call.OptionalInput("learning_rate", 1, kWideFloating);
   options.lr_scale = call.Input("lr_scale", 1, kWideFloating);
   options.moments = call.Integer("moment_count", 0, 2);
+  return options;
+}
+
+OptimizerOptions OptimizerOptions::Parse(Call& call) {
+  OptimizerOptions options = ParseSettings(call);
   options.clip_scale = call.OptionalInput("clip_scale", 1, kWideFloating);
   options.step = call.Input("step", 1, DType::kS32);
   options.skipped = call.Input("skipped", 1, DType::kS32);

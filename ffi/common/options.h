@@ -50,6 +50,8 @@ struct OptimizerOptions {
   }
   // Only what shapes a gradient before the global clip.
   static OptimizerOptions ParseGradientTerms(Call& call);
+  // All but what belongs to the step.
+  static OptimizerOptions ParseSettings(Call& call);
   static OptimizerOptions Parse(Call& call);
 };
 

@@ -80,21 +80,9 @@ JAXDENSE_FORMULA OptimizerOptions OptionsFrom(const Buffers& buffers) {
   return options;
 }
 
-// The twin of `gradient_limit` in jaxdense/_kernels/update.py.
 JAXDENSE_FORMULA float GradientLimit(const Buffers& buffers) {
   if (kUpdate.limit) return ScalarAt<float>(buffers[kUpdate.limit]);
-  const OptimizerOptions options = OptionsFrom(buffers);
-  const auto get = [&](Setting setting) { return options.Get<float>(setting, 0); };
-  const float rate = Abs(ScalarOr(options.learning_rate, 0, get(kLearningRate)) *
-                         ScalarOr<float>(options.lr_scale, 0, 1));
-  const float room =
-      kMoments == 2 ? 0x1p63f : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
-  const float others =
-      rate * (1 + get(kWeightDecay)) + get(kL1) + get(kL2) + get(kB1) + get(kB2) + get(kEps);
-  const float scale = ScalarOr<float>(options.loss_scale, 0, 1),
-              clamp = ClipValue<float>(options, 0);
-  if (!(Abs(others) < 0x1p32f && clamp > 0 && scale > 0)) return 0;
-  return clamp < room ? kInfinity<float> : room * scale;
+  return GradientLimit(OptionsFrom(buffers), 0);
 }
 
 // The optimiser's constants wait in shared memory, which leaves the registers to the product.

@@ -1,7 +1,7 @@
 // The rule of the `finite` op.
 #pragma once
 
-#include "math/platform.h"
+#include "math/optimizer.h"
 #include "ops/finite/op.h"
 
 namespace jaxdense::JAXDENSE_TARGET {
@@ -15,7 +15,8 @@ JAXDENSE_FORMULA V Magnitude(V x) {
 // `largest` holds each array's largest magnitude.
 template <class Real>
 JAXDENSE_FORMULA bool AllFinite(const FiniteArgs& args, int64_t group, const Real* largest) {
-  const Real limit = ScalarAt<Real>(args.limit[group]);
+  const Real limit =
+      args.limit ? ScalarAt<Real>(args.limit[group]) : GradientLimit(args.optimizer, group);
   bool finite = true;
   for (int i = 0; i < args.pairs; ++i)
     finite &= largest[2 * i] * largest[2 * i + 1] * Real(args.pair_rows[i]) < limit;

@@ -22,6 +22,21 @@ JAXDENSE_FORMULA Real ClipValue(const OptimizerOptions& options, int64_t group) 
   return value < 0 ? kInfinity<Real> : value;
 }
 
+// For float32 parameters. The twin of `Limit.value` in jaxdense/_kernels/update.py.
+JAXDENSE_FORMULA float GradientLimit(const OptimizerOptions& options, int64_t group) {
+  const auto get = [&](Setting setting) { return options.Get<float>(setting, group); };
+  const float rate = Abs(ScalarOr(options.learning_rate, group, get(kLearningRate)) *
+                         ScalarOr<float>(options.lr_scale, group, 1));
+  const float room =
+      options.moments == 2 ? 0x1p63f : Max(1 - get(kB1), 0x1p-24f) * Min(0x1p127f, 0x1p112f / rate);
+  const float others =
+      rate * (1 + get(kWeightDecay)) + get(kL1) + get(kL2) + get(kB1) + get(kB2) + get(kEps);
+  const float scale = ScalarOr<float>(options.loss_scale, group, 1),
+              clamp = ClipValue<float>(options, group);
+  if (!(Abs(others) < 0x1p32f && clamp > 0 && scale > 0)) return 0;
+  return clamp < room ? kInfinity<float> : room * scale;
+}
+
 // What shapes a gradient before the global clip: the loss scale, L1, L2 and the clamp.
 template <class Real>
 class GradientTerms {

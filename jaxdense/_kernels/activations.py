@@ -36,10 +36,16 @@ sigmoid.defjvps(lambda dx, _, x: dx * sigmoid_slope(x))
 tanh.defjvps(lambda dx, _, x: dx * tanh_slope(x))
 
 
-def _gelu(x: Array) -> Array:
-    """The tanh form. Past 100 the gate is saturated, and the cube must not overflow."""
-    linear, capped = math.sqrt(8 / math.pi), jnp.where(jnp.abs(x) > 100, 100, x)
-    return x * sigmoid(x * (linear + linear * 0.044715 * capped**2))
+def _gelu_curve(x: Array) -> tuple[Array, Array]:
+    """The tanh form and its slope. Past 100 the gate is saturated. The cube must not overflow."""
+    linear, square = math.sqrt(8 / math.pi), jnp.square(jnp.minimum(jnp.abs(x), 100))
+    u = x * (linear + linear * 0.044715 * square)
+    return x * sigmoid(u), sigmoid(u) + x * sigmoid_slope(u) * (linear + linear * 0.134145 * square)
+
+
+# On a GPU, the slope that JAX would derive takes longer than memory does.
+_gelu = jax.custom_jvp(lambda x: _gelu_curve(x)[0])
+_gelu.defjvps(lambda dx, _, x: dx * _gelu_curve(x)[1])
 
 
 def _exact_gelu(x: Array) -> Array:

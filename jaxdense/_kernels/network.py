@@ -5,6 +5,7 @@ of `gpu_network` find a plan on a GPU.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -199,7 +200,9 @@ class NetworkLoss(_WithGradients):
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if set(wanted) != {"layers"} or set(cotangents) != {"value"}:
             return None
-        scaled = jax.tree.map(lambda gradient: gradient * cotangents["value"], saved["gradients"])
+        scaled = jax.tree.map(
+            functools.partial(jax.lax.mul, cotangents["value"]), saved["gradients"]
+        )
         return {"layers": by_operand(scaled)}
 
 

@@ -4,11 +4,9 @@
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -41,25 +39,32 @@ def _by_name(settings: Array) -> Arrays:
     return named | {"clip_value": jnp.where(named["clip_value"] < 0, jnp.inf, named["clip_value"])}
 
 
-@functools.partial(jax.jit, static_argnames="adam", inline=True)
-def gradient_limit(
-    settings: Array, adam: bool, rate: Array | None, lr_scale: Array, loss_scale: Array | None
-) -> Array:
+class Limit(NamedTuple):
     """A step is taken only if all gradients, with the loss scale on them, are below this.
 
-    Then Adam's squares, the velocity and the change of a weight stay finite. It is 0 if a setting
-    is NaN or absurd. `settings` must be in the parameters' type.
+    It is the operand "limit", or follows from an optimiser's "settings" and the other operands.
+    The kernels can work that out for float32, which saves XLA much of a small step's compilation.
     """
-    s, bits = _by_name(settings), jnp.finfo(settings.dtype).maxexp
-    given = s["learning_rate"] if rate is None else rate.astype(settings.dtype)
-    rate = abs(given * lr_scale.astype(settings.dtype))
-    by_rate = jnp.minimum(2.0 ** (bits - 1), 2.0 ** (bits - 16) / rate)
-    room = 2.0 ** (bits // 2 - 1) if adam else jnp.maximum(1 - s["b1"], 2.0**-24) * by_rate
-    others = rate * (1 + s["weight_decay"]) + s["l1"] + s["l2"] + s["b1"] + s["b2"] + s["eps"]
-    scale = 1 if loss_scale is None else loss_scale.astype(settings.dtype)
-    is_usable = (abs(others) < LARGEST_RATE) & (s["clip_value"] > 0) & (scale > 0)
-    limit = jnp.where(s["clip_value"] < room, jnp.inf, room * scale)
-    return jnp.where(is_usable, jnp.minimum(limit, jnp.finfo(limit.dtype).max), 0)
+
+    operands: Arrays
+    moment_count: int = 0
+
+    def value(self, dtype: Any = jnp.float32) -> Array:
+        """Below it, Adam's squares, the velocity and the change of a weight of `dtype` stay finite.
+
+        It is 0 if a setting is NaN or absurd.
+        """
+        if "limit" in self.operands:
+            return self.operands["limit"]
+        s, info = _settings(self.operands, dtype), jnp.finfo(dtype)
+        rate, scale = abs(s["learning_rate"] * s["lr_scale"]), s.get("loss_scale", 1)
+        by_rate = jnp.minimum(2.0 ** (info.maxexp - 1), 2.0 ** (info.maxexp - 16) / rate)
+        by_velocity = jnp.maximum(1 - s["b1"], 2.0**-24) * by_rate
+        room = 2.0 ** (info.maxexp // 2 - 1) if self.moment_count == 2 else by_velocity
+        others = rate * (1 + s["weight_decay"]) + s["l1"] + s["l2"] + s["b1"] + s["b2"] + s["eps"]
+        is_usable = (abs(others) < LARGEST_RATE) & (s["clip_value"] > 0) & (scale > 0)
+        limit = jnp.where(s["clip_value"] < room, jnp.inf, room * scale)
+        return jnp.where(is_usable, jnp.minimum(limit, info.max), 0)
 
 
 def _shaped(gradient: Array, w: Array, settings: Arrays, decayed: bool) -> Array:

@@ -1,9 +1,10 @@
 """What the layers with leaves and options of their own have in common."""
 
+import collections
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -22,6 +23,11 @@ TYPES = ("dtype", "param_dtype")
 
 def option(name: str) -> Any:
     return property(operator.attrgetter(f"_options.{name}"))
+
+
+def options_type(module: str, name: str, fields: Sequence[str], **more: Any) -> Any:
+    """A named tuple. Pickle finds it under that name in that module."""
+    return collections.namedtuple(name, fields, module=module, **more)
 
 
 class BasicLayer(Record, ChainLayer):

@@ -1,6 +1,5 @@
 """`DenseBlock`: a product, a norm, an activation and dropout, as one pytree."""
 
-import collections
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from jax.typing import DTypeLike
 from .._base.arguments import as_floating, as_key, one_of, static_integer, static_number
 from .._kernels import stages
 from .._kernels.stages import Stage
-from .basic import TYPES, layer_class, option
+from .basic import TYPES, layer_class, option, options_type
 from .block import BLOCK_CHECKS, ActivationLike, Block
 from .initial import Initializer, initial_weights, siren
 from .layer import Role, check_option_names
@@ -23,7 +22,7 @@ LEAVES = {"w": (Role.WEIGHT, 0), "b": (Role.BIAS, 0), **NORM_LEAVES}
 _CHECKS = {"norm": lambda value: one_of("norm", value, (None, *KINDS))} | BLOCK_CHECKS | NORM_CHECKS
 # The newest option goes last, and has a default, so that older pickles load.
 OPTIONS = (*(name for name in _CHECKS if name != "frequency"), *TYPES, "frequency")
-Options = collections.namedtuple("Options", OPTIONS, defaults=[1.0])  # type: ignore[misc]
+Options = options_type(__name__, "Options", OPTIONS, defaults=[1.0])
 
 
 @layer_class

@@ -1,6 +1,5 @@
 """`Frequencies` and `HashGrid`: layers that turn a few coordinates into many features."""
 
-import collections
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,10 +18,10 @@ from .._base.arguments import (
     static_number,
 )
 from .._kernels import encodings, stages
-from .basic import TYPES, BasicLayer, Shape, layer_class, option
+from .basic import TYPES, BasicLayer, Shape, layer_class, option, options_type
 from .layer import Role
 
-FrequenciesOptions = collections.namedtuple("FrequenciesOptions", ("dimensions", "count", *TYPES))  # type: ignore[misc]
+FrequenciesOptions = options_type(__name__, "FrequenciesOptions", ("dimensions", "count", *TYPES))
 
 
 def _count_up_to(name: str, most: float) -> Any:
@@ -98,7 +97,7 @@ _GRID_CHECKS = {
     "per_level_scale": lambda value: static_number("per_level_scale", value, 1),
     "interpolation": lambda value: one_of("interpolation", value, ("linear", "smoothstep")),
 }
-GridOptions = collections.namedtuple("GridOptions", (*_GRID_CHECKS, *TYPES))  # type: ignore[misc]
+GridOptions = options_type(__name__, "GridOptions", (*_GRID_CHECKS, *TYPES))
 
 
 def _levels_of(options: Mapping[str, Any]) -> tuple[encodings.Level, ...]:

@@ -1,6 +1,5 @@
 """`GatedBlock`: one product's activation times another product."""
 
-import collections
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -11,13 +10,13 @@ from jax.typing import DTypeLike
 
 from .._base.arguments import as_key
 from .._kernels import stages
-from .basic import TYPES, layer_class
+from .basic import TYPES, layer_class, options_type
 from .block import BLOCK_CHECKS, ActivationLike, Block
 from .initial import Initializer, initial_weights
 from .layer import Role
 from .norm import NORM_CHECKS
 
-Options = collections.namedtuple("Options", (*BLOCK_CHECKS, "use_bias", *TYPES))  # type: ignore[misc]
+Options = options_type(__name__, "Options", (*BLOCK_CHECKS, "use_bias", *TYPES))
 
 
 @layer_class
@@ -62,7 +61,7 @@ class GatedBlock(Block):
         The options are those of `DenseBlock.create`, and ``init`` draws both matrices.
         """
         values = activation, negative_slope, dropout, frequency, use_bias, dtype, param_dtype
-        options = cls._checked(cls._Options(*values)._asdict())
+        options = cls._checked(Options(*values)._asdict())
         w_gate, w_up = (
             initial_weights(own, in_features, out_features, init, options)
             for own in jax.random.split(as_key("key", key))

@@ -1,6 +1,5 @@
 """`Norm`: a block's norm as a layer of its own."""
 
-import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from jax.typing import DTypeLike
 from .._base.arguments import one_of, static_flag, static_integer, static_number
 from .._kernels import stages
 from ..ops._normalize import as_eps
-from .basic import TYPES, BasicLayer, Shape, layer_class, option
+from .basic import TYPES, BasicLayer, Shape, layer_class, option, options_type
 from .layer import Role
 
 # These are a block's too.
@@ -29,7 +28,7 @@ NORM_CHECKS: dict[str, Any] = {
 }
 KINDS = ("rms", "layer", "batch")
 
-Options = collections.namedtuple("Options", ("kind", *NORM_CHECKS, *TYPES))  # type: ignore[misc]
+Options = options_type(__name__, "Options", ("kind", *NORM_CHECKS, *TYPES))
 
 
 def norm_stage(layer: Any, kind: str, training: bool) -> stages.Norm:
@@ -81,7 +80,7 @@ class Norm(BasicLayer):
         """
         values = kind, use_bias, eps, norm_momentum, use_running_stats, dtype, param_dtype
         ones = jnp.ones(static_integer("features", features))
-        return cls._assemble({"norm_w": ones}, cls._Options(*values)._asdict())
+        return cls._assemble({"norm_w": ones}, Options(*values)._asdict())
 
     @classmethod
     def _used(cls, options: Mapping[str, Any]) -> list[str]:

@@ -17,9 +17,9 @@ from .._kernels.update import (
     MAX_PARAMETERS,
     SETTINGS,
     GradientNorm,
+    Limit,
     ProductUpdate,
     Update,
-    gradient_limit,
 )
 from .._nn.layer import Role
 from .._primitive import Arrays
@@ -103,9 +103,11 @@ class NativeRule(Record, Rule):
 
     def gradient_limit(
         self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
-    ) -> Array:
-        settings = self.settings.astype(dtype)
-        return gradient_limit(settings, self.kind == "adam", rate, lr_scale, loss_scale)
+    ) -> Limit:
+        scalars = {"learning_rate": rate, "lr_scale": lr_scale, "loss_scale": loss_scale}
+        given = {name: scalar for name, scalar in scalars.items() if scalar is not None}
+        limit = Limit(given | {"settings": self.settings}, self.moment_count)
+        return limit if dtype == jnp.float32 else Limit({"limit": limit.value(dtype)})
 
     def squares(
         self, parameters: dict[int, Parameter], gradients: Gradients, loss_scale: Array | None

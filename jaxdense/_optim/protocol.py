@@ -5,9 +5,11 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._kernels.update import Limit
 from .._nn.layer import Role
 from .moments import MOMENT_NAMES, Moments
 
@@ -72,9 +74,9 @@ class Rule(abc.ABC):
 
     def gradient_limit(
         self, dtype: Any, rate: Array | None, lr_scale: Array, loss_scale: Array | None
-    ) -> Array | float:
+    ) -> Limit:
         """A step of parameters of that type is skipped unless all gradients are below this."""
-        return float(np.finfo(dtype).max)
+        return Limit({"limit": jnp.asarray(np.finfo(dtype).max)})
 
     def init(self, parameters: dict[int, "Parameter"]) -> "Rule":
         """The rule as it is before the first step of these parameters."""

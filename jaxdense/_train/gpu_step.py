@@ -124,7 +124,7 @@ def _update(
 
     scalars = {"lr_scale": state.lr_scale, "clip_norm": state.clip_norm, "ema": state._ema}
     if len(rates) > 1:
-        scalars["limit"] = gradient_limit(state, rates, active_loss_scale(state))
+        scalars["limit"] = gradient_limit(state, rates, active_loss_scale(state)).value()
     if state.clip_norm is not None and not gradients.launch:
         trained = [
             (rule, [members[p] for p in own if leaves[p].is_trained]) for rule, _, own in launches

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from .._base.arguments import as_floating
 from .._base.misses import missing
 from .._kernels.finite import all_finite
 from .._kernels.normalize import rounded
 from .._kernels.product import Factors
-from .._kernels.update import safe_sqrt
+from .._kernels.update import Limit, safe_sqrt
 from .._nn.layer import Role
 from .._optim.parameters import by_rule
 from .._optim.protocol import Gradients, Parameter, Step
@@ -44,14 +45,18 @@ def scheduled_rates(state: TrainState) -> Rates:
     return tuple(rule.scheduled_rate(updates) for rule in by_rule(parameters(state)))
 
 
-def gradient_limit(state: TrainState, rates: Rates, loss_scale: Array | None) -> Array:
+def gradient_limit(state: TrainState, rates: Rates, loss_scale: Array | None) -> Limit:
     """The least of the optimisers' limits."""
     limits = [
         rule.gradient_limit(dtype, rate, state.lr_scale, loss_scale)
         for (rule, own), rate in zip(by_rule(parameters(state)).items(), rates, strict=True)
         for dtype in dict.fromkeys(leaf.value.dtype for leaf in own.values())
     ]
-    return jax.lax.stop_gradient(jnp.array(limits or [1], float).min())
+    if len(limits) != 1:
+        limits = [
+            Limit({"limit": jnp.array([each.value() for each in limits] or [1], float).min()})
+        ]
+    return limits[0]._replace(operands=lax.stop_gradient(limits[0].operands))
 
 
 def matching_leaves(name: str, tree: Any, leaves: Sequence[Parameter]) -> list[Any]:
@@ -98,8 +103,12 @@ def _with_values(own: dict[int, Parameter], values: dict[int, Array]) -> dict[in
 
 
 def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
-    step = jnp.where(state.step == LAST_STEP, STEP_AFTER_LAST, state.step + 1)
-    skipped = jnp.minimum(state.skipped, step - 1) + (~finite).astype(step.dtype)
+    # jax.numpy would take several times as long to trace this.
+    last = lax.select(
+        lax.eq(state.step, np.int32(LAST_STEP)), np.int32(STEP_AFTER_LAST - 1), state.step
+    )
+    step = lax.add(last, np.int32(1))
+    skipped = lax.add(lax.min(state.skipped, last), lax.bitwise_not(finite).astype(step.dtype))
     counters = {"step": step, "skipped": skipped}
     if not is_dynamic(state):
         return counters

@@ -10,7 +10,8 @@ FiniteArgs FiniteArgs::Parse(Call& call) {
   args.count = call.CountOf("array", kMaxChecked);
   args.pairs = call.Integer("pairs", 0, args.count / 2);
   args.gradients = call.Integer("gradients", 2 * args.pairs, args.count);
-  args.limit = call.Input("limit", 1, kWideFloating);
+  args.limit = call.OptionalInput("limit", 1, kWideFloating);
+  if (!args.limit) args.optimizer = OptimizerOptions::ParseSettings(call);
   args.real = RealFor(call.TypeOf("array0"));
   for (int i = 0; i < args.count; ++i) {
     const std::string name = Numbered("array", i);

@@ -19,6 +19,7 @@ struct FiniteArgs {
   Buffer arrays[kMaxChecked];
   int64_t pair_rows[kMaxChecked / 2];
   Buffer limit, finite;
+  OptimizerOptions optimizer;  // without a `limit`, what that follows from
   int64_t parts;
   Buffer scratch;  // [count, parts]: largest magnitudes, with infinity for NaN
 

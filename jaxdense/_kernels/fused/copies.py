@@ -31,7 +31,8 @@ def _rounded(call: Caller, matrices: Sequence[Array], dtype: jnp.dtype) -> list[
 
 def _gainers(call: Caller, layers: Sequence[FusedLayer], rows: int) -> dict[int, float]:
     """The microseconds that a copy saves, for each layer where it does."""
-    problems, gains = problems_of(call, layers, rows), {}
+    problems = problems_of(call, layers, rows)
+    gains: dict[int, float] = {}
     for position, layer in enumerate(layers):
         (depth, columns), link = layer.shape, layer.link
         if not depth or link.is_side or columns != pitch_of(columns):
