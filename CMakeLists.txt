@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxdense LANGUAGES CXX)
 
-set(JAXDENSE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO if nvcc is found")
+set(JAXDENSE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for the GPUs here")
 option(JAXDENSE_EMULATE_CUDA "Also build the CUDA kernels for the host, for tests" OFF)
 option(JAXDENSE_STRICT "Fail on a compiler warning or a register spill" OFF)
 set(JAXDENSE_XLA_INCLUDE_DIR "" CACHE PATH "XLA's FFI headers; by default the installed jaxlib's")
@@ -35,15 +35,13 @@ add_jaxdense_module(_cpu ffi/cpu/module.cc)
 target_link_libraries(_cpu PRIVATE jaxdense_cpu)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS "${ffi_dir}/ops/*/*.cu")
-if(JAXDENSE_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  set(JAXDENSE_CUDA "${CMAKE_CUDA_COMPILER}")
-endif()
+set(why_no_cuda "the build had JAXDENSE_CUDA=OFF. Install jaxdense again without that")
 if(JAXDENSE_CUDA)
   include(cmake/Cuda.cmake)
 endif()
-if(JAXDENSE_CUDA OR JAXDENSE_EMULATE_CUDA)
+set_source_files_properties(ffi/cpu/module.cc PROPERTIES COMPILE_DEFINITIONS
+                            "JAXDENSE_WHY_NO_CUDA=\"${why_no_cuda}\"")
+if(TARGET _cuda OR JAXDENSE_EMULATE_CUDA)
   # The kernels of ffi/fused are compiled at run time, so their headers are part of the package.
   install(DIRECTORY "${ffi_dir}/" DESTINATION jaxdense/include FILES_MATCHING PATTERN "*.h"
           PATTERN "cpu*" EXCLUDE)
@@ -51,3 +49,4 @@ endif()
 if(JAXDENSE_EMULATE_CUDA)
   add_subdirectory(tests/emulator)
 endif()
+include(cmake/Notices.cmake)

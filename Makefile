@@ -1,17 +1,19 @@
 # Every target makes the virtual environment and builds what it needs.
+SHELL := bash -o pipefail
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 # With a GPU, JAX's CUDA plugin is installed too, and tests and benchmarks use it.
-GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[cuda12])
-# Without one, two architectures are enough to test the build, and take half as long as all four.
-export CUDAARCHS ?= $(if $(GPU_EXTRA),,80-real;90)
+GPU_EXTRA := $(shell $(PYTHON) cmake/cuda_choice.py extra)
 XLA_HEADERS := $(abspath $(VENV))/xla-headers
-HEADERS_RELEASE := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
-INSTALL = $(BIN)/pip install -q --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \
-	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include
+HEADERS_RELEASE := $(shell grep -o '"jaxlib[=;].*"' pyproject.toml)
+# pip shows the compilers' progress only with -v, and then much else.
+INSTALL = $(BIN)/pip install -v --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \
+	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include -C cmake.define.JAXDENSE_THIS_CPU=ON
+PROGRESS = 2>&1 | tee build/log | { grep --line-buffered -E '^ *(\[[0-9]+/|-- Building)' || true; } \
+	|| { tail -n 60 build/log; exit 1; }
 CUDA_TOOLS := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler $(VENV)/cutlass $(VENV)/nvrtc)
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
@@ -19,12 +21,12 @@ NATIVE_SOURCES = $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -
 .PHONY: build build-for-tests demo test test-extended test-gpu sanitize test-all bench lint format clean
 .PRECIOUS: $(VENV)/group-%
 
-build: $(VENV)/group-build $(XLA_HEADERS)
-	$(INSTALL)
+build: $(VENV)/group-build $(VENV)/nvcc $(XLA_HEADERS)
+	@mkdir -p build; $(INSTALL) $(PROGRESS)
 
 # CMake remembers the option, so later builds keep the emulator.
-build-for-tests: $(VENV)/group-build $(VENV)/group-test $(XLA_HEADERS)
-	$(INSTALL) -C cmake.define.JAXDENSE_EMULATE_CUDA=ON
+build-for-tests: $(VENV)/group-build $(VENV)/nvcc $(VENV)/group-test $(XLA_HEADERS)
+	@mkdir -p build; $(INSTALL) -C cmake.define.JAXDENSE_EMULATE_CUDA=ON $(PROGRESS)
 
 demo: build $(VENV)/group-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),--data '$(DATA)') $(ARGS)
@@ -33,7 +35,7 @@ test: build-for-tests
 	$(PYTEST) $(ARGS)
 
 test-extended: build-for-tests $(VENV)/group-extended $(VENV)/group-peers $(CUDA_TOOLS)
-	JAXDENSE_TOOLS=$(abspath $(VENV)) $(PYTEST) -m extended $(ARGS)
+	JAXDENSE_TOOLS=$(abspath $(VENV)) $(PYTEST) -m 'extended and not slow and not hardware' $(ARGS)
 
 test-gpu: build-for-tests
 	$(BIN)/python -c 'import jax; jax.devices("gpu")'
@@ -47,7 +49,8 @@ test-all: test test-extended
 	JAXDENSE_BACKEND=cuda-emulated JAX_PLATFORMS=cpu $(PYTEST) -m extended tests/ops tests/train/test_step.py
 	$(PYTEST) -m slow
 	CXX=clang++ SKBUILD_CMAKE_DEFINE=JAXDENSE_CUDA=OFF .ci/check-install sdist
-	.ci/check-install wheel git
+	$(if $(CUDA_TOOLS),SKBUILD_CMAKE_DEFINE=JAXDENSE_CUDA=ON) .ci/check-install wheel
+	.ci/check-install git
 
 bench: build $(VENV)/group-test $(VENV)/group-peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -74,6 +77,19 @@ $(BIN)/pip:
 $(VENV)/group-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --group $*
 	touch $@
+
+# NVIDIA's compiler from PyPI, if a GPU is present and has none.
+$(VENV)/nvcc: | $(BIN)/pip
+	$(BIN)/python cmake/cuda_choice.py requirements | xargs -r $(BIN)/pip install -q
+	touch $@
+
+# PyTorch's CUDA libraries would overwrite JAX's, so beside a GPU they get a folder of their own.
+ifneq ($(GPU_EXTRA),)
+$(VENV)/group-peers: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --target $(VENV)/peers --group peers
+	echo $(abspath $(VENV))/peers >$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/peers.pth
+	touch $@
+endif
 
 # The jaxlib that runs is the newest; the one whose headers we build with is pinned in pyproject.toml.
 $(XLA_HEADERS): | $(BIN)/pip

@@ -1,21 +1,50 @@
 # The CUDA module. Its runtime is static, so it needs nothing but the driver.
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # for the test of the compiler; see below
-  set(chooses_architectures TRUE)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/cuda_choice.py" cmake "${JAXDENSE_CUDA}"
+          "${CMAKE_CUDA_COMPILER}" "${CMAKE_CUDA_ARCHITECTURES}"
+  OUTPUT_VARIABLE choice COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCH "([^\n]*)\n([^\n]*)\n([^\n]*)" choice "${choice}")
+set(nvcc "${CMAKE_MATCH_1}")
+set(CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_2}")
+set(why_no_cuda "${CMAKE_MATCH_3}")
+if(nvcc AND JAXDENSE_CUDA STREQUAL "AUTO")
+  # It may refuse the C++ compiler. With ON, CMake's own error says more about that.
+  file(WRITE "${CMAKE_BINARY_DIR}/probe.cu" "__global__ void probe() {}\n")
+  set(host "$ENV{CUDAHOSTCXX}" ${CMAKE_CUDA_HOST_COMPILER})
+  list(FILTER host EXCLUDE REGEX "^$")
+  list(TRANSFORM host PREPEND "-ccbin=")
+  execute_process(COMMAND "${nvcc}" -std=c++17 ${host} -c probe.cu RESULT_VARIABLE has_failed
+                  WORKING_DIRECTORY "${CMAKE_BINARY_DIR}")
+  if(has_failed)
+    set(why_no_cuda "nvcc failed in the build. Install jaxdense again with pip's -v to see why")
+  endif()
+endif()
+if(why_no_cuda AND JAXDENSE_CUDA STREQUAL "AUTO")
+  message(STATUS "Building for the CPU only: ${why_no_cuda}")
+  return()
+elseif(why_no_cuda)
+  message(FATAL_ERROR "JAXDENSE_CUDA is ON, but ${why_no_cuda}")
+endif()
+
+set(CMAKE_CUDA_COMPILER "${nvcc}")
+if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")  # PyPI's looks in lib64, and has its libraries in lib
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} \"-L${CMAKE_MATCH_1}/lib\"")
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  message(WARNING "nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12: building for the CPU only")
-  return()
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "^(all|all-major|native)$")
+  string(TOUPPER "${CMAKE_CUDA_ARCHITECTURES}" group)
+  string(REPLACE "-" "_" group "${group}")
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_${group}})
+  list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "^[5-7]")
 endif()
-# Machine code for Ampere, Ada, Hopper and Blackwell, and PTX for the driver of anything newer.
-if(chooses_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
-endif()
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " built)
+message(STATUS "Building the CUDA kernels for ${built}")
+set_source_files_properties("${ffi_dir}/cuda/module.cc" PROPERTIES COMPILE_DEFINITIONS
+                            "JAXDENSE_ARCHITECTURES=\"${built}\"")
 
 add_jaxdense_module(_cuda "${ffi_dir}/cuda/module.cc" "${ffi_dir}/cuda/generated.cc"
                     ${cuda_sources})

@@ -24,14 +24,16 @@ def public_objects() -> Iterator[tuple[str, Any]]:
             yield f"{prefix}.{name}", value
             for member in dir(value) if inspect.isclass(value) else ():
                 method = getattr(value, member)
-                if member[0] != "_" and str(getattr(method, "__module__", "")).startswith(
-                    "jaxdense"
-                ):
+                own = method.fget if isinstance(method, property) and method.__doc__ else method
+                is_ours = str(getattr(own, "__module__", "")).startswith("jaxdense")
+                if member[0] != "_" and is_ours:
                     yield f"{prefix}.{name}.{member}", method
 
 
 def signature(value: Any) -> str:
-    """Without annotations. Empty for a class that users do not construct."""
+    """Without annotations. Empty for a property, and for a class that users do not construct."""
+    if isinstance(value, property):
+        return ""
     if hasattr(value, "create") or value in (jd.TrainState, jd.History, jd.CheckpointError):
         return ""
     is_module = inspect.isclass(value) and issubclass(value, jd.nnx.Chain)  # its metaclass hides it

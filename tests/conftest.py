@@ -1,3 +1,4 @@
+import collections
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # test processes share a GPU
@@ -18,6 +19,20 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=["generate"]
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Thins out the tests that are marked `sampled`, before -m selects."""
+    seen = collections.Counter()
+    for item in items:
+        if not (mark := item.get_closest_marker("sampled")):
+            continue
+        every, suite = mark.args
+        if not any(map(item.get_closest_marker, {suite, "slow", "hardware"})):
+            if seen[item.function] % every:
+                item.add_marker(suite)
+            seen[item.function] += 1
 
 
 @pytest.fixture

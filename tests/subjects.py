@@ -29,6 +29,18 @@ def forward_train(x, w):
     return y, blocks[0].running_var
 
 
+@functools.cache
+def _residuals():
+    with jax.ensure_compile_time_eval():
+        layers = jd.residual_mlp(KEY, 5, 6, 3, depth=1, gated=True, activation="silu", dropout=0.2)
+    return jax.device_get(layers)
+
+
+def linked(x, w):
+    first, *rest = _residuals()
+    return jd.forward_train([first.replace(w=w), *rest], x, KEY)[0]
+
+
 def update(w, gradient):
     state = jd.init_state(w, jd.Adam(0.1, weight_decay=0.1, eps=0.1), clip_norm=1.0)
     return jd.update(jd.update(state, gradient), w).params
@@ -82,5 +94,6 @@ SUBJECTS = (
         ("product_update",),
         False,
     ),
+    Sample("forward_train-linked", linked, _SHAPES, _OF_NARROW, False),
 )
 every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)

@@ -4,8 +4,10 @@
 #include <iterator>
 #include <stdexcept>
 
-#if defined(__x86_64__)
+#if defined(JAXDENSE_HAS_AVX512)
 #define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(avx2) X(avx512)
+#elif defined(__x86_64__)
+#define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(avx2)
 #elif defined(__aarch64__)
 #define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(neon)
 #else

@@ -38,6 +38,7 @@ NB_MODULE(_cpu, module) {
   module.def("selected_instruction_set", SelectedInstructionSet);
   module.attr("activations") = std::vector<std::string>{JAXDENSE_ACTIVATION_NAMES};
   module.attr("losses") = std::vector<std::string>{JAXDENSE_LOSS_NAMES};
+  module.attr("why_no_cuda") = JAXDENSE_WHY_NO_CUDA;
   module.def("set_threads", [](int count, int cores) { chosen = count, quota = cores; });
   module.def("workspace_bytes", TotalWorkspaceBytes);
 }

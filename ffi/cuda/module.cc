@@ -60,6 +60,7 @@ auto WithCode(Result (*function)(const GeneratedCode&, Rest...)) {
 NB_MODULE(_cuda, module) {
   cuda::AddHandlers<Cuda>(module);
   module.attr("runtime_version") = CUDART_VERSION;
+  module.attr("architectures") = JAXDENSE_ARCHITECTURES;
   module.def("describe_device", DescribeDevice);
   module.def("device_sizes", DeviceSizes);
   module.def("load_general_kernels", LoadGeneralKernels);

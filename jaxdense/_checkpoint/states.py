@@ -63,6 +63,7 @@ def describe(state: TrainState, is_chain: bool) -> dict[str, Any]:
         "key": None if state._key_data is None else to_host(state._key_data).tolist(),
         "key_impl": state._key_impl and str(state._key_impl),
         "accumulate": steps_an_update(state),
+        "waiting": [name for name in extras_by_name(state) if name.startswith("accumulated")],
         "scaling": state._scaling,
         "dynamic": is_dynamic(state),
         "optimizers": dict(zip(names, kinds_of_moments(state), strict=True)),
@@ -103,6 +104,7 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
             "_scaling": saved["scaling"],
             "ema": as_setting("ema", float.fromhex(saved["ema"])) if saved.get("ema") else None,
             "accumulate": static_integer("accumulate", saved.get("accumulate", 1)),
+            "waiting": set(saved.get("waiting", ())),
             "dynamic": bool(saved["dynamic"]),
             "optimizers": dict(saved["optimizers"]),
         }
@@ -111,9 +113,12 @@ def _parse(file: TensorFile, saved: Any) -> dict[str, Any]:
 
 
 def _with_extras(
-    file: TensorFile, state: TrainState, writers: list[Any], was: dict[str, Any]
+    file: TensorFile, state: TrainState, writers: list[Any], was: dict[str, Any], waiting: set[str]
 ) -> TrainState:
-    """With the file's `extras_by_name`. `was` has the options that it was written with."""
+    """With the file's `extras_by_name`. `was` has the options that it was written with.
+
+    It must have the accumulated gradients that were `waiting`. A frozen leaf had none.
+    """
     wanted, stored = extras_by_name(state), {}
     pairs = zip(parameters(state), writers, strict=True)
     if all(leaf.rule for leaf, writer in pairs if writer == "optax"):
@@ -132,7 +137,7 @@ def _with_extras(
         for role in ("ema_params", "accumulated")
         if role + path not in file.names and (writer is None or role == "accumulated")
     }
-    for name in wanted.keys() - was_frozen:
+    for name in wanted.keys() - (was_frozen - waiting):
         if not name.startswith(anew):
             stored[name] = trees.read_like(file, name, wanted[name])
     return state_like(state, arrays_by_name(state) | stored) if stored else state
@@ -151,6 +156,7 @@ def restore(
     fields = {} if saved is None else _parse(file, saved)
     writers, was_dynamic = fields.pop("optimizers", None), fields.pop("dynamic", None)
     was = {"ema": fields.pop("ema", None), "accumulate": fields.pop("accumulate", 1)}
+    waiting = fields.pop("waiting", set())
     has_moments = saved is not None or (is_chain and blocks.has_moments(file))
     names = parameter_names(params, is_chain)
     if writers is not None and (stray := set(names).symmetric_difference(writers)):
@@ -181,7 +187,7 @@ def restore(
 
     fresh = state_around(params, optimizer, moments_for, **was | options)
     if writers is not None:
-        fresh = _with_extras(file, fresh, [writers[name] for name in names], was)
+        fresh = _with_extras(file, fresh, [writers[name] for name in names], was, waiting)
     if not has_moments:
         warnings.warn(
             f"jaxdense: {file.path} holds no training state, so training starts anew.", stacklevel=3

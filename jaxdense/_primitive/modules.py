@@ -56,7 +56,14 @@ def load(name: str) -> ModuleType | None:
     check_ffi_version(module.ffi_version, jaxlib_ffi_version())
     for kernel, handler in module.handlers.items():
         target = target_name(name, kernel)
-        jax.ffi.register_ffi_target(target, handler, platform=_TARGETS[name][1])
+        try:
+            jax.ffi.register_ffi_target(target, handler, platform=_TARGETS[name][1])
+        except jax.errors.JaxRuntimeError as error:  # XLA serves a version for at least a year
+            raise ImportError(
+                f"jaxlib {jax.lib.__version__} refuses jaxdense's kernels, which were built for "
+                "version {}.{} of XLA's FFI. ".format(*module.ffi_version)
+                + "Upgrade jaxdense, or install an older jax."
+            ) from error
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return module
 
@@ -97,20 +104,33 @@ def cuda_release(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def why_unusable(runtime: int, driver: int, capability: tuple[int, int]) -> str | None:
+def code_in(architectures: str) -> tuple[list[int], list[int]]:
+    """The capabilities that have machine code, and those that have PTX, in CMake's notation."""
+    found = re.findall(r"(\d+)[af]?(-real|-virtual)?", architectures)
+    machine_code = [int(number) for number, only in found if only != "-virtual"]
+    return machine_code, [int(number) for number, only in found if only != "-real"]
+
+
+def why_unusable(
+    runtime: int, architectures: str, driver: int, capability: tuple[int, int]
+) -> str | None:
     """Why a GPU cannot run the CUDA module."""
-    built, has = cuda_release(runtime), cuda_release(driver)
+    (major, minor), (machine_code, ptx) = capability, code_in(architectures)
+    own, gpu = 10 * major + minor, f"the GPU has compute capability {major}.{minor}"
+    if major < 8:
+        return (
+            f"{gpu}, but the kernels need 8.0. Use an Ampere or newer GPU, or set "
+            "JAXDENSE_BACKEND=reference"
+        )
+    needs_ptx = not any(10 * major <= number <= own for number in machine_code)
+    if needs_ptx and not any(number <= own for number in ptx):
+        return f"{gpu}, but the kernels were built for {architectures}. Install jaxdense again here"
     # Machine code runs on any driver of its major version, but PTX needs one at least as new.
-    needs_ptx = capability[0] > 9
     if driver < (runtime if needs_ptx else runtime // 1000 * 1000):
+        built, has = cuda_release(runtime), cuda_release(driver)
         return (
             f"the kernels were built with CUDA {built}, but the driver has CUDA {has}. "
             f"Upgrade the driver, or install jaxdense again with nvcc {has} or older"
-        )
-    if capability < (8, 0):
-        return (
-            f"the GPU has compute capability {capability[0]}.{capability[1]}, but the kernels need "
-            "8.0. Use an Ampere or newer GPU, or set JAXDENSE_BACKEND=reference"
         )
     return None
 
@@ -139,6 +159,7 @@ def why_not_native(platform: str) -> str | None:
     if platform != "cuda":
         return f"there are no kernels for the platform {platform!r}"
     if cuda is None:
-        return "this build has no CUDA kernels. Put nvcc on the PATH and install jaxdense again"
-    problems = (why_unusable(cuda.runtime_version, *cuda.describe_device(i)) for i in local_gpus())
+        return f"there are no CUDA kernels, since {cpu.why_no_cuda}"
+    built = cuda.runtime_version, cuda.architectures
+    problems = (why_unusable(*built, *cuda.describe_device(i)) for i in local_gpus())
     return next(filter(None, problems), None)

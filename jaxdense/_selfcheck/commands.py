@@ -19,9 +19,11 @@ def _devices() -> list[Any]:
 
 
 def info() -> int:
-    cuda = "not built (no nvcc 12 or newer at build time)"
+    cuda = f"none, since {modules.cpu.why_no_cuda}"
     if modules.cuda is not None:
-        cuda = f"built with CUDA {modules.cuda_release(modules.cuda.runtime_version)}"
+        machine_code, ptx = modules.code_in(modules.cuda.architectures)
+        code = [*(f"sm_{n}" for n in machine_code), *(f"PTX from {n / 10} on" for n in ptx)]
+        cuda = f"{', '.join(code)}; CUDA {modules.cuda_release(modules.cuda.runtime_version)}"
     print(f"jaxdense {jd.__version__} on jax {jax.__version__}")
     print(f"CPU kernels:   {', '.join(modules.cpu.available_instruction_sets())}")
     print(f"CUDA kernels:  {cuda}")

@@ -192,6 +192,7 @@ def test_large_chains_on_their_own_plans(case):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3, "hardware")
 def test_a_losss_options(monkeypatch, is_narrow, loss, activation):
     monkeypatch.setattr(narrow, "steps_sooner", lambda *_: is_narrow)
     case = Case(20, (9, 12, 3), loss=loss.kind, activations=(activation,) * 2)

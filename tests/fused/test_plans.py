@@ -157,6 +157,7 @@ def drawn_cases(count, largest):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("case", list(drawn_cases(4, 100)))
+@pytest.mark.sampled(2, "hardware")
 def test_small_shapes_on_their_own_plans(case):
     check_step(case)
     check_forward(case)

@@ -57,6 +57,7 @@ def test_optimisers(optimizer, options, updates):
         {"sizes": (9, *[16] * 15, 3), "dropout": 0},
     ],
 )
+@pytest.mark.sampled(2, "hardware")
 def test_unusual_chains(changes):
     case = dataclasses.replace(SMALL, **changes)
     check_step(case)

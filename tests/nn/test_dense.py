@@ -99,6 +99,7 @@ def test_forward_follows_the_formula(norm):
 
 @pytest.mark.parametrize("norm", [None, "rms", "layer", "batch"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.sampled(3, "extended")
 def test_training_pass_and_gradients(norm, dtype):
     blocks = perturbed(
         jd.mlp(KEY, [4, 19, 7, 3], norm=norm, activation="mish", dropout=0.3, dtype=dtype)

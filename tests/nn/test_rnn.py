@@ -38,6 +38,7 @@ def with_gradients(**options):
 
 @pytest.mark.parametrize("algorithm", ["standard", "persistent"])
 @pytest.mark.parametrize("cell", GATES)
+@pytest.mark.sampled(3, "extended")
 def test_matches_pytorchs_packed_sequences(cell, algorithm):
     torch = optional("torch")
     torch.manual_seed(0)
@@ -91,6 +92,7 @@ def test_padding_never_leaks():
 
 
 @pytest.mark.parametrize(("cell", "algorithm"), [("lstm", "standard"), ("gru", "persistent")])
+@pytest.mark.sampled(2, "extended")
 def test_resets_begin_new_sequences(cell, algorithm):
     net, x = create(cell, layers=2), normal(2, 5, 4)
     h = normal(2, 2, 6)

@@ -34,6 +34,7 @@ def compare(sample, dtype, rows, width):
 
 @every_sample
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sampled(3, "extended")
 def test_ragged_sizes(sample, dtype):
     compare(sample, dtype, rows=19, width=37)
 
@@ -41,6 +42,7 @@ def test_ragged_sizes(sample, dtype):
 @pytest.mark.extended
 @every_sample
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(1100, 8, "float32"), (7, 72, "bfloat16")])
+@pytest.mark.sampled(3, "slow")
 def test_aligned_sizes_and_tall_batches(sample, rows, width, dtype):
     compare(
         sample, jax.numpy.dtype(dtype), rows if len(sample.shapes[0]) < 3 else min(rows, 70), width
@@ -50,6 +52,7 @@ def test_aligned_sizes_and_tall_batches(sample, rows, width, dtype):
 @pytest.mark.parametrize(
     "sample", [s for s in SAMPLES if s.shapes[0] == ("rows", "width")], ids=lambda s: s.name
 )
+@pytest.mark.sampled(3, "extended")
 def test_rows_wider_than_registers_and_cache_blocks(sample):
     compare(sample, np.dtype("float32"), rows=5, width=4203)
 
@@ -67,6 +70,7 @@ def test_sums_over_many_parts_of_many_rows(name, rows, width):
     "examples",
     [pytest.param(2, marks=pytest.mark.extended), pytest.param(12, marks=pytest.mark.slow)],
 )
+@pytest.mark.sampled(2, "slow")
 def test_drawn_shapes_and_types(sample, examples):
     @settings(max_examples=examples)
     @given(st.integers(3, 150), st.integers(3, 150), st.sampled_from(DTYPES))

@@ -54,6 +54,7 @@ def drawn(seed, algorithm):
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 3)) for n in range(18)]
 )
+@pytest.mark.sampled(3, "extended")
 def test_each_algorithm_matches_lax(algorithm, seed):
     x, w, options = drawn(seed, algorithm)
     ours = with_gradients(lambda x, w: jd.ops.conv(x, w, algorithm=algorithm, **options))

@@ -91,6 +91,7 @@ def test_batch_norm_follows_its_formula_at_a_large_mean():
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.usefixtures("x64")
+@pytest.mark.sampled(3, "extended")
 def test_activations_match_jax_nn_element_by_element(kind, dtype):
     x = np.concatenate([np.linspace(-30, 30, 601), [0, 1e-6, -1e-6, 100, -100, 1e4, -1e4]]).astype(
         dtype

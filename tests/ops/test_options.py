@@ -170,6 +170,7 @@ def rnn(d):
     "draw", [matmul, dense, elementwise, softmax, norms, batch_norm, loss, conv, pool, lrn, rnn]
 )
 @pytest.mark.parametrize("examples", [2, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.sampled(3, "extended")
 def test_ops(draw, examples):
     @settings(max_examples=examples)
     @given(st.integers(0, 2**32))

@@ -27,6 +27,7 @@ def by_torch(function, x):
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize("seed", range(9))
+@pytest.mark.sampled(3, "extended")
 def test_pools_match_pytorch(kind, seed):
     rng, axes = np.random.default_rng(seed), seed % 3 + 1
     window, strides = rng.integers([[2], [1]], [[5], [4]], (2, axes)).tolist()

@@ -7,7 +7,16 @@ from jaxdense._primitive import lowering, modules
 from jaxdense._selfcheck import commands as command_line
 from jaxdense._selfcheck.samples import SAMPLES
 
-from ..support import assert_close, compiled_text, kernels_in, normal, plainly, python, reference
+from ..support import (
+    assert_close,
+    compiled_text,
+    kernels_in,
+    normal,
+    plainly,
+    python,
+    reference,
+    require,
+)
 
 
 def test_a_jitted_function_follows_the_choice():
@@ -51,17 +60,21 @@ def test_a_platform_without_kernels_warns_once_or_raises():
 
 
 @pytest.mark.parametrize(
-    ("runtime", "driver", "capability", "reason"),
+    ("runtime", "built", "driver", "capability", "reason"),
     [
-        (12090, 12000, (8, 6), None),
-        (12090, 13000, (12, 0), None),
-        (13000, 12080, (9, 0), "nvcc 12.8 or older"),
-        (12090, 12080, (10, 0), "Upgrade the driver"),
-        (12090, 12090, (7, 5), "capability 7.5"),
+        (12090, "80-real 90", 12000, (8, 6), None),
+        (12090, "80-real 90", 13000, (12, 0), None),
+        (12090, "90 100-real", 12080, (10, 3), None),
+        (13000, "90-real", 13000, (9, 0), None),
+        (13000, "80-real 90", 12080, (9, 0), "nvcc 12.8 or older"),
+        (12090, "80-real 90", 12080, (10, 0), "Upgrade the driver"),
+        (12090, "80-real 90", 12090, (7, 5), "capability 7.5"),
+        (13000, "90-real", 13000, (12, 0), "built for 90-real"),
+        (13000, "86 90", 13000, (8, 0), "built for 86 90"),
     ],
 )
-def test_which_gpus_the_binary_serves(runtime, driver, capability, reason):
-    found = modules.why_unusable(runtime, driver, capability)
+def test_which_gpus_the_binary_serves(runtime, built, driver, capability, reason):
+    found = modules.why_unusable(runtime, built, driver, capability)
     assert found is None if reason is None else reason in found
 
 
@@ -72,6 +85,26 @@ def test_a_jaxlib_that_cannot_work_is_refused(installed, remedy):
     assert modules.jaxlib_ffi_version() is not None
     with pytest.raises(ImportError, match=remedy):
         modules.check_ffi_version((0, 1), installed)
+
+
+def test_a_jaxlib_that_has_dropped_our_version_is_named(monkeypatch):
+    def refuse(*_, **__):
+        raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: the API version is incompatible")
+
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
+    with pytest.raises(ImportError, match=r"built for version 0\.\d+ .*Upgrade jaxdense"):
+        modules.load.__wrapped__("_cpu")
+
+
+@pytest.mark.extended
+def test_this_build_serves_the_gpus_that_it_names(monkeypatch):
+    require(modules.cuda, "nvcc")
+    first = modules.code_in(modules.cuda.architectures)[0][0]
+    monkeypatch.setattr(modules, "local_gpus", lambda: (0,))
+    monkeypatch.setattr(modules.cuda, "describe_device", lambda _: (99000, divmod(first, 10)))
+    assert modules.why_not_native.__wrapped__("cuda") is None
+    monkeypatch.setattr(modules, "cuda", None)
+    assert "no CUDA kernels" in modules.why_not_native.__wrapped__("cuda")
 
 
 @pytest.mark.extended

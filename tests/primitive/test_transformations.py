@@ -103,6 +103,7 @@ def _cases():
 
 
 @pytest.mark.parametrize(("subject", "transformation"), list(_cases()))
+@pytest.mark.sampled(2, "extended")
 def test_transformation(subject, transformation):
     def transformed(*xs):
         return transformation(subject.function, xs)

@@ -115,3 +115,11 @@ def test_the_moments_by_parameter():
 def test_bad_options_are_named(options):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))} is"):
         jd.init_state(model(), jd.SGD(0.1), **options)
+
+
+def test_a_lost_accumulated_gradient_is_noticed(tmp_path):
+    state = jd.init_state(jd.mlp(KEY, [2, 3]), jd.SGD(0.1), accumulate=2)
+    jd.save(path := tmp_path / "file", state)
+    path.write_bytes(path.read_bytes().replace(b'accumulated[0].w":', b'accumulated[0].x":'))
+    with pytest.raises(jd.CheckpointError, match=r"accumulated\[0\].w"):
+        jd.load_state(path, jd.SGD(0.1))

@@ -96,6 +96,7 @@ SCHEDULE = optax.warmup_cosine_decay_schedule(0.01, 0.05, 2, 6)
 )
 @pytest.mark.extended
 @pytest.mark.usefixtures("_either_path")
+@pytest.mark.sampled(3, "slow")
 def test_a_run_matches_optax(ours, clip_norm, theirs):
     blocks = model(norm="batch", dropout=0.1)
 
@@ -127,6 +128,7 @@ def test_a_run_matches_optax(ours, clip_norm, theirs):
         ({"norm": "batch", "use_running_stats": True}, 210, "mse"),
     ],
 )
+@pytest.mark.sampled(3, "extended")
 def test_a_step_matches_the_reference(options, rows, loss):
     state = jd.init_state(model(**options), jd.SGD(0.5, momentum=0.9), KEY)
     batch = normal(rows, 7), np.abs(np.sin(normal(rows, 3))), np.arange(rows) % 3
@@ -151,6 +153,7 @@ def test_plain_adam_on_widths_of_whole_vectors():
         (None, "float64"),
     ],
 )
+@pytest.mark.sampled(2, "extended")
 def test_the_fused_step_equals_its_parts(norm, dtype, request):
     if dtype == "float64":
         request.getfixturevalue("x64")
@@ -282,6 +285,7 @@ def test_a_model_of_ones_own_with_shared_weights_and_statistics():
 
 @pytest.mark.usefixtures("_either_path")
 @pytest.mark.parametrize("norm", ["layer", pytest.param("batch", marks=pytest.mark.extended)])
+@pytest.mark.sampled(2, "extended")
 def test_a_vmapped_sweep_gives_each_members_own_run(norm):
     def member(key, rate):
         blocks = jd.mlp(key, [7, 9, 3], norm=norm, dropout=0.1, activation="gelu")
