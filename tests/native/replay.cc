@@ -27,10 +27,11 @@ std::vector<T> ReadList() {
 
 struct Attribute {
   std::vector<char> name = ReadList<char>();
-  char kind = Read<char>();  // 's', 'q' or 'd'
+  char kind = Read<char>();  // the first letter of str, int, float or tuple
   std::vector<char> value = ReadList<char>();
   XLA_FFI_ByteSpan name_span{name.data(), name.size()}, text{value.data(), value.size()};
-  XLA_FFI_Scalar scalar{kind == 'd' ? XLA_FFI_DataType_F64 : XLA_FFI_DataType_S64, value.data()};
+  XLA_FFI_Scalar scalar{kind == 'f' ? XLA_FFI_DataType_F64 : XLA_FFI_DataType_S64, value.data()};
+  XLA_FFI_Array integers{XLA_FFI_DataType_S64, value.size() / 8, value.data()};
 };
 
 struct Array {
@@ -46,9 +47,12 @@ void Replay(const std::string& target, const Threads& threads) {
   std::vector<XLA_FFI_ByteSpan*> names;
   std::vector<void*> values;
   for (Attribute& a : attributes) {
-    types.push_back(a.kind == 's' ? XLA_FFI_AttrType_STRING : XLA_FFI_AttrType_SCALAR);
-    names.push_back(&a.name_span);
-    values.push_back(a.kind == 's' ? static_cast<void*>(&a.text) : &a.scalar);
+    const auto add = [&](XLA_FFI_AttrType type, void* value) {
+      types.push_back(type), names.push_back(&a.name_span), values.push_back(value);
+    };
+    a.kind == 's'   ? add(XLA_FFI_AttrType_STRING, &a.text)
+    : a.kind == 't' ? add(XLA_FFI_AttrType_ARRAY, &a.integers)
+                    : add(XLA_FFI_AttrType_SCALAR, &a.scalar);
   }
   const XLA_FFI_Attrs all{sizeof(all),  nullptr,      static_cast<int64_t>(types.size()),
                           types.data(), names.data(), values.data()};

@@ -53,6 +53,10 @@ def programs():
         x = np.ones((rows, sizes[0]), np.float32)
         yield functools.partial(jd.train_step, loss="mse"), (state, x, x[:, : sizes[-1]])
         yield jd.forward, (state.params, x)
+    layers, x = jd.residual_mlp(KEY, 9, 19, 3, depth=2, gated=True), np.ones((301, 9), np.float32)
+    state = jd.init_state(layers, jd.SGD(0.1))
+    yield functools.partial(jd.train_step, loss="huber"), (state, x, x[:, :3])
+    yield jax.value_and_grad(lambda *args: jd.forward(*args).sum(), (0, 1)), (layers, x)
 
 
 def listed(data, itemsize=1):
@@ -61,12 +65,10 @@ def listed(data, itemsize=1):
 
 def encoded(call, operands):
     def attribute(name, value):
-        kind = "s" if isinstance(value, str) else "d" if isinstance(value, float) else "q"
-        return (
-            listed(name.encode())
-            + kind.encode()
-            + listed(value.encode() if kind == "s" else struct.pack(f"<{kind}", value))
-        )
+        kind = next(t for t in (str, float, tuple, int) if isinstance(value, t))
+        numbers = np.float64 if kind is float else np.int64
+        data = value.encode() if kind is str else numbers(value).tobytes()
+        return listed(name.encode()) + kind.__name__[0].encode() + listed(data)
 
     def array(values, alias=-1):
         return (
