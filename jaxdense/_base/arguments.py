@@ -21,6 +21,14 @@ def arithmetic_type(*dtypes: Any) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_typed_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}.")
@@ -153,7 +161,7 @@ def as_scalar(name: str, value: Any) -> Array:
 def as_key(name: str, key: Any) -> Array:
     """One PRNG key of either kind."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
-    is_typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    is_typed = dtype is not None and is_typed_key(key)
     if not is_typed and (dtype != np.uint32 or shape[-1:] not in ((2,), (4,))):
         came = type(key).__name__ if dtype is None else f"an array of {dtype} with shape {shape}"
         raise TypeError(f"{name} is {came}, expected a PRNG key such as jax.random.key(0).")

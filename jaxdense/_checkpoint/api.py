@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from .._base.arguments import static_integer
+from .._base.arguments import is_traced, static_integer
 from .._base.hosts import from_first_process, spans_processes
 from .._nn.chain import members_of
 from .._nn.layer import check_option_names, layers_in
@@ -56,7 +56,7 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, str] | None = None
     path, metadata, leaves = _as_path(path), _checked_metadata(metadata), jax.tree.leaves(tree)
     if not leaves and not layers_in(tree):
         raise ValueError(f"there is nothing to save: {tree!r} holds no array.")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+    if is_traced(leaves):
         raise TypeError("the arrays to save are traced. Call save outside jit and vmap.")
     params = tree.params if _is_single_state(tree) else tree
     model = models.describe(params)

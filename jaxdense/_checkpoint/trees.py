@@ -8,15 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.arguments import is_typed_key
 from .._base.hosts import to_host
 from .._nn.layer import converted
 from .._train.state import TrainState
 from .files import TYPES, TensorFile
 from .roles import arrays_by_name, state_like
-
-
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def nodes_of(tree: Any) -> dict[str, Any]:
@@ -48,7 +45,7 @@ def to_tensors(tree: Any) -> dict[str, np.ndarray]:
 def as_tensors(leaves: dict[str, Any]) -> dict[str, np.ndarray]:
     tensors = {}
     for name, leaf in leaves.items():
-        array = to_host(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        array = to_host(jax.random.key_data(leaf) if is_typed_key(leaf) else leaf)
         if (
             array.dtype.newbyteorder("=") not in TYPES.values()
             and array.dtype not in TYPES.values()
@@ -61,7 +58,7 @@ def as_tensors(leaves: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def read_like(file: TensorFile, name: str, like: Any) -> Any:
-    if _is_key(like):
+    if is_typed_key(like):
         words = read_like(file, name, jax.eval_shape(jax.random.key_data, like))
         impl = jax.random.key_impl(like) if isinstance(like, jax.Array) else None
         return jax.random.wrap_key_data(words, impl=impl)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like
 from .parts import row_parts
 
 
@@ -33,6 +33,7 @@ class Statistics(Op):
     passes_x: bool = True
 
     target = "statistics"
+    prefers_reference = True
     rows = ("x", "same")
     keeps = ("mean",)
 
@@ -48,10 +49,7 @@ class Statistics(Op):
         mean, var = _pooled(h, 0, lambda a: a.mean(axes, keepdims=True))
         return {"mean": mean.squeeze(axes), "var": var.squeeze(axes), "same": x}
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
-        return self.reference
-
-    def expansion(self, site: Site, x: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, x: Spec) -> Substitute:
         return (lambda x: Statistics(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None
 
     def scratch(self, site: Site, x: Spec) -> Spec:
@@ -78,6 +76,7 @@ class StatisticsBackward(Op):
     pieces: int = 1
 
     target = "statistics_backward"
+    prefers_reference = True
     rows = ("x", "direct", "dx")
     numbers_rows = True
 
@@ -88,9 +87,6 @@ class StatisticsBackward(Op):
         mean, dmean, dvar = (jnp.broadcast_to(a, x.shape) for a in (mean, dmean, dvar))
         through = (dmean + 2 * dvar * (x.astype(mean.dtype) - mean)) / math.prod(x.shape[:-1])
         return {"dx": (direct.astype(mean.dtype) + through).astype(x.dtype)}
-
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
-        return self.reference
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
         return StatisticsBackward(first_rows.size), operands

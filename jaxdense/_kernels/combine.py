@@ -1,14 +1,14 @@
 """``alpha * a + beta * b`` in any mix of types."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec
+from .._primitive import Arrays, Op, Spec
 
 _FACTOR_OF = {"a": "alpha", "b": "beta"}
 
@@ -21,6 +21,7 @@ class Combine(Op):
     shape: tuple[int, ...] | None = None
 
     target = "combine"
+    prefers_reference = True
     feature_axes = 0
 
     @property
@@ -42,9 +43,6 @@ class Combine(Op):
             for name in names
         )
         return {"y": sum(rest, first).astype(self.dtype)}
-
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays]:
-        return self.reference
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         dy, gradients = cotangents["y"], {}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like
 from .._primitive.derivatives import pull_back
 
 # As in ffi/ops/frequencies/op.h and ffi/ops/hash_grid/op.h.
@@ -55,9 +55,6 @@ class WavesBackward(Op):
 
     target = "frequencies"
     rows = ("x", "dy", "dx")
-
-    def attributes(self) -> dict[str, Any]:
-        return self.forward.attributes()
 
     def results(self, x: Spec, dy: Spec) -> dict[str, Spec]:
         return {"dx": like(x)}
@@ -173,9 +170,6 @@ class LookupBackward(Op):
     target = "hash_grid_backward"
     rows = ("x", "dy", "dx")
 
-    def attributes(self) -> dict[str, Any]:
-        return self.forward.attributes()
-
     def results(self, x: Spec, table: Spec | None = None, **_: Spec) -> dict[str, Spec]:
         entries = sum(level.size for level in self.forward.levels)
         return (
@@ -192,7 +186,7 @@ class LookupBackward(Op):
         found = pull_back(self.forward.reference, operands, {name: operands[name]}, {"y": dy})
         return {f"d{name}": found[name]}
 
-    def expansion(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
         """A GPU's fixed point takes its unit from the `largest` gradient."""
         if site.kernels == "cpu" or operands.keys() & {"table", "largest"}:
             return None

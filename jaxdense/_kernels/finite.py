@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec
+from .._primitive import Arrays, Op, Site, Spec, Substitute
 from .parts import list_scratch
 from .product import Factors, WeightGradient
 from .update import Limit
@@ -58,7 +58,7 @@ class Finite(Op):
         op = Finite((), self.gradients - len(self.exact), self.moment_count)
         return op(array=[*gradients, *array[2 * len(self.exact) :]], **given)
 
-    def expansion(self, site: Site, **_: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, **_: Spec) -> Substitute:
         # Across devices the update stores these gradients anyway, and XLA forms each only once.
         return self._with_stored_gradients if site.devices > 1 and self.exact else None
 

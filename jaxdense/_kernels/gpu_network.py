@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.misses import missing
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like
 from .fused import inference, narrow, passes
 from .fused.call import Caller
 from .fused.gpu import target_at
@@ -29,10 +29,10 @@ class _AlsoFused(Network):
     def fused(self, call: Caller, x: Array, layers: list[FusedLayer], **given: Any) -> Arrays:
         raise NotImplementedError
 
-    def expansion(
-        self, site: Site, x: Spec, layers: list[Arrays], **given: Spec
-    ) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, x: Spec, layers: list[Arrays], **given: Spec) -> Substitute:
         if site.kernels == "cpu":
+            if "saved" in (*self.keeps, *given):  # the CPU's network kernel saves nothing
+                return self.in_turn
             in_turn = super().expansion(site, x, layers)
             is_held_back = self.composition is None and self.dtype.itemsize == 2
             return in_turn and missing("cpu_types" if is_held_back else None)(in_turn)
@@ -109,9 +109,6 @@ class Layered(Recomputing):
         results = jax.vjp(run, x, layers)[0] if self.saves else run(x, layers)
         return results | {"saved": jax.tree.map(lambda spec: jnp.zeros(*spec), specs)}
 
-    def expansion(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
-        return self.in_turn if site.kernels == "cpu" else super().expansion(site, **operands)
-
     def fused(self, call: Caller, x: Array, layers: list[FusedLayer], **given: Any) -> Arrays:
         if not (self.saves or any(layer.measures for layer in layers)):
             return super().fused(call, x, layers, **given)
@@ -125,10 +122,6 @@ class Layered(Recomputing):
 @dataclasses.dataclass(frozen=True)
 class Backward(_AlsoFused, NetworkBackward):
     """It may be given what a `Layered` has `saved`."""
-
-    def expansion(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
-        is_on_cpu = site.kernels == "cpu" and "saved" in operands
-        return self.in_turn if is_on_cpu else super().expansion(site, **operands)
 
     def fused(self, call: Caller, x: Array, layers: list[FusedLayer], **given: Any) -> Arrays:
         dy, saved = given.pop("dy"), given.pop("saved", None)

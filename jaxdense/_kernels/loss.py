@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, like, nominal
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like, nominal
 from .fused.call import Result, enumerator
 from .fused.rows import RowKernel
 from .softmax import softmax
@@ -120,7 +120,7 @@ class RowLosses(Op):
 
     def generated(
         self, site: Site, outputs: Spec, targets: Spec | None = None, **_: Spec
-    ) -> Callable[..., Arrays] | None:
+    ) -> Substitute:
         specs = self.results(outputs)
         losses = {"losses": Result(*specs.pop("losses"))}
         kernel = RowKernel.at(site, "loss", [outputs, targets], specs)

@@ -1,14 +1,13 @@
 """Local response normalisation."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import jax
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Spec, like
 
 
 def _window_sums(values: Array, before: int, after: int) -> Array:
@@ -27,6 +26,7 @@ class Lrn(Op):
     returns_factors: bool = False
 
     target = "lrn"
+    prefers_reference = True
     rows = ("x", "y", "scale", "ratio")
     keeps = ("scale", "ratio")
 
@@ -44,9 +44,6 @@ class Lrn(Op):
         scale = base**-self.beta
         return {"y": (h * scale).astype(x.dtype), "scale": scale, "ratio": h * scale / base}
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
-        return self.reference
-
     def for_gradient(self) -> Op:
         return dataclasses.replace(self, returns_factors=True)
 
@@ -63,16 +60,11 @@ class LrnBackward(Op):
     forward: Lrn
 
     target = "lrn_backward"
+    prefers_reference = True
     rows = ("x", "scale", "ratio", "dy", "dx")
-
-    def attributes(self) -> dict[str, Any]:
-        return self.forward.attributes()
 
     def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
         return {"dx": like(x)}
-
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
-        return self.reference
 
     def reference(self, x: Array, scale: Array, ratio: Array, dy: Array) -> Arrays:
         op, dy = self.forward, dy.astype(scale.dtype)

@@ -7,14 +7,14 @@ of `gpu_network` find a plan on a GPU.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Shaped, Site, Spec, use_backend
+from .._primitive import Arrays, Op, Shaped, Site, Spec, Substitute, use_backend
 from . import masks
 from .layers import FusedLayer, Link, run_in_turn
 from .loss import RowLosses
@@ -101,16 +101,14 @@ class Network(Op):
         return {"y": y, "measured": batch}
 
     @property
-    def composition(self) -> Callable[..., Arrays] | None:
+    def composition(self) -> Substitute:
         return self.in_turn
 
     def reference(self, **operands: Any) -> Arrays:
         with use_backend("reference"):
             return self.in_turn(**operands)
 
-    def expansion(
-        self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
-    ) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Substitute:
         chain = self.fused_layers(layers)
         is_split = site.devices > 1 and any(layer.measures for layer in chain)
         fits = site.kernels == "cpu" and is_narrow(chain, x, training=False) and not is_split
@@ -186,12 +184,10 @@ class NetworkLoss(_WithGradients):
         return {"value": value, "measured": measured, "gradients": as_gradients(gradients)}
 
     @property
-    def composition(self) -> Callable[..., Arrays] | None:
+    def composition(self) -> Substitute:
         return self.in_turn if self.returns_gradients else None
 
-    def expansion(
-        self, site: Site, x: Spec, layers: list[Arrays], **_: Spec
-    ) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Substitute:
         return super().expansion(site, x, layers) if self.returns_gradients else self.in_turn
 
     def for_gradient(self) -> Op:

@@ -1,7 +1,7 @@
 """Residual, norm, activation and dropout in one pass."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Path, Site, Spec, like
+from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, like
 from .._primitive.derivatives import pull_back
 from . import masks
 from .activations import activate
@@ -98,7 +98,7 @@ class Normalize(Op):
 
     def generated(
         self, site: Site, x: Spec, residual: Spec | None = None, **given: Spec
-    ) -> Callable[..., Arrays] | None:
+    ) -> Substitute:
         results, columns = self.results(x, residual), len(given.keys() & _COLUMN_OPERANDS)
         kernel = self.is_row_norm and RowKernel.at(
             site, "normalize", [x, residual], results, columns
@@ -109,7 +109,7 @@ class Normalize(Op):
             [x, residual], self.options | rest, first_row=first_row
         )
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, **operands: Spec) -> Substitute:
         """XLA joins elementwise work to that around it, which saves whole passes."""
         return None if self.is_row_norm else self.reference
 
@@ -167,9 +167,6 @@ class NormalizeBackward(Op):
     def numbers_rows(self) -> bool:
         return self.forward.numbers_rows
 
-    def attributes(self) -> dict[str, Any]:
-        return self.forward.attributes()
-
     def results(self, x: Spec, dy: Spec, **_: Spec) -> dict[str, Spec]:
         column = Spec(x.shape[-1:], arithmetic_type(x.dtype, dy.dtype))
         of_rows = {"x": like(dy), "residual": like(x)}
@@ -188,7 +185,7 @@ class NormalizeBackward(Op):
 
     def generated(
         self, site: Site, x: Spec, dy: Spec, dpre_norm: Spec | None = None, **given: Spec
-    ) -> Callable[..., Arrays] | None:
+    ) -> Substitute:
         forward, specs = self.forward, self.results(x, dy)
         matrices = {name: specs.pop(name, None) for name in ("dx", "dresidual")}
         unread = {"norm_b"} if forward.activation == "identity" else set()
@@ -208,7 +205,7 @@ class NormalizeBackward(Op):
 
         return run
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, **operands: Spec) -> Substitute:
         return self.forward.plain(site, **operands) and self.reference
 
     def scratch(self, site: Site, x: Spec, dy: Spec, **_: Spec) -> Spec | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like
 from .._primitive.derivatives import pull_back
 from .windows import Windows
 
@@ -33,9 +33,6 @@ class _Pooling(Op):
     @property
     def feature_axes(self) -> int:
         return self.windows.axes + 1
-
-    def attributes(self) -> dict[str, Any]:
-        return self.windows.attributes()
 
     @property
     def _has_few_taps(self) -> bool:
@@ -118,7 +115,7 @@ class Pool(_Pooling):
         y = jnp.take_along_axis(taps, chosen[..., None, :].astype(int), -2)[..., 0, :]
         return {"y": y.astype(x.dtype), "chosen": chosen.astype(real)}
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, **operands: Spec) -> Substitute:
         """Without the reference's gathers, XLA makes one pass of it."""
         return self._average if not self.is_max else self._largest if self._has_few_taps else None
 
@@ -163,7 +160,7 @@ class PoolBackward(_Pooling):
         forward = Pool(self.windows, "chosen" in given).reference
         return {"dx": pull_back(forward, operands, {"x": operands["x"]}, {"y": dy})["x"]}
 
-    def plain(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, **operands: Spec) -> Substitute:
         if "shares" in operands:
             return self._spread
         return self._to_chosen if self._has_few_taps else None

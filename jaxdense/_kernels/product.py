@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Shaped, Site, Spec
+from .._primitive import Arrays, Op, Shaped, Site, Spec, Substitute
 from .activations import activate
 from .normalize import Normalize, rounded
 from .parts import matrix_shape, parts_of
@@ -164,10 +164,10 @@ class Product(Epilogue):
         sums = dot(a, b.astype(a.dtype), self._axes(a), self.exact, dtype)
         return self.finish_natively(sums, bias, a.dtype)
 
-    def plain(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Substitute:
         return self._by_xla
 
-    def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Substitute:
         if not fusion_pays(site, *self._sizes(a, b)):
             return self._by_xla
         if site.kernels == "cuda" and a.dtype != b.dtype:  # async copies cannot convert
@@ -217,13 +217,13 @@ class WeightGradient(Op):
         (k, m), (_, n) = matrix_shape(a), matrix_shape(b)
         return m, n, k
 
-    def plain(self, site: Site, a: Spec, b: Spec) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, a: Spec, b: Spec) -> Substitute:
         if site.devices > 1 or a.dtype != self.dtype:  # devices must not add rounded parts
             return self.reference
         rows = tuple(range(len(a.shape) - 1))
         return lambda a, b: {"y": dot(a, b, (rows, rows), self.exact, self.dtype)}
 
-    def expansion(self, site: Site, a: Spec, b: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, a: Spec, b: Spec) -> Substitute:
         if not fusion_pays(site, *self.sizes(a, b)):
             return self.reference
         real = arithmetic_type(self.dtype)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type
 from .._base.misses import missing
-from .._primitive import Arrays, Op, Site, Spec, like, nominal
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like, nominal
 from .activations import sigmoid, sigmoid_slope, tanh, tanh_slope
 from .fused.call import Caller
 from .fused.recurrent import largest_hidden, one_launch
@@ -99,7 +99,7 @@ class _Sequence(Op):
         suits = suits_tensor_cores(dtype, self.exact) and self.algorithm != "standard"
         return Caller.for_pieces(site) if suits else None
 
-    def generated(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def generated(self, site: Site, **operands: Spec) -> Substitute:
         lead, hidden = operands[self.rows[0]], operands["w"].shape[0]
         if any(nominal(size) is not size for size in lead.shape):
             return None
@@ -119,7 +119,7 @@ class _Sequence(Op):
             largest_hidden(call.device.gpu, GATES[self.cell], dtype.itemsize) if call else general
         )
 
-    def expansion(self, site: Site, w: Spec, **operands: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, w: Spec, **operands: Spec) -> Substitute:
         if self.generated(site, w=w, **operands):
             return None
         lead, hidden, algorithm = operands[self.rows[0]], w.shape[0], self.algorithm

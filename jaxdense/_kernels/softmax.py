@@ -1,14 +1,14 @@
 """The softmax and its logarithm, along the last axis."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, like
+from .._primitive import Arrays, Op, Site, Spec, Substitute, like
 from .fused.rows import RowKernel
 
 
@@ -37,7 +37,7 @@ class Softmax(Op):
     def reference(self, x: Array) -> Arrays:
         return {"y": softmax(x.astype(arithmetic_type(x.dtype)), self.log).astype(x.dtype)}
 
-    def generated(self, site: Site, x: Spec) -> Callable[..., Arrays] | None:
+    def generated(self, site: Site, x: Spec) -> Substitute:
         kernel = RowKernel.at(site, "softmax", [x], self.results(x))
         return kernel and (lambda x: kernel([x], {}, log=self.log))
 
@@ -55,7 +55,7 @@ class SoftmaxBackward(Op):
     def results(self, y: Spec, dy: Spec) -> dict[str, Spec]:
         return {"dx": like(y)}
 
-    def generated(self, site: Site, y: Spec, dy: Spec) -> Callable[..., Arrays] | None:
+    def generated(self, site: Site, y: Spec, dy: Spec) -> Substitute:
         kernel = RowKernel.at(site, "softmax_backward", [y, dy], self.results(y, dy))
         return kernel and (lambda y, dy: kernel([y, dy], {}, log=self.log))
 

@@ -4,13 +4,12 @@
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from .._primitive import Arrays, Op, Path, Site, Spec, by_path, like, use_backend
+from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, by_path, like, use_backend
 from .parts import list_scratch
 from .product import WeightGradient, fusion_pays, split_scratch
 
@@ -186,7 +185,7 @@ class ProductUpdate(_InPlaceStep):
         with use_backend("reference"):
             return self._stored(**operands)
 
-    def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Substitute:
         is_fused = site.devices == 1 and fusion_pays(site, *WeightGradient.sizes(a, b))
         return None if is_fused else self._stored
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._base.arguments import arithmetic_type, as_array, as_floating, one_of, static_flag
+from .._base.arguments import arithmetic_type, as_array, as_floating, is_traced, one_of, static_flag
 from .._kernels import masks
 from .._kernels.normalize import Normalize
 from .._kernels.product import Product, as_factor
@@ -39,7 +38,7 @@ def _checked_initial(net: RNN, initial: Any, x: Array) -> Arrays:
 
 def _checked_lengths(lengths: Any, x: Array) -> Array:
     batch, time = x.shape[:2]
-    is_known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
+    is_known = not is_traced(lengths)
     given = np.asarray(lengths) if is_known else as_array("lengths", lengths)
     if not jnp.issubdtype(given.dtype, jnp.integer) and given.size:
         raise TypeError(f"lengths has type {given.dtype}, expected integers.")

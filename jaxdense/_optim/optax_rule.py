@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.arguments import own_copy
+from .._base.arguments import is_typed_key, own_copy
 from .._base.record import Record
 from .moments import Moments
 from .protocol import Gradients, Parameter, Rule, Step
@@ -26,8 +26,7 @@ def _stays_finite(new: Array, old: Array) -> Array | bool:
 
 
 def _like(new: Any, old: Array) -> Array:
-    is_key = jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key)
-    return new if is_key else jnp.asarray(new, old.dtype)
+    return new if is_typed_key(old) else jnp.asarray(new, old.dtype)
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
 from .backend import current_backend, expects_gpu, use_backend
-from .op import Arrays, Op, Shaped, Site, Spec, like, nominal
+from .op import Arrays, Op, Shaped, Site, Spec, Substitute, like, nominal
 from .trees import Path, by_path
 from .varying import varying_axes
 
@@ -13,6 +13,7 @@ __all__ = [
     "Shaped",
     "Site",
     "Spec",
+    "Substitute",
     "by_path",
     "current_backend",
     "expects_gpu",

@@ -19,6 +19,8 @@ from .varying import vary_together
 
 # Operands or results by name. Each may be a pytree, such as a list with a dict for each layer.
 Arrays = dict[str, Any]
+# Another function from an op's operands to its results, if there is one.
+Substitute = Callable[..., Arrays] | None
 
 
 class Shaped(Protocol):
@@ -91,6 +93,11 @@ class Op:
         return True
 
     @property
+    def prefers_reference(self) -> bool:
+        """Whether XLA makes faster code for a GPU of the reference than the kernel is."""
+        return False
+
+    @property
     def keeps(self) -> tuple[str, ...]:
         """The results of `for_gradient` that `backward` reads."""
         return ()
@@ -104,9 +111,14 @@ class Op:
         raise NotImplementedError
 
     def attributes(self) -> dict[str, Any]:
-        """The options that the handler reads."""
-        options = vars(self).items()
-        return {name: value for name, value in options if isinstance(value, int | float | str)}
+        """The options that the handler reads, with those of a field such as the forward op."""
+        found = {}
+        for name, value in vars(self).items():
+            if isinstance(value, int | float | str):
+                found[name] = value
+            elif hasattr(value, "attributes"):
+                found |= value.attributes()
+        return found
 
     def in_place(self, operands: Arrays) -> dict[Path, Path]:
         """The results that overwrite an operand, each with that operand."""
@@ -116,17 +128,17 @@ class Op:
         """The kernel's working memory. It depends on shapes alone, and so does every sum."""
         return None
 
-    def expansion(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, *args: Any, **operands: Any) -> Substitute:
         """A composition of other ops to lower at this site in place of the kernel."""
         return None
 
-    def generated(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
+    def generated(self, site: Site, *args: Any, **operands: Any) -> Substitute:
         """Kernels compiled for these shapes, to launch in place of the general one."""
         return None
 
-    def plain(self, site: Site, *args: Any, **operands: Any) -> Callable[..., Arrays] | None:
+    def plain(self, site: Site, *args: Any, **operands: Any) -> Substitute:
         """Plain JAX that is faster on a GPU than the kernel. Only the back end "auto" takes it."""
-        return None
+        return self.reference if self.prefers_reference else None
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple["Op", Arrays]:
         """Adapt to a batch cut across devices. Here the arrays do have their group axes."""
@@ -137,7 +149,7 @@ class Op:
         return jax.tree.map(lambda partial: partial.sum(axes), partials)
 
     @property
-    def composition(self) -> Callable[..., Arrays] | None:
+    def composition(self) -> Substitute:
         """Other ops that give the same results, to differentiate in this one's place."""
         return None
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.arguments import arithmetic_type, as_key, one_of
+from .._base.arguments import arithmetic_type, as_key, is_traced, is_typed_key, one_of
 from .._base.record import Record
 from .._nn.layer import check_option_names, is_layer, layers_in, size_of
 from .._optim.accumulator import Accumulator
@@ -132,9 +132,7 @@ class TrainState(Record):
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
-            is_known = isinstance(value, np.ndarray | Array) and not isinstance(
-                value, jax.core.Tracer
-            )
+            is_known = isinstance(value, np.ndarray | Array) and not is_traced(value)
             return f"{value.item():.10g}" if is_known and value.ndim == 0 else repr(value)
 
         def summary(node: Any) -> str:
@@ -244,8 +242,7 @@ def scale_fields(loss_scale: Any, params: Any) -> dict[str, Any]:
 def key_fields(key: Any) -> dict[str, Any]:
     if key is None:
         return {"_key_data": None, "_key_impl": None}
-    is_typed = jax.dtypes.issubdtype(as_key("key", key).dtype, jax.dtypes.prng_key)
-    impl = jax.random.key_impl(key) if is_typed else None
+    impl = jax.random.key_impl(key) if is_typed_key(as_key("key", key)) else None
     return {"_key_data": jnp.array(jax.random.key_data(key)), "_key_impl": impl}
 
 

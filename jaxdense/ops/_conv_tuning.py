@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._base.arguments import arithmetic_type, static_integer
+from .._base.arguments import arithmetic_type, is_traced, static_integer
 from .._kernels.conv.passes import Conv, ConvData, ConvFilter
 from .._kernels.conv.problem import ALGORITHMS, NATIVE, PASSES
-from .._primitive import Site, current_backend, like
-from .._primitive.backend import default_device
+from .._primitive import Site, expects_gpu, like
 from ._conv import checked_conv
 
 
@@ -33,8 +32,7 @@ class _Trial:
 
     def workspace(self) -> int:
         problem, which, lead = self.op.problem, self.op.which, self.shapes[self.op.rows[0]]
-        on_cuda = current_backend() == "cuda-emulated" or default_device().platform == "gpu"
-        site, images = Site("cuda" if on_cuda else "cpu", 1, 1), lead.shape[0]
+        site, images = Site("cuda" if expects_gpu() else "cpu", 1, 1), lead.shape[0]
         algorithm = problem.resolve(self.op.algorithms[PASSES.index(which)], which, site, images)
         real = arithmetic_type(lead.dtype)
         if (
@@ -98,7 +96,7 @@ def find_conv_algorithm(
     Args:
         workspace_limit: leave out what needs more bytes of scratch memory.
     """
-    if isinstance(x, jax.core.Tracer) or isinstance(w, jax.core.Tracer):
+    if is_traced((x, w)):
         raise TypeError(
             "x or w is traced, but find_conv_algorithm runs and times. Call it outside jit."
         )

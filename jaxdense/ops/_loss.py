@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,6 +11,7 @@ from .._base.arguments import (
     arithmetic_type,
     as_array,
     as_rows,
+    is_traced,
     one_of,
     static_integer,
     static_number,
@@ -22,12 +22,8 @@ from .._primitive import Arrays, Shaped
 from ._targets import as_mean, by_class, checked_targets, without_label
 
 
-def _is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-
-
 def _as_class_weights(value: Any) -> tuple[float, ...]:
-    if _is_traced(value):
+    if is_traced(value):
         raise TypeError(
             "class_weights is traced, but a Loss is static. jd.loss takes such weights."
         )
@@ -186,7 +182,7 @@ def loss(
     outputs = as_rows("outputs", outputs)
     one_of("reduction", reduction, ("mean", "sum", "none"))
     # Traced class weights cannot be part of a Loss, so an empty tuple stands for them there.
-    traced = class_weights if _is_traced(class_weights) else None
+    traced = class_weights if is_traced(class_weights) else None
     own = Loss(
         kind.kind if isinstance(kind, Loss) else kind,
         label_smoothing=label_smoothing,

@@ -7,7 +7,7 @@ itself, with its operands in the form that the kernel takes, or into a JAX compo
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base.arguments import arithmetic_type
-from ..._primitive import Arrays, Site, Spec, nominal
+from ..._primitive import Arrays, Site, Spec, Substitute, nominal
 from ..product import Epilogue, rounded_factor
 from .compositions import by_fft, by_xla
 from .problem import NATIVE, PASSES, Problem
@@ -82,7 +82,7 @@ class _Pass(Epilogue):
         split = {name: _by_group(array, self.problem.groups) for name, array in operands.items()}
         return jax.tree.map(_joined, jax.vmap(lambda own: op(**own))(split))
 
-    def expansion(self, site: Site, **operands: Spec) -> Callable[..., Arrays] | None:
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
         if self.plan:
             return None
         images = math.prod(map(nominal, self.problem.windows.rows_of(operands[self.rows[0]])))

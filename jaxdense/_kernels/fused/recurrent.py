@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax import Array
 
-from ..._primitive import Arrays, Spec
+from ..._primitive import Arrays, Spec, Substitute
 from .call import Caller, Launch, Result, enumerator, type_code
 from .gpu import Gpu
 from .tiles import WARP, ceil_div, round_up
@@ -149,7 +149,7 @@ def largest_hidden(gpu: Gpu, gates: int, itemsize: int) -> int:
 
 def one_launch(
     call: Caller, cell: str, reverse: bool, gates: int, lead: Spec, results: Arrays
-) -> Callable[..., Arrays] | None:
+) -> Substitute:
     """The function from the op's operands to its `results`. `lead` is `inputs`, or else `dy`."""
     *rows, steps, _ = lead.shape
     is_backward = "dh" in results

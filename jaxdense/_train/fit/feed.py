@@ -1,5 +1,6 @@
 """Hands a data set to compiled calls, many batches to each."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ _LEAST_ROWS = {"cpu": 32, "gpu": 256}
 _MOST_BATCHES = 1024
 # The cost of an `apply` is not known: a convolution uses each parameter many times a row.
 _MOST_BATCHES_WITH_APPLY = 16
+
+# Of the order of an epoch's rows. None leaves them as they are.
+Seed = tuple[int, ...] | None
 
 
 class Batches(NamedTuple):
@@ -69,8 +73,32 @@ def most_batches(state: TrainState, batch_size: int, row_bytes: int, has_apply: 
     return max(1, int(min(limits)))
 
 
-class Feed:
-    """Data that fits stays on the device and is gathered there. Other data goes piece by piece."""
+def _order(rows: int, seed: Seed) -> np.ndarray:
+    return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
+
+
+class Source:
+    """Where an epoch's batches come from."""
+
+    sample: Dataset  # all of the data, or its first batch
+    steps: int | None  # in an epoch, if that is known
+
+    def calls(self, seed: Seed = None) -> Iterator[tuple[Batches, int]]:
+        """An epoch's batches for each call, and their number."""
+        raise NotImplementedError
+
+    def prepare(self, seed: Seed) -> None:
+        """Work ahead on the next epoch, while the device is busy."""
+
+    def forget(self) -> None:
+        """Drop any copy on the device, after something may have changed the data on the host."""
+
+
+class Feed(Source):
+    """Data that fits stays on the device and is gathered there. Other data goes piece by piece.
+
+    The rows after the whole batches are one more batch. With `joins_last_row`, one is too few.
+    """
 
     def __init__(
         self,
@@ -79,47 +107,54 @@ class Feed:
         placement: Placement,
         batch_size: int,
         has_apply: bool,
+        steps: int | None,
+        joins_last_row: bool,
     ) -> None:
-        self.rows, self._data, self._placement = data.rows, data, placement
-        self.batch_size = batch_size
-        self._resident: Any = None
+        self.sample, self._placement, self._batch_size = data, placement, batch_size
         self._device = device_of(state)
-        self._kind = _kind_of(self._device)
+        self._resident: Any = None
         fits = data.rows * data.row_bytes <= resident_bytes(self._device) and data.rows < 1 << 31
         self._is_resident = placement.is_one_device and fits and not data.is_lazy
         row_bytes = 0 if self._is_resident else data.row_bytes
         self._most = most_batches(state, batch_size, row_bytes, has_apply)
+        self._order = functools.lru_cache(maxsize=1)(functools.partial(_order, data.rows))
+        full, rest = divmod(data.rows, batch_size)
+        full -= joins_last_row and rest == 1 and full > 0
+        self.steps = min(full + (full * batch_size < data.rows), steps or data.rows)
+        self._full = min(full, self.steps)
+
+    def prepare(self, seed: Seed) -> None:
+        self._order(seed)
 
     def forget(self) -> None:
-        """Drop the device's copy, after something may have changed the data on the host."""
         self._resident = None
 
     def send(self) -> None:
         """Start to copy the data to the device, if it is to stay there and is not there yet."""
         if self._is_resident and self._resident is None:
             with jax.default_device(self._device):
-                self._resident = jax.device_put(self._data.take(slice(None)))
+                self._resident = jax.device_put(self.sample.take(slice(None)))
 
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
         if self._is_resident:
             self.send()
             return Batches(self._resident, rows.astype(np.int32), count)
         with jax.default_device(self._device):
-            return Batches(self._placement.batches(self._data.take(rows)), None, count)
+            return Batches(self._placement.batches(self.sample.take(rows)), None, count)
 
-    def calls(self, order: np.ndarray, full: int) -> Iterator[tuple[Batches, int]]:
-        """Each call's batches and their number: `full` whole batches, then the rest as one."""
-        whole, rest = np.split(order, [full * self.batch_size])
-        whole, most = whole.reshape(full, self.batch_size), max(1, min(full, self._most))
-        if self._kind == "gpu":
+    def calls(self, seed: Seed = None) -> Iterator[tuple[Batches, int]]:
+        full, size, is_gpu = self._full, self._batch_size, _kind_of(self._device) == "gpu"
+        whole, rest = np.split(self._order(seed), [full * size])
+        whole, most = whole.reshape(full, size), max(1, min(full, self._most))
+        if is_gpu:
             # A loop whose length is an argument makes the host wait for the GPU at every step. So
             # each length is compiled, and it is best if all calls have the same.
             most = next((n for n in range(most, most // 4, -1) if full % n == 0), most)
         for first in range(0, full, most):
             rows = whole[first : first + most]
-            if self._kind == "gpu":
+            if is_gpu:
                 yield self._batches(rows, None), len(rows)
             else:
-                yield self._batches(np.resize(rows, (most, self.batch_size)), len(rows)), len(rows)
-        if len(rest):
+                yield self._batches(np.resize(rows, (most, size)), len(rows)), len(rows)
+        if self.steps != full:
             yield self._batches(rest[None], None), 1

@@ -14,12 +14,12 @@ from ...ops._loss import Loss
 from ..objective import Apply, LossFunction, checked_loss
 from ..state import TrainState, as_state
 from .data import Dataset
-from .feed import Feed
+from .feed import Feed, Source
 from .history import History
 from .placement import Placement
 from .plateau import Plateau, after_epoch, before_run
 from .run import Epoch, Run, copy_of
-from .stream import Stream, is_stream
+from .stream import is_stream
 
 
 def _check_data(x: Any, is_streamed: bool, given: Mapping[str, Any], steps: int | None) -> None:
@@ -58,16 +58,12 @@ def _check_options(validation: Any, plateau: Any, keep_best: bool, metrics: Any)
         )
 
 
-def _validation(
-    run: Run, given: Any, training: Dataset, batch_size: int | None
-) -> tuple[Feed | Stream, Dataset]:
-    """Its batches, and the data by which to tell what it holds."""
+def _validation(run: Run, given: Any, training: Dataset, batch_size: int | None) -> Source:
     if is_stream(given):
-        stream = run.stream("validation", given, None, training)
-        return stream, stream.first
+        return run.stream(given, None, training)
     data = Dataset("validation ", *given)
     data.arrange_as(training)
-    return run.feed(data, batch_size or data.usual_batch_size), data
+    return run.feed(data, batch_size or data.usual_batch_size, None, trains=False)
 
 
 def _check_plateau(plateau: Plateau, run: Run, metrics: Mapping[str, Any]) -> None:
@@ -144,27 +140,25 @@ def fit(
     given = {"weights": weights, "batch_size": batch_size}
     _check_data(x, is_streamed, given, steps_per_epoch)
     placement = Placement(state, None if is_streamed else x)
-    run = Run(copy_of(placement.state(state)), placement, steps_per_epoch, loss, apply)
-    training: Feed | Stream
+    run = Run(copy_of(placement.state(state)), placement, loss, apply)
     if batch_size is None:
-        training = run.stream("x", x, steps_per_epoch)
-        data = training.first
+        training = run.stream(x, steps_per_epoch)
     else:
-        training = run.feed(data := Dataset("", x, targets, weights), batch_size)
-    checking, held_out, measures = None, None, {}
+        data = Dataset("", x, targets, weights)
+        training = run.feed(data, batch_size, steps_per_epoch, trains=True)
+    checking, measures = None, {}
     if validation is not None:
-        checking, held_out = _validation(run, validation, data, batch_size)
-        measures = {**dict(run.accuracy_for(held_out)), **(metrics or {})}
+        checking = _validation(run, validation, training.sample, batch_size)
+        measures = {**dict(run.accuracy_for(checking.sample)), **(metrics or {})}
     if plateau:
         _check_plateau(plateau, run, measures)
-        known = held_out if isinstance(checking, Feed) else None
+        known = checking.sample if isinstance(checking, Feed) else None
         run.state = placement.state(before_run(plateau, run.state, loss, known))
 
     validated_names = [f"val_{name}" for name in ("loss", *measures) if checking]
     names = ["loss", *validated_names, "learning_rate", "skipped"]
     history, best = History({name: [] for name in names}), None
-    per_epoch = run.steps_of(training)
-    total = None if per_epoch is None else epochs * per_epoch
+    total = None if training.steps is None else epochs * training.steps
     bar = tqdm(total=total, unit="step", disable=not progress or jax.process_index() > 0)
     unread: list[Epoch] = []
 
@@ -199,8 +193,8 @@ def fit(
                 best = copy_of(run.state)
             if on_epoch and on_epoch(copy_of(run.state), history):
                 break
-            for feed in filter(None, (training, checking)) if on_epoch else ():
-                feed.forget()
+            for source in filter(None, (training, checking)) if on_epoch else ():
+                source.forget()
     except KeyboardInterrupt:
         if not checking:
             record()

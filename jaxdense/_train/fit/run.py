@@ -24,7 +24,7 @@ from ..objective import Apply, checked_loss
 from ..state import TrainState, is_dynamic, updates_of
 from . import steps
 from .data import Dataset
-from .feed import Batches, Feed, device_of, most_batches
+from .feed import Feed, Seed, Source, device_of, most_batches
 from .placement import Placement
 from .stream import Stream
 
@@ -50,10 +50,6 @@ def _uninterrupted() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _order(rows: int, seed: tuple[int, ...] | None) -> np.ndarray:
-    return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
-
-
 class Epoch(NamedTuple):
     """What a trained epoch leaves. The device may still be at work on it."""
 
@@ -67,13 +63,11 @@ class Epoch(NamedTuple):
 class Run:
     state: TrainState  # its own copy, which every call donates
     placement: Placement
-    steps_per_epoch: int | None
     loss: Any
     apply: Apply | None
 
     def __post_init__(self) -> None:
         state = self.state
-        self._order = functools.lru_cache(maxsize=1)(_order)
         self._outputs: dict[Any, Any] = {}
         key, step, self._skipped, self._loss_scale = jax.device_get(
             (state._key_data, state.step, state.skipped, state.loss_scale)
@@ -102,29 +96,34 @@ class Run:
         if isinstance(self.loss, Loss):
             data.suit_loss(self.loss, outputs)
 
-    def feed(self, data: Dataset, batch_size: int) -> Feed:
+    def _check_batches(self, data: Dataset, batch_size: int) -> None:
+        self._suit(data, batch_size)
+        data.check_values(is_whole=False)
+
+    def feed(self, data: Dataset, batch_size: int, count: int | None, trains: bool) -> Source:
         if data.rows == 0:
             raise ValueError(f"{data.prefix}x has no rows, but fit needs at least one.")
         self._suit(data, batch_size)
-        feed = Feed(data, self.state, self.placement, batch_size, self.apply is not None)
+        has_apply = self.apply is not None  # which may hold a BatchNorm
+        joins = trains and (has_apply or self._has_batch_norm)
+        feed = Feed(data, self.state, self.placement, batch_size, has_apply, count, joins)
         feed.send()  # it travels while the values are checked
         data.check_values()
         self.placement.check_same_everywhere(data)
         return feed
 
-    def stream(
-        self, name: str, source: Any, count: int | None, like: Dataset | None = None
-    ) -> Stream:
+    def stream(self, source: Any, count: int | None, training: Dataset | None = None) -> Source:
+        """For training, or else for the validation that goes with that data."""
+
         def most(data: Dataset) -> int:
             return most_batches(self.state, data.rows, data.row_bytes, self.apply is not None)
 
-        stream = Stream(
-            name, source, count, self.placement, device_of(self.state), self._suit, most
-        )
-        stream.first.arrange_as(like or stream.first)
-        self._suit(stream.first, stream.first.rows)
-        stream.first.check_values(is_whole=False)
-        self.placement.check_same_everywhere(stream.first)
+        name, skips = ("validation", False) if training else ("x", self._has_batch_norm)
+        where = self.placement, device_of(self.state)
+        stream = Stream(name, source, count, *where, self._check_batches, most, skips)
+        stream.sample.arrange_as(training or stream.sample)
+        self._check_batches(stream.sample, stream.sample.rows)
+        self.placement.check_same_everywhere(stream.sample)
         return stream
 
     def accuracy_for(self, data: Dataset) -> steps.Metrics:
@@ -139,45 +138,16 @@ class Run:
         layers = [] if self.apply else Chain(self.state.params, True).numbered
         return any(layer.after.norm == "columns" for layer in layers)
 
-    def _full_batches(self, feed: Feed) -> int:
-        """The rest is one more batch. BatchNorm cannot train on one row, so that joins the last."""
-        count, rest = divmod(feed.rows, feed.batch_size)
-        return count - (rest == 1 and count > 0 and (bool(self.apply) or self._has_batch_norm))
-
-    def steps_of(self, feed: Feed | Stream) -> int | None:
-        """In an epoch, if that is known."""
-        if isinstance(feed, Stream):
-            return feed.steps
-        full = self._full_batches(feed)
-        return min(full + (full * feed.batch_size < feed.rows), self.steps_per_epoch or feed.rows)
-
-    def _takes(self, rows: int) -> bool:
-        if rows == 1 and self._has_batch_norm:
-            message = "jaxdense: BatchNorm cannot train on a batch of one row, so that is left out."
-            warnings.warn(message, stacklevel=5)
-        return rows > self._has_batch_norm
-
-    def _calls(self, feed: Feed | Stream, shuffle: bool) -> Iterator[tuple[Batches, int]]:
-        if isinstance(feed, Stream):
-            return feed.calls(self._takes)
-        order = self._order(feed.rows, (self._step, *self._seed) if shuffle else None)
-        full = self._full_batches(feed)
-        if self.steps_per_epoch and self.steps_per_epoch <= full:
-            full, order = self.steps_per_epoch, order[: self.steps_per_epoch * feed.batch_size]
-        return feed.calls(order, full)
+    def _order_seed(self, shuffle: bool) -> Seed:
+        return (self._step, *self._seed) if shuffle else None
 
     def train(
-        self,
-        feed: Feed | Stream,
-        shuffle: bool,
-        is_last: bool,
-        bar: tqdm,
-        meanwhile: Callable[[], Any],
+        self, source: Source, shuffle: bool, is_last: bool, bar: tqdm, meanwhile: Callable[[], Any]
     ) -> Epoch:
         """Calls `meanwhile` whenever the device has been given work."""
         first_step = self._step
         results: list[Any] = []
-        for batches, count in self._calls(feed, shuffle):
+        for batches, count in source.calls(self._order_seed(shuffle)):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
                 self.state, result, _ = steps.train_batches(
@@ -191,8 +161,8 @@ class Run:
             meanwhile()
         state, rates = self.state, [rule.stored_rate for rule in self.rules]
         counters = *copy_of((state.step, state.skipped, state.loss_scale, state.lr_scale)), rates
-        if shuffle and not is_last and isinstance(feed, Feed):
-            self._order(feed.rows, (self._step, *self._seed))  # free while the device is busy
+        if not is_last:
+            source.prepare(self._order_seed(shuffle))
         return Epoch(results, self._step - first_step, counters)
 
     def measure(self, epoch: Epoch) -> dict[str, float]:
@@ -230,13 +200,9 @@ class Run:
             )
             warnings.warn(message, stacklevel=5)
 
-    def validate(self, feed: Feed | Stream, metrics: steps.Metrics) -> dict[str, float]:
+    def validate(self, source: Source, metrics: steps.Metrics) -> dict[str, float]:
         results: list[Array] = []
-        if isinstance(feed, Stream):
-            calls = feed.calls()
-        else:
-            calls = feed.calls(np.arange(feed.rows), feed.rows // feed.batch_size)
-        for batches, _ in calls:
+        for batches, _ in source.calls():
             jax.block_until_ready(results[-1:])
             results.append(
                 steps.evaluate(

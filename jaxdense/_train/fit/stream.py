@@ -6,6 +6,7 @@ the next stack is read while the device works, and that needs no thread.
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -14,11 +15,12 @@ import numpy as np
 
 from ..._base.foreign import host_numbers, is_frame
 from .data import Dataset
-from .feed import Batches
+from .feed import Batches, Seed, Source
 from .placement import Placement
 
 # So that the device gets its first work soon.
 _MOST_BATCHES = 64
+_LEFT_OUT = "jaxdense: BatchNorm cannot train on a batch of one row, so that is left out."
 
 
 def _is_batch(value: Any) -> bool:
@@ -66,52 +68,43 @@ class _Stack:
         return self.kind[0].unflatten(a[batches].reshape(-1, *a.shape[2:]) for a in self.arrays)
 
 
-class Stream:
-    """`suit` fits data to the model, and `most` says how many such batches a call may take."""
+def _length(source: Iterable[Any]) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # a DataLoader over a data set without a length
+        return None
 
-    def __init__(
-        self,
-        name: str,
-        source: Iterable[Any],
-        steps: int | None,
-        placement: Placement,
-        device: Any,
-        suit: Callable[[Dataset, int], Any],
-        most: Callable[[Dataset], int],
-    ) -> None:
-        self._name, self._source, self._steps = name, source, steps
-        self._placement, self._device, self._suit, self._most = placement, device, suit, most
+
+@dataclasses.dataclass
+class Stream(Source):
+    name: str
+    source: Iterable[Any]
+    most_steps: int | None
+    placement: Placement
+    device: Any
+    check: Callable[[Dataset, int], None]  # fits batches of so many rows to the model
+    most: Callable[[Dataset], int]  # how many such batches a call may take
+    skips_one_row: bool
+
+    def __post_init__(self) -> None:
         self._sizes: dict[Any, int] = {}
         # The first batch is looked at before training. The first epoch goes on from there.
-        started = iter(source)
+        started = iter(self.source)
         if not (batches := list(itertools.islice(started, 1))):
-            raise ValueError(f"{name} has no batches, but fit needs at least one.")
-        self._started: Iterator[Any] | None = (
-            itertools.chain(batches, started) if name == "x" else None
-        )
-        self._is_read_once = started is source
-        _flattened(f"batch 0 of {name}", batches[0])
-        self.first = self._dataset(0, batches[0])
-
-    @property
-    def steps(self) -> int | None:
-        """In an epoch, if that is known."""
-        try:
-            length = len(self._source) if isinstance(self._source, Sized) else None
-        except TypeError:  # a DataLoader over a data set without a length
-            length = None
-        return min(filter(None, (self._steps, length)), default=None)
-
-    def forget(self) -> None:
-        """Nothing is kept on the device."""
+            raise ValueError(f"{self.name} has no batches, but fit needs at least one.")
+        self._started: Any = itertools.chain(batches, started) if self.name == "x" else None
+        self._is_read_once = started is self.source
+        _flattened(f"batch 0 of {self.name}", batches[0])
+        self.sample = self._dataset(0, batches[0])
+        self.steps = min(filter(None, (self.most_steps, _length(self.source))), default=None)
 
     def _dataset(self, number: int, batch: Any) -> Dataset:
-        return Dataset(f"{'validation ' * (self._name != 'x')}batch {number}'s ", *batch)
+        return Dataset(f"{'validation ' * (self.name != 'x')}batch {number}'s ", *batch)
 
     def _numbers(self, number: int, batch: Any) -> tuple[list[np.ndarray], Any]:
-        leaves, form = _flattened(name := f"batch {number} of {self._name}", batch)
+        leaves, form = _flattened(name := f"batch {number} of {self.name}", batch)
         if any(map(is_frame, leaves)):
-            (data := self._dataset(number, batch)).arrange_as(self.first)
+            (data := self._dataset(number, batch)).arrange_as(self.sample)
             leaves = data.arrays
         arrays = [host_numbers(name, leaf) for leaf in leaves]
         return arrays, (form, *((array.shape, array.dtype) for array in arrays))
@@ -120,15 +113,14 @@ class Stream:
         """Only the first kind gets large stacks, which would be mostly empty for a last batch."""
         if kind not in self._sizes:
             most = min(
-                self._most(self._dataset(number, batch)), _MOST_BATCHES, self.steps or _MOST_BATCHES
+                self.most(self._dataset(number, batch)), _MOST_BATCHES, self.steps or _MOST_BATCHES
             )
             self._sizes[kind] = 1 if self._sizes else max(1, most)
         return self._sizes[kind]
 
     def _checked(self, stack: _Stack, batches: slice) -> Dataset:
         data = self._dataset(stack.first + batches.start, stack.rows(batches))
-        self._suit(data, stack.arrays[0].shape[1])
-        data.check_values(is_whole=False)
+        self.check(data, stack.arrays[0].shape[1])
         return data
 
     def _sent(self, stack: _Stack) -> tuple[Batches, int]:
@@ -143,22 +135,23 @@ class Stream:
         arrays = jax.tree.map(
             lambda a: a.reshape(stack.size, -1, *a.shape[1:]), data.take(slice(None))
         )
-        with jax.default_device(self._device):
+        with jax.default_device(self.device):
             used = stack.used if stack.size > 1 else None
-            return Batches(self._placement.batches(arrays), None, used), stack.used
+            return Batches(self.placement.batches(arrays), None, used), stack.used
 
-    def calls(self, takes: Callable[[int], bool] = bool) -> Iterator[tuple[Batches, int]]:
-        """An epoch's batches and their number, for each call. `takes` admits a count of rows."""
-        batches = self._started or iter(self._source)
+    def calls(self, seed: Seed = None) -> Iterator[tuple[Batches, int]]:
+        batches = self._started or iter(self.source)
         self._started, stack = batches if self._is_read_once else None, None
-        for number, batch in enumerate(itertools.islice(batches, self._steps)):
+        for number, batch in enumerate(itertools.islice(batches, self.most_steps)):
             arrays, kind = self._numbers(number, batch)
             if stack and stack.kind != kind:
                 yield self._sent(stack)
                 stack = None
             if stack is None:
                 size = self._stack_size(number, batch, kind)
-                if not takes(len(arrays[0])):
+                if len(arrays[0]) <= self.skips_one_row:
+                    if len(arrays[0]):
+                        warnings.warn(_LEFT_OUT, stacklevel=4)
                     continue
                 stack = _Stack(kind, number, [np.empty((size, *a.shape), a.dtype) for a in arrays])
             stack.add(arrays)
