@@ -30,14 +30,14 @@ def forward_train(x, w):
 
 
 @functools.cache
-def _residuals():
+def _residuals(**options):
     with jax.ensure_compile_time_eval():
-        layers = jd.residual_mlp(KEY, 5, 6, 3, depth=1, gated=True, activation="silu", dropout=0.2)
+        layers = jd.residual_mlp(KEY, 5, 6, 3, depth=1, gated=True, activation="silu", **options)
     return jax.device_get(layers)
 
 
-def linked(x, w):
-    first, *rest = _residuals()
+def linked(x, w, **options):
+    first, *rest = _residuals(**options)
     return jd.forward_train([first.replace(w=w), *rest], x, KEY)[0]
 
 
@@ -94,6 +94,9 @@ SUBJECTS = (
         ("product_update",),
         False,
     ),
-    Sample("forward_train-linked", linked, _SHAPES, _OF_NARROW, False),
+    Sample(
+        "forward_train-linked", functools.partial(linked, dropout=0.2), _SHAPES, _OF_NARROW, False
+    ),
+    Sample("gate", functools.partial(linked, norm="batch"), _SHAPES, ("product",), False),
 )
 every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)

@@ -144,7 +144,6 @@ struct UpdateSpec {
   bool only_measures;  // then `squares` [blocks] is the result
   // Only the launch that counts the step has these, and the last two only with a dynamic scale.
   Slot step, skipped, loss_scale, progress;
-  int step_after_last;
   float good_steps_to_double, largest_loss_scale;
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "fused/kernel.h"
+#include "math/counters.h"
 #include "math/optimizer.h"
 
 namespace jaxdense::cuda {
@@ -53,9 +54,9 @@ JAXDENSE_FORMULA bool IsEachPairBelow(const Buffers& buffers, float limit) {
 // The twin of `_counted` in jaxdense/_train/update.py.
 JAXDENSE_FORMULA void Count(const Buffers& buffers, bool is_finite) {
   const int32_t* const before = buffers.As<int32_t>(kUpdate.counters);
-  const int32_t step = before[0] == 0x7fffffff ? kUpdate.step_after_last : before[0] + 1;
+  const int32_t step = NextStep(before[0]);
   *buffers.As<int32_t>(kUpdate.step) = step;
-  *buffers.As<int32_t>(kUpdate.skipped) = Min(before[1], step - 1) + !is_finite;
+  *buffers.As<int32_t>(kUpdate.skipped) = NextSkipped(before[1], step, is_finite);
   if (!kUpdate.progress) return;
   float& good_steps = *buffers.As<float>(kUpdate.progress);
   const bool doubles = good_steps + 1 >= kUpdate.good_steps_to_double;

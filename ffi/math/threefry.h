@@ -9,7 +9,9 @@ JAXDENSE_FORMULA Seed FoldIn(Seed key, uint32_t data) {
   constexpr int kRotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t schedule[3] = {key.first, key.second, key.first ^ key.second ^ 0x1bd11bdau};
   uint32_t x = key.first, y = data + key.second;
+#ifdef __CUDACC__
 #pragma unroll
+#endif
   for (int round = 0; round < 20; ++round) {
     const int bits = kRotations[round % 8], injection = round / 4 + 1;
     x += y;

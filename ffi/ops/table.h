@@ -3,8 +3,10 @@
 
 #include "ops/combine/op.h"
 #include "ops/conv/op.h"
+#include "ops/counters/op.h"
 #include "ops/finite/op.h"
 #include "ops/frequencies/op.h"
+#include "ops/gate/op.h"
 #include "ops/generated/op.h"
 #include "ops/hash_grid/op.h"
 #include "ops/loss/op.h"
@@ -49,7 +51,11 @@
   JAXDENSE_TARGETS(X)            \
   X(generated, GeneratedArgs)
 
-#define JAXDENSE_CPU_TARGETS(X) \
-  JAXDENSE_TARGETS(X)           \
-  X(network, NetworkArgs)       \
+#define JAXDENSE_CPU_TARGETS(X)      \
+  JAXDENSE_TARGETS(X)                \
+  X(count, CountArgs)                \
+  X(fold_in, FoldInArgs)             \
+  X(gate, GateArgs)                  \
+  X(gate_backward, GateBackwardArgs) \
+  X(network, NetworkArgs)            \
   X(network_gradient, NetworkGradientArgs)

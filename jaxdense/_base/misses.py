@@ -46,6 +46,12 @@ MISSES = {
         "change; use_backend('native') would run ours.",
         runs_reference=True,
     ),
+    "in_place": Miss(
+        "XLA's own code runs an op that works in place, since XLA would give our kernel separate "
+        "results where it cuts the call across devices. Use jax.shard_map.",
+        _EVERYWHERE,
+        runs_reference=True,
+    ),
     "stepped": Miss(
         "A recurrent layer takes a launch for each time step. One launch needs its w_hh to fit on "
         "the chip, NVRTC, and tensor cores. Use a smaller hidden size or a 16-bit dtype, at the "

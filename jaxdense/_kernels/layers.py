@@ -12,6 +12,7 @@ from .._primitive import Arrays
 from . import masks, stages
 from .batch_norm import batch_statistics
 from .combine import Combine
+from .gate import Gate
 from .normalize import AddNormalize, Normalize
 from .product import Product, as_factor
 from .stages import Stage
@@ -210,6 +211,10 @@ def run_in_turn(
     waiting: list[Array] = []  # open residuals, and a gate's side
     for layer in layers:
         statistics: Arrays = {}
+        after, gate = layer.after, Gate()
+        if layer.link.gates and not after.dropout:  # the gate's pass can activate too
+            gate = Gate(after.activation, after.coefficient)
+            layer = layer._replace(after=dataclasses.replace(after, activation="identity"))
         if layer.function:
             y = layer.function(x, **layer.operands)
         else:
@@ -219,5 +224,5 @@ def run_in_turn(
         if layer.link.is_side:
             waiting.append(y)
         else:
-            x = y * waiting.pop() if layer.link.gates else y
+            x = gate(x=y, side=waiting.pop())["y"] if layer.link.gates else y
     return x, measured

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, by_path, like, use_backend
+from .._primitive import Arrays, Op, Site, Spec, Substitute, use_backend
 from .parts import list_scratch
 from .product import WeightGradient, fusion_pays, split_scratch
 
@@ -118,22 +118,12 @@ def _step(
     return new_w, None if moments is None else jnp.where(s["finite"], jnp.stack(kept), moments)
 
 
-def _new(operands: Arrays) -> dict[str, Spec]:
-    """The results that overwrite the weights and the moments among these operands."""
-    return {f"new_{n}": like(operands[n]) for n in ("w", "moments") if operands.get(n) is not None}
-
-
 @dataclasses.dataclass(frozen=True)
 class _InPlaceStep(Op):
     moment_count: int
     nesterov: bool
 
-    def in_place(self, operands: Arrays) -> dict[Path, Path]:
-        return {
-            (*path[:-1], f"new_{path[-1]}"): path
-            for path in by_path(operands)
-            if path[-1] in ("w", "moments")
-        }
+    overwrites = ("w", "moments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +136,7 @@ class Update(_InPlaceStep):
     target = "update"
 
     def results(self, members: list[Arrays], **shared: Spec) -> Arrays:
-        return {"members": [_new(member) for member in members]} | _new(shared)
+        return {"members": [Op.results(self, **own) for own in members]} | super().results(**shared)
 
     def reference(self, members: list[Arrays], **shared: Array) -> Arrays:
         stepped, first = [], 0
@@ -171,9 +161,6 @@ class ProductUpdate(_InPlaceStep):
 
     def attributes(self) -> dict[str, Any]:
         return super().attributes() | {"transpose_a": True, "transpose_b": False}
-
-    def results(self, **operands: Spec) -> Arrays:
-        return _new(operands)
 
     def _stored(self, a: Array, b: Array, w: Array, moments: Any = None, **shared: Array) -> Arrays:
         gradient = WeightGradient(w.dtype, self.exact)(a=a, b=b)["y"]

@@ -86,6 +86,9 @@ def _execute(
                 return over_groups(plain, operands, groups)
         if expansion := op.expansion(site, **specs):
             return over_groups(expansion, operands, groups)
+        if op.overwrites and devices > 1 and (groups or op.rows):
+            with missing("in_place"):
+                return over_groups(op.reference, operands, groups)
         return (launch if devices == 1 else launch_in_pieces)(op, operands, groups, module, site)
 
 

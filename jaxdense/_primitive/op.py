@@ -98,13 +98,18 @@ class Op:
         return False
 
     @property
+    def overwrites(self) -> tuple[str, ...]:
+        """The operands, at any depth, that a result ``new_<name>`` beside them replaces."""
+        return ()
+
+    @property
     def keeps(self) -> tuple[str, ...]:
         """The results of `for_gradient` that `backward` reads."""
         return ()
 
     def results(self, *args: Any, **operands: Any) -> Arrays:
         """The results' shapes and types, from those of the operands."""
-        raise NotImplementedError
+        return {f"new_{n}": like(operands[n]) for n in self.overwrites if operands.get(n)}
 
     def reference(self, *args: Any, **operands: Any) -> Arrays:
         """The definition, in ``jax.numpy``."""
@@ -122,7 +127,8 @@ class Op:
 
     def in_place(self, operands: Arrays) -> dict[Path, Path]:
         """The results that overwrite an operand, each with that operand."""
-        return {}
+        paths = (path for path in by_path(operands) if path[-1] in self.overwrites)
+        return {(*path[:-1], f"new_{path[-1]}"): path for path in paths}
 
     def scratch(self, site: Site, *args: Any, **operands: Any) -> Spec | None:
         """The kernel's working memory. It depends on shapes alone, and so does every sum."""
@@ -171,6 +177,13 @@ class Op:
             with missing("backend"):
                 return self.reference(**jax.tree.map(jax.numpy.asarray, operands))
         return bind(self, vary_together(operands), groups=0, backend=backend)
+
+
+class CpuOp(Op):
+    """Elementwise work with a kernel for one CPU. Elsewhere XLA joins it to the work around it."""
+
+    def expansion(self, site: Site, *args: Any, **operands: Any) -> Substitute:
+        return None if site.kernels == "cpu" and site.devices == 1 else self.reference
 
 
 def row_paths(op: Op) -> list[Path]:

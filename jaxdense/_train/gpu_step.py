@@ -30,10 +30,10 @@ from ..ops._loss import Loss, averaging
 from .gradients import step_by_gradients
 from .objective import Objective
 from .state import (
-    STEP_AFTER_LAST,
     TrainState,
     active_loss_scale,
     is_dynamic,
+    kernels_fold,
     moments_of,
     parameters,
     step_key,
@@ -75,9 +75,8 @@ def _changed(state: TrainState) -> dict[str, Any]:
 
 
 def _mask_operands(state: TrainState) -> Arrays:
-    key: Any = state.key
-    if str(jax.random.key_impl(key)) == "threefry2x32":  # the kernels can fold the step in
-        return {"seed": masks.seed_of(key), "step": state.step}
+    if kernels_fold(state.key):
+        return {"seed": masks.seed_of(state.key), "step": state.step}
     return {"seed": masks.seed_of(step_key(state))}
 
 
@@ -144,7 +143,6 @@ def _update(
             "learning_rate": rate,
             "moment_count": rule.moment_count,
             "nesterov": rule.nesterov,
-            "step_after_last": STEP_AFTER_LAST,
             "good_steps_to_double": GOOD_STEPS_TO_DOUBLE,
             "largest_loss_scale": LARGEST_DYNAMIC_SCALE,
         }

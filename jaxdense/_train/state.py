@@ -11,6 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type, as_key, is_traced, is_typed_key, one_of
 from .._base.record import Record
+from .._kernels.counters import LAST_STEP, STEP_AFTER_LAST, FoldIn
 from .._nn.layer import check_option_names, is_layer, layers_in, size_of
 from .._optim.accumulator import Accumulator
 from .._optim.moments import Layout, Moments
@@ -28,8 +29,6 @@ _FIRST_DYNAMIC_SCALE = 2.0**15
 # a number that stands for what was monitored, or 0.
 GOOD_STEPS, PLATEAU_BEST, PLATEAU_COUNT, PLATEAU_SUBJECT = range(4)
 NO_BEST = float(np.finfo(np.float32).max)  # JAX's debug mode would stop at an infinity
-# The count of steps circles through its last values, so that it stays large and masks still change.
-LAST_STEP, STEP_AFTER_LAST = 2**31 - 1, 2**31 - 2**24
 
 RULE_FIELDS = {"optimizer": "_rules", "norm_optimizer": "_norm_rules"}
 
@@ -209,9 +208,16 @@ def with_rules(state: TrainState, new: Mapping[Rule, Rule]) -> TrainState:
     return dataclasses.replace(state, _rules=rules, _norm_rules=norm_rules)
 
 
+def kernels_fold(key: Any) -> bool:
+    """Whether our kernels can fold a step into this kind of key."""
+    return str(jax.random.key_impl(key)) == FoldIn.impl
+
+
 def step_key(state: TrainState) -> Array | None:
-    key = state.key
-    return None if key is None else jax.random.fold_in(key, state.step)
+    if (key := state.key) is None or not kernels_fold(key):
+        return None if key is None else jax.random.fold_in(key, state.step)
+    folded = FoldIn()(seed=state._key_data, step=state.step)["folded"]
+    return dataclasses.replace(state, _key_data=folded).key
 
 
 def _computes_in_float16(params: Any) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._base.arguments import as_floating
 from .._base.misses import missing
+from .._kernels.counters import Count
 from .._kernels.finite import all_finite
 from .._kernels.normalize import rounded
 from .._kernels.product import Factors
@@ -20,8 +20,6 @@ from .._optim.parameters import by_rule
 from .._optim.protocol import Gradients, Parameter, Step
 from .state import (
     GOOD_STEPS,
-    LAST_STEP,
-    STEP_AFTER_LAST,
     TrainState,
     as_state,
     is_dynamic,
@@ -103,13 +101,8 @@ def _with_values(own: dict[int, Parameter], values: dict[int, Array]) -> dict[in
 
 
 def _counted(state: TrainState, finite: Array) -> dict[str, Any]:
-    # jax.numpy would take several times as long to trace this.
-    last = lax.select(
-        lax.eq(state.step, np.int32(LAST_STEP)), np.int32(STEP_AFTER_LAST - 1), state.step
-    )
-    step = lax.add(last, np.int32(1))
-    skipped = lax.add(lax.min(state.skipped, last), lax.bitwise_not(finite).astype(step.dtype))
-    counters = {"step": step, "skipped": skipped}
+    counted = Count()(step=state.step, skipped=state.skipped, finite=finite)
+    counters = {"step": counted["new_step"], "skipped": counted["new_skipped"]}
     if not is_dynamic(state):
         return counters
     good_steps = state._progress[GOOD_STEPS] + 1

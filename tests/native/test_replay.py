@@ -56,7 +56,8 @@ def programs():
     layers, x = jd.residual_mlp(KEY, 9, 19, 3, depth=2, gated=True), np.ones((301, 9), np.float32)
     state = jd.init_state(layers, jd.SGD(0.1))
     yield functools.partial(jd.train_step, loss="huber"), (state, x, x[:, :3])
-    yield jax.value_and_grad(lambda *args: jd.forward(*args).sum(), (0, 1)), (layers, x)
+    for each in (layers, jd.residual_mlp(KEY, 9, 19, 3, depth=1, gated=True, dtype="bfloat16")):
+        yield jax.value_and_grad(lambda *args: jd.forward(*args).sum(), (0, 1)), (each, x)
 
 
 def listed(data, itemsize=1):
@@ -145,6 +146,7 @@ def replay(*command):
                     if jnp.issubdtype(t, jnp.floating)
                 ),
                 key=lambda t: jnp.finfo(t).nmant,
+                default=0.0,  # integers must be exact
             )
             if name != "scratch":
                 assert_close(got, result, coarsest, f"{name} of {call}")

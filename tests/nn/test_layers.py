@@ -75,6 +75,16 @@ def test_in_16_bits(dtype):
     assert_kernels_agree(both, layers, tolerance=dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gate_of_several_runs_with_a_ragged_end(dtype):
+    def gradients(block, x):
+        y, pull_back = jax.vjp(jd.forward, block, x)
+        return y, pull_back(normal(*y.shape, dtype=y.dtype))
+
+    block = gated(5, 301, activation="leaky_relu", negative_slope=0.3, use_bias=True, dtype=dtype)
+    assert_kernels_agree(gradients, block, X, tolerance=dtype)
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", ["mae", jd.Loss("huber", delta=0.5), "relative_mse"], ids=str)
 def test_each_loss_in_the_network_kernel(kind):
@@ -89,6 +99,7 @@ def test_a_narrow_chain_is_one_kernel_and_a_wide_one_adds_in_its_norms():
     )
     assert set(narrow) == {"network_gradient", "finite", "update"}
     assert (wide.count("normalize"), wide.count("product_update")) == (3, 8)
+    assert (wide.count("gate"), wide.count("gate_backward")) == (2, 2)
     assert "combine" not in wide
 
 

@@ -170,3 +170,23 @@ def test_a_sharded_inner_axis_and_a_sharded_ensemble(mode):
             compiled = jax.jit(function).lower(*args).compile()
             assert_close(compiled(*args), wanted)
             assert not collectives(compiled.as_text())
+
+
+@pytest.mark.parametrize("mode", [*MODES, "shard_map"])
+@pytest.mark.sampled(3, "extended")
+def test_an_ensemble_trains_with_its_members_on_different_devices(mode):
+    def start(key):
+        return jd.init_state(jd.mlp(key, [5, 8, 3], dropout=0.1), jd.Adam(0.1, eps=0.1), key)
+
+    step = jax.vmap(lambda state, x: jd.train_step(state, x, x[:, :3], loss="mse"))
+    args, mesh = (jax.vmap(start)(jax.random.split(KEY, 8)), normal(8, 16, 5)), mesh_of(mode)
+    expected = jax.jit(step)(*args)
+    if mode == "shard_map":
+        step = jax.shard_map(step, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        args = place(args, mesh, "data")
+        compiled = jax.jit(step).lower(*args).compile()
+        assert_close(compiled(*args), expected)
+        assert ("works in place" in jd.explain(step, *args)) == (mode != "shard_map")
+    assert not collectives(compiled.as_text())
+    assert ("update" in kernels_in(compiled.as_text())) == (mode == "shard_map")

@@ -179,13 +179,10 @@ def test_the_compiled_step_is_native_and_in_place(norm):
 
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("norm", ["layer", "batch"])
-def test_a_narrow_network_takes_three_calls(norm):
+def test_a_narrow_network_takes_four_calls(norm):
     state = jd.init_state(model(norm=norm), jd.Adam(0.1))
-    assert kernels_in(compiled_text(STEP, state, X, LABELS)) == [
-        "network_gradient",
-        "finite",
-        "update",
-    ]
+    calls = sorted(kernels_in(compiled_text(STEP, state, X, LABELS)))
+    assert calls == ["count", "finite", "network_gradient", "update"]
     assert kernels_in(compiled_text(jd.forward, state.params, X)) == ["network"]
 
 
@@ -294,6 +291,27 @@ def test_a_vmapped_sweep_gives_each_members_own_run(norm):
     keys, rates = jax.random.split(jax.random.PRNGKey(0), 3), np.float32([0.1, 0.2, 0.3])
     expected = reference(lambda *both: jax.lax.map(lambda pair: member(*pair), both), keys, rates)
     assert_kernels_give(expected, jax.vmap(member), keys, rates)
+
+
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg", "raw"])
+def test_apply_gets_the_key_with_the_step_folded_in(kind):
+    key = jax.random.PRNGKey(7) if kind == "raw" else jax.random.key(7, impl=kind)
+    state, steps = jd.init_state(np.ones(1), jd.SGD(0.1), key), np.int32([0, 1, 70001, 2**31 - 1])
+
+    def draw(key):
+        return jax.random.uniform(key)
+
+    def drawn_at(step):
+        return jd.train_step(
+            state.replace(step=step),
+            X,
+            None,
+            loss=lambda outputs, _: outputs,
+            apply=lambda w, x, key, training: (draw(key) + 0 * w[0], w),
+        )[1]
+
+    expected = np.float32([draw(jax.random.fold_in(key, step)) for step in steps])
+    assert_kernels_give(expected, lambda s: jax.lax.map(drawn_at, s), steps, tolerance=0.0)
 
 
 def test_a_step_compiles_once_and_can_be_donated():
