@@ -96,10 +96,12 @@ def as_frequency(frequency: Any) -> float:
     return static_number("frequency", frequency, 0, ends="()")
 
 
-def coefficient_of(kind: str, negative_slope: Any, frequency: Any) -> float:
-    """The option that goes with the kind. Both are checked."""
-    checked = static_number("negative_slope", negative_slope), as_frequency(frequency)
-    return checked[kind == "sine"]
+def with_coefficient(
+    kind: Any, negative_slope: Any, frequency: Any, name: str = "activation"
+) -> tuple[str, float]:
+    """The kind, and the option that goes with it. All three are checked."""
+    options = static_number("negative_slope", negative_slope), as_frequency(frequency)
+    return as_activation(name, kind), options[kind == "sine"]
 
 
 def activate(x: Array, kind: str, coefficient: float) -> Array:

@@ -46,8 +46,7 @@ class Statistics(Op):
             zeros = jnp.zeros(*self.results(like(x))["mean"])
             return {"mean": zeros, "var": zeros, "same": x}
         h, axes = x.astype(arithmetic_type(x.dtype)), tuple(range(x.ndim - 1))
-        mean, var = _pooled(h, 0, lambda a: a.mean(axes, keepdims=True))
-        return {"mean": mean.squeeze(axes), "var": var.squeeze(axes), "same": x}
+        return self.merge({"mean": h, "var": 0}, axes) | {"same": x}  # each row is a piece
 
     def expansion(self, site: Site, x: Spec) -> Substitute:
         return (lambda x: Statistics(passes_x=False)(x=x) | {"same": x}) if self.passes_x else None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.misses import missing
-from .._primitive import Arrays, Op, Site, Spec, Substitute, like
+from .._primitive import Arrays, Keeping, Site, Spec, Substitute, like
 from .fused import inference, narrow, passes
 from .fused.call import Caller
 from .fused.gpu import target_at
@@ -78,39 +78,34 @@ class Recomputing(Inference):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layered(Recomputing):
+class Layered(Recomputing, Keeping):
     """One that has `saved` each layer's results for that pass, if it is differentiated.
 
     Without a plan it saves zeros, and the backward pass repeats its calls, which XLA then merges.
     """
-
-    saves: bool = False
 
     keeps = ("saved",)
     holds_products = True
 
     @property
     def rows(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if self.saves else Network.rows
+        return () if self.returns_kept else Network.rows
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
-        rows = math.prod(x.shape[:-1])
-        saved = [saved_specs(layer, rows) for layer in self.fused_layers(layers) if self.saves]
+        rows, chain = math.prod(x.shape[:-1]), self.fused_layers(layers)
+        saved = [saved_specs(layer, rows) for layer in chain if self.returns_kept]
         return super().results(x, layers) | {"measured": self.measured(layers), "saved": saved}
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, saves=True)
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Any) -> Arrays:
         def run(x: Array, layers: list[Arrays]) -> Arrays:
             return Network.in_turn(self, x, layers, **given)
 
         specs = self.results(like(x), layers)["saved"]
-        results = jax.vjp(run, x, layers)[0] if self.saves else run(x, layers)
+        results = jax.vjp(run, x, layers)[0] if self.returns_kept else run(x, layers)
         return results | {"saved": jax.tree.map(lambda spec: jnp.zeros(*spec), specs)}
 
     def fused(self, call: Caller, x: Array, layers: list[FusedLayer], **given: Any) -> Arrays:
-        if not (self.saves or any(layer.measures for layer in layers)):
+        if not (self.returns_kept or any(layer.measures for layer in layers)):
             return super().fused(call, x, layers, **given)
         if not passes.has_plans(call, layers, math.prod(x.shape[:-1])):
             raise NoPlanError

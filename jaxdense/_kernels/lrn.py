@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Spec, like
+from .._primitive import Arrays, Keeping, Op, Spec, like
 
 
 def _window_sums(values: Array, before: int, after: int) -> Array:
@@ -18,12 +18,11 @@ def _window_sums(values: Array, before: int, after: int) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lrn(Op):
+class Lrn(Keeping):
     size: int
     alpha: float
     beta: float
     k: float
-    returns_factors: bool = False
 
     target = "lrn"
     prefers_reference = True
@@ -32,7 +31,7 @@ class Lrn(Op):
 
     def results(self, x: Spec) -> dict[str, Spec]:
         factors = dict.fromkeys(
-            self.keeps if self.returns_factors else (), like(x, arithmetic_type(x.dtype))
+            self.keeps if self.returns_kept else (), like(x, arithmetic_type(x.dtype))
         )
         return {"y": like(x)} | factors
 
@@ -43,9 +42,6 @@ class Lrn(Op):
         )
         scale = base**-self.beta
         return {"y": (h * scale).astype(x.dtype), "scale": scale, "ratio": h * scale / base}
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_factors=True)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         return (

@@ -43,9 +43,9 @@ def seed_of(key: Any) -> Array:
     return words if words.shape == (2,) else words[:2] * _GOLDEN_RATIO ^ words[-2:]
 
 
-def batch_axes(x: Array, *shared: Any) -> tuple[Any, ...]:
+def batch_axes(x: Any, *shared: Any) -> tuple[Any, ...]:
     """The ``shard_map`` axes that cut the batch: x varies along them, and `shared` does not."""
-    return in_mesh_order(varying_axes(x) - varying_axes(*shared))
+    return in_mesh_order(varying_axes(*jax.tree.leaves(x)) - varying_axes(*jax.tree.leaves(shared)))
 
 
 def operands(x: Array, key: Any, *shared: Any) -> Arrays:
@@ -55,10 +55,3 @@ def operands(x: Array, key: Any, *shared: Any) -> Arrays:
         return {"seed": seed}
     first_row = jax.lax.axis_index(axes).astype(jnp.uint32) * jnp.uint32(math.prod(x.shape[:-1]))
     return {"seed": seed, "first_row": first_row}
-
-
-def numbered_from(operands: Arrays, first_rows: Array) -> Arrays:
-    """The operands of pieces that begin at `first_rows`."""
-    if "seed" not in operands:
-        return operands
-    return operands | {"first_row": operands.get("first_row", 0) + first_rows}

@@ -14,8 +14,7 @@ import jax
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Shaped, Site, Spec, Substitute, use_backend
-from . import masks
+from .._primitive import Arrays, Keeping, Op, Shaped, Site, Spec, Substitute
 from .layers import FusedLayer, Link, run_in_turn
 from .loss import RowLosses
 from .normalize import Normalize
@@ -104,18 +103,11 @@ class Network(Op):
     def composition(self) -> Substitute:
         return self.in_turn
 
-    def reference(self, **operands: Any) -> Arrays:
-        with use_backend("reference"):
-            return self.in_turn(**operands)
-
     def expansion(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Substitute:
         chain = self.fused_layers(layers)
         is_split = site.devices > 1 and any(layer.measures for layer in chain)
         fits = site.kernels == "cpu" and is_narrow(chain, x, training=False) and not is_split
         return None if fits else self.in_turn
-
-    def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
-        return self, masks.numbered_from(operands, first_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,14 +146,13 @@ class NetworkBackward(_WithGradients):
 
 
 @dataclasses.dataclass(frozen=True)
-class NetworkLoss(_WithGradients):
+class NetworkLoss(_WithGradients, Keeping):
     """The sum of the rows' losses as `value`, and what each layer has `measured`.
 
     Under differentiation the same pass forms the layers' `gradients`, so no second one is needed.
     """
 
     loss: RowLosses
-    returns_gradients: bool = False
 
     keeps = ("gradients",)
 
@@ -169,7 +160,7 @@ class NetworkLoss(_WithGradients):
         return super().attributes() | self.loss.attributes()
 
     def results(self, x: Spec, layers: list[Arrays], **_: Spec) -> Arrays:
-        gradients = {"gradients": as_gradients(layers)} if self.returns_gradients else {}
+        gradients = {"gradients": as_gradients(layers)} if self.returns_kept else {}
         return {"value": Spec((), x.dtype), "measured": self.measured(layers)} | gradients
 
     def in_turn(self, x: Array, layers: list[Arrays], **given: Array) -> Arrays:
@@ -178,20 +169,17 @@ class NetworkLoss(_WithGradients):
             losses = self.loss(outputs=results["y"], **picked(_LOSS_OPERANDS, given))["losses"]
             return losses.sum(), results["measured"]
 
-        if not self.returns_gradients:
+        if not self.returns_kept:
             return dict(zip(("value", "measured"), value_at(layers), strict=True))
         (value, measured), gradients = jax.value_and_grad(value_at, has_aux=True)(layers)
         return {"value": value, "measured": measured, "gradients": as_gradients(gradients)}
 
     @property
     def composition(self) -> Substitute:
-        return self.in_turn if self.returns_gradients else None
+        return self.in_turn if self.returns_kept else None
 
     def expansion(self, site: Site, x: Spec, layers: list[Arrays], **_: Spec) -> Substitute:
-        return super().expansion(site, x, layers) if self.returns_gradients else self.in_turn
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_gradients=True)
+        return super().expansion(site, x, layers) if self.returns_kept else self.in_turn
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if set(wanted) != {"layers"} or set(cotangents) != {"value"}:

@@ -116,9 +116,6 @@ class Normalize(Op):
     def in_place(self, operands: Arrays) -> dict[Path, Path]:
         return {("y",): ("x",)} if self.overwrites_x else {}
 
-    def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
-        return self, masks.numbered_from(operands, first_rows)
-
     def for_gradient(self) -> "Normalize":
         return dataclasses.replace(self, overwrites_x=False)
 
@@ -213,6 +210,3 @@ class NormalizeBackward(Op):
             return None
         parts = row_parts(site, x, least_rows=1 if site.kernels == "cuda" else 32)
         return Spec((parts, 3, x.shape[-1]), arithmetic_type(x.dtype, dy.dtype))
-
-    def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple[Op, Arrays]:
-        return self, masks.numbered_from(operands, first_rows)

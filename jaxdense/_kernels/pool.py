@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, Substitute, like
+from .._primitive import Arrays, Keeping, Op, Site, Spec, Substitute, like
 from .._primitive.derivatives import pull_back
 from .windows import Windows
 
@@ -73,11 +73,10 @@ class _Pooling(Op):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pool(_Pooling):
+class Pool(_Pooling, Keeping):
     """With the operand `shares`, each window's sum times its share; else its maximum."""
 
     is_max: bool
-    returns_chosen: bool = False
 
     target = "pool"
     rows = ("x", "y", "chosen")
@@ -89,9 +88,7 @@ class Pool(_Pooling):
     def results(self, x: Spec, **_: Spec) -> dict[str, Spec]:
         y = Spec(self._shape(x, self.windows.output), x.dtype)
         return (
-            {"y": y, "chosen": like(y, arithmetic_type(x.dtype))}
-            if self.returns_chosen
-            else {"y": y}
+            {"y": y, "chosen": like(y, arithmetic_type(x.dtype))} if self.returns_kept else {"y": y}
         )
 
     def reference(
@@ -136,9 +133,6 @@ class Pool(_Pooling):
             wins = under(tap, jnp.ones(x.shape, bool)) & ((value >= y) | jnp.isnan(value))
             y, chosen = jnp.where(wins, value, y), jnp.where(wins, number, chosen)
         return {"y": y, "chosen": chosen}
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_chosen=self.is_max)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         if "y" not in cotangents:

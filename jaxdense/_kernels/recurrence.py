@@ -11,7 +11,7 @@ from jax import Array
 
 from .._base.arguments import arithmetic_type
 from .._base.misses import missing
-from .._primitive import Arrays, Op, Site, Spec, Substitute, like, nominal
+from .._primitive import Arrays, Keeping, Op, Site, Spec, Substitute, like, nominal
 from .activations import sigmoid, sigmoid_slope, tanh, tanh_slope
 from .fused.call import Caller
 from .fused.recurrent import largest_hidden, one_launch
@@ -175,13 +175,11 @@ class _Sequence(Op):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrence(_Sequence):
+class Recurrence(_Sequence, Keeping):
     """From `inputs`, which is ``x @ w_ih`` with the biases, and the state `h` (and `c`).
 
     h is rounded to the inputs' type at each step; c is not. Only the GRU has a second `bias`.
     """
-
-    returns_kept: bool = False
 
     target = "recurrence"
     rows = ("inputs", "h", "c", "lengths", "resets", "y", "final_h", "final_c", "kept", "previous")
@@ -223,9 +221,6 @@ class Recurrence(_Sequence):
         )
         results = {"y": y, "final_h": h, "final_c": c, "previous": previous}
         return {name: array.astype(dtype) for name, array in results.items()} | {"kept": kept}
-
-    def for_gradient(self) -> Op:
-        return dataclasses.replace(self, returns_kept=True)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         if not set(self.keeps).isdisjoint(cotangents):

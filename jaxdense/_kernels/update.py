@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._primitive import Arrays, Op, Site, Spec, Substitute, use_backend
+from .._primitive import Arrays, Op, Site, Spec, Substitute
 from .parts import list_scratch
 from .product import WeightGradient, fusion_pays, split_scratch
 
@@ -162,19 +162,15 @@ class ProductUpdate(_InPlaceStep):
     def attributes(self) -> dict[str, Any]:
         return super().attributes() | {"transpose_a": True, "transpose_b": False}
 
-    def _stored(self, a: Array, b: Array, w: Array, moments: Any = None, **shared: Array) -> Arrays:
+    def in_turn(self, a: Array, b: Array, w: Array, moments: Any = None, **shared: Array) -> Arrays:
         gradient = WeightGradient(w.dtype, self.exact)(a=a, b=b)["y"]
         member = {"gradient": gradient, "w": w, "moments": moments}
         op = Update(self.moment_count, self.nesterov, decayed=1)
         return op(members=[member], **shared)["members"][0]
 
-    def reference(self, **operands: Array) -> Arrays:
-        with use_backend("reference"):
-            return self._stored(**operands)
-
     def expansion(self, site: Site, a: Spec, b: Spec, **_: Spec) -> Substitute:
         is_fused = site.devices == 1 and fusion_pays(site, *WeightGradient.sizes(a, b))
-        return None if is_fused else self._stored
+        return None if is_fused else self.in_turn
 
     def scratch(self, site: Site, a: Spec, b: Spec, w: Spec, **_: Spec) -> Spec | None:
         return split_scratch(site, *WeightGradient.sizes(a, b), w.shape, w.dtype)

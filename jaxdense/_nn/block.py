@@ -8,7 +8,7 @@ from jax import Array
 
 from .._base.arguments import static_number
 from .._kernels import stages
-from .._kernels.activations import as_activation, as_frequency, coefficient_of
+from .._kernels.activations import as_activation, as_frequency, with_coefficient
 from ..ops._normalize import as_dropout_rate
 from .basic import BasicLayer, Shape, option
 from .layer import Role
@@ -69,5 +69,5 @@ class Block(BasicLayer):
         kind, dropout = self.activation, stages.Dropout(self.dropout if training else 0.0)
         if callable(kind):
             return [stages.Function(self._activated, self.dtype), dropout]
-        coefficient = coefficient_of(kind, self.negative_slope, self.frequency)
-        return [stages.Activation(kind, coefficient), dropout]
+        activation = with_coefficient(kind, self.negative_slope, self.frequency)
+        return [stages.Activation(*activation), dropout]

@@ -25,17 +25,6 @@ from ..ops._normalize import as_dropout_rate
 from .layer import Layer, Role, check_option_names, converted, layer_types
 
 _TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
-_OPTIONS = (
-    "cell",
-    "in_features",
-    "hidden_size",
-    "layers",
-    "bidirectional",
-    "dropout",
-    "skip_input",
-    "dtype",
-    "param_dtype",
-)
 
 
 @jax.tree_util.register_dataclass
@@ -210,7 +199,8 @@ class RNN(Layer):
         return self._describe(sizes, {name: getattr(self, name) for name in defaults}, defaults)
 
 
-jax.tree_util.register_dataclass(RNN, data_fields=["weights"], meta_fields=list(_OPTIONS))
+_OPTIONS = [field.name for field in dataclasses.fields(RNN)[1:]]
+jax.tree_util.register_dataclass(RNN, data_fields=["weights"], meta_fields=_OPTIONS)
 
 
 def _torch_name(leaf: str, layer: int, direction: int) -> str:

@@ -2,17 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
 
-from .._base.arguments import as_scalar, static_flag, static_number
+from .._base.arguments import as_scalar, is_traced, static_flag, static_number
 from .._nn.layer import check_option_names
-
-Schedule = Callable[[Array], Any]
 
 _BELOW_ONE = {"high": 1, "ends": "[)"}
 _LIMITS: dict[str, dict[str, Any]] = {
@@ -36,6 +33,14 @@ def as_setting(name: str, value: Any) -> Any:
             as_setting(name, member)
         return np.asarray(value, np.float64)
     return np.float64(static_number(name, value, 0, **_LIMITS.get(name, {"high": math.inf})))
+
+
+def shown(value: Any, digits: int = 6) -> str:
+    """A setting or a counter, for a ``repr``."""
+    is_number = isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0
+    if is_number and not is_traced(value):
+        return f"{value.item():.{digits}g}"
+    return getattr(value, "__name__", None) or repr(value)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,12 +88,6 @@ class Optimizer:
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
-        def shown(value: Any) -> str:
-            is_number = isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0
-            if is_number and not isinstance(value, jax.core.Tracer):
-                return f"{float(value):g}"
-            return getattr(value, "__name__", None) or repr(value)
-
         fields = dataclasses.fields(self)
         pairs = ((f.name, shown(getattr(self, f.name)), f.default) for f in fields)
         changed = (

@@ -2,13 +2,14 @@
 
 from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
 from .backend import current_backend, expects_gpu, use_backend
-from .op import Arrays, CpuOp, Op, Shaped, Site, Spec, Substitute, like, nominal
+from .op import Arrays, CpuOp, Keeping, Op, Shaped, Site, Spec, Substitute, like, nominal
 from .trees import Path, by_path
 from .varying import varying_axes
 
 __all__ = [
     "Arrays",
     "CpuOp",
+    "Keeping",
     "Op",
     "Path",
     "Shaped",

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 
 from .._base.misses import missing
-from .backend import current_backend
+from .backend import current_backend, use_backend
 from .trees import Path, by_path
 from .varying import vary_together
 
@@ -63,8 +63,8 @@ class Op:
     """A function from named arrays to named arrays, with its static options as fields.
 
     Every method speaks of one *group*: one ensemble member, or one device's piece of the batch.
-    The mechanism adds the group axes. An op must define `target`, `results` and `reference`;
-    the other members have defaults.
+    The mechanism adds the group axes. An op must define `target`, `results`, and `reference` or
+    `in_turn`. The other members have defaults.
     """
 
     @property
@@ -113,6 +113,11 @@ class Op:
 
     def reference(self, *args: Any, **operands: Any) -> Arrays:
         """The definition, in ``jax.numpy``."""
+        with use_backend("reference"):
+            return self.in_turn(**operands)
+
+    def in_turn(self, *args: Any, **operands: Any) -> Arrays:
+        """The definition by other ops, for one that fuses them."""
         raise NotImplementedError
 
     def attributes(self) -> dict[str, Any]:
@@ -148,7 +153,9 @@ class Op:
 
     def for_pieces(self, operands: Arrays, first_rows: Array) -> tuple["Op", Arrays]:
         """Adapt to a batch cut across devices. Here the arrays do have their group axes."""
-        return self, operands
+        if "seed" not in operands:  # only dropout asks where a piece begins
+            return self, operands
+        return self, operands | {"first_row": operands.get("first_row", 0) + first_rows}
 
     def merge(self, partials: Arrays, axes: tuple[int, ...]) -> Arrays:
         """Combine the pieces' results that have no rows, along the group axes `axes`."""
@@ -177,6 +184,16 @@ class Op:
             with missing("backend"):
                 return self.reference(**jax.tree.map(jax.numpy.asarray, operands))
         return bind(self, vary_together(operands), groups=0, backend=backend)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeping(Op):
+    """An op that returns what it `keeps` only under differentiation."""
+
+    returns_kept: bool = dataclasses.field(default=False, kw_only=True)
+
+    def for_gradient(self) -> Op:
+        return dataclasses.replace(self, returns_kept=bool(self.keeps))
 
 
 class CpuOp(Op):

@@ -72,8 +72,12 @@ def _labels(z: Any) -> Any:
     return jnp.argmin(jnp.abs(z), -1)
 
 
-def _ramp(z: Any) -> np.ndarray:
-    return np.broadcast_to(np.arange(z.shape[-1]) % 5 / 4, z.shape)
+def _summed_loss(kind: str, **options: Any) -> Sample:
+    def run(z: Any) -> Any:
+        ramp = np.broadcast_to(np.arange(z.shape[-1]) % 5 / 4, z.shape)
+        return loss(z, ramp, kind, reduction="sum", **options)
+
+    return Sample(kind, run, (_X,), ("loss",), False)
 
 
 def _batch_norm(training: bool) -> Callable[..., Any]:
@@ -106,21 +110,12 @@ def _conv(algorithm: str, **options: Any) -> Callable[..., Any]:
 
 def _rnn(cell: str, algorithm: str, resets: bool) -> Callable[..., Any]:
     def run(x: Any, h: Any, w_ih: Any, w_hh: Any, b: Any) -> Any:
-        sizes: dict[str, Any] = {
-            "in_features": len(w_ih),
-            "hidden_size": len(w_hh),
-            "layers": 1,
-            "dropout": 0.0,
-        }
-        options = {
-            "bidirectional": not resets,
-            "skip_input": False,
-            "dtype": x.dtype,
-            "param_dtype": b.dtype,
-        }
+        options: Any = {"bidirectional": not resets, "dtype": x.dtype}
+        key, sizes = jax.random.key(0), (len(w_ih), len(w_hh))
+        form = jax.eval_shape(lambda: RNN.create(key, cell, *sizes, **options))
         weights = ((Weights(w_ih, w_hh, b, -2 * b),) * (2 - resets),)
         h = jnp.stack([h] if resets else [h, h / 2])
-        net = RNN(weights=weights, cell=cell, **sizes, **options)
+        net = dataclasses.replace(form, weights=weights)
         initial, flags = (h, -h) if cell == "lstm" else h, x[..., 0] > 0.5 if resets else None
         y, final = rnn(net, x, initial=initial, algorithm=algorithm, resets=flags)
         return y, [state.swapaxes(0, 1) for state in jax.tree.leaves(final)]
@@ -191,21 +186,9 @@ SAMPLES = (
         (_X,),
         ("loss",),
     ),
-    Sample(
-        "binary_cross_entropy",
-        lambda z: loss(z, _ramp(z), "binary_cross_entropy", reduction="sum"),
-        (_X,),
-        ("loss",),
-        False,
-    ),
-    Sample("mse", lambda z: loss(z, _ramp(z), "mse", reduction="sum"), (_X,), ("loss",), False),
-    Sample(
-        "huber",
-        lambda z: loss(z, _ramp(z), "huber", delta=0.7, reduction="sum"),
-        (_X,),
-        ("loss",),
-        False,
-    ),
+    _summed_loss("binary_cross_entropy"),
+    _summed_loss("mse"),
+    _summed_loss("huber", delta=0.7),
     Sample("frequencies", _frequencies, (_X,), ("frequencies",)),
     Sample("hash_grid", _hash_grid, (("rows", 2), (80, 2)), ("hash_grid", "hash_grid_backward")),
     Sample(

@@ -25,7 +25,7 @@ from .._nn.chain import Chain
 from .._nn.layer import Role
 from .._optim.native import NativeRule
 from .._optim.parameters import by_rule
-from .._primitive import Arrays, Op, Site, Spec, use_backend
+from .._primitive import Arrays, Op, Site, Spec
 from ..ops._loss import Loss, averaging
 from .gradients import step_by_gradients
 from .objective import Objective
@@ -177,7 +177,7 @@ class TrainStep(Op):
     def results(self, state: TrainState, **_: Any) -> Arrays:
         return {"changed": _changed(state), "value": Spec((), jnp.float32)}
 
-    def _by_gradients(self, state: TrainState, rates: Rates, x: Array, given: Arrays) -> Arrays:
+    def in_turn(self, state: TrainState, rates: Rates, x: Array, given: Arrays) -> Arrays:
         targets = given["labels" if "labels" in given else "targets"]
         objective = Objective(x, targets, self.loss, given.get("weights"))
         with jax.default_matmul_precision(self.precision):
@@ -202,22 +202,18 @@ class TrainStep(Op):
                 with missing(narrow.obstacle(chain.layers)):
                     gradients = passes.differentiate(*problem)
             return _update(call, state, chain, gradients, rates)
-        return missing("plan")(self._by_gradients)(state, rates, x, given)
+        return missing("plan")(self.in_turn)(state, rates, x, given)
 
     @property
     def composition(self) -> Callable[..., Arrays]:
-        return self._by_gradients
-
-    def reference(self, **operands: Any) -> Arrays:
-        with use_backend("reference"):
-            return self._by_gradients(**operands)
+        return self.in_turn
 
     def expansion(self, site: Site, **_: Any) -> Callable[..., Arrays]:
         target = target_at(site)
         return (
             functools.partial(self.on_gpu, Caller(target, site.groups))
             if target
-            else missing("sharding")(self._by_gradients)
+            else missing("sharding")(self.in_turn)
         )
 
 

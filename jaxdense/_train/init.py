@@ -103,12 +103,5 @@ def init_state(
         raise TypeError("params is a TrainState, expected a model. Pass state.params.")
     if not jax.tree.leaves(params):
         raise ValueError(f"params is {params!r}, expected a pytree with at least one array.")
-    options: Any = {
-        "norm_optimizer": norm_optimizer,
-        "clip_norm": clip_norm,
-        "loss_scale": loss_scale,
-    }
-    options |= {"accumulate": accumulate, "ema": ema}
-    return state_around(
-        own_copy(params), optimizer, lambda _, leaf: zero_moments(leaf), key=key, **options
-    )
+    options = key, norm_optimizer, clip_norm, loss_scale, accumulate, ema
+    return state_around(own_copy(params), optimizer, lambda _, leaf: zero_moments(leaf), *options)

@@ -9,9 +9,8 @@ from jax import Array
 
 from .._base.arguments import as_floating
 from .._kernels.chain import train, train_to_loss
+from .._kernels.masks import batch_axes
 from .._nn.chain import Chain, members_of
-from .._primitive import varying_axes
-from .._primitive.varying import in_mesh_order
 from ..ops._loss import Loss, as_loss, averaging, counted
 
 Apply = Callable[[Any, Any, Any, bool], tuple[Any, Any]]
@@ -57,9 +56,7 @@ class Objective:
 
     def __call__(self, params: Any, key: Callable[[], Any]) -> tuple[Array, Any]:
         """The mean loss, and the parameters with their new statistics. `key` draws the step's."""
-        # The ``shard_map`` axes that cut the batch, and along which the model is the same.
-        batch = jax.tree.leaves((self.x, self.targets))
-        axes = in_mesh_order(varying_axes(*batch) - varying_axes(*jax.tree.leaves(params)))
+        axes = batch_axes((self.x, self.targets), params)
         if self.apply is not None:
             result = self.apply(params, self.x, key(), True)
             if not isinstance(result, tuple | list) or len(result) != 2:

@@ -9,19 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.arguments import arithmetic_type, as_key, is_traced, is_typed_key, one_of
+from .._base.arguments import arithmetic_type, as_key, is_typed_key, one_of
 from .._base.record import Record
 from .._kernels.counters import LAST_STEP, STEP_AFTER_LAST, FoldIn
 from .._nn.layer import check_option_names, is_layer, layers_in, size_of
 from .._optim.accumulator import Accumulator
 from .._optim.moments import Layout, Moments
-from .._optim.optimizers import as_setting
-from .._optim.parameters import (
-    as_rules,
-    by_rule,
-    map_rules,
-    parameters_of,
-)
+from .._optim.optimizers import as_setting, shown
+from .._optim.parameters import as_rules, by_rule, map_rules, parameters_of
 from .._optim.protocol import Parameter, Rule
 
 _FIRST_DYNAMIC_SCALE = 2.0**15
@@ -130,22 +125,18 @@ class TrainState(Record):
         return state
 
     def __repr__(self) -> str:
-        def shown(value: Any) -> str:
-            is_known = isinstance(value, np.ndarray | Array) and not is_traced(value)
-            return f"{value.item():.10g}" if is_known and value.ndim == 0 else repr(value)
-
         def summary(node: Any) -> str:
             return f"{node.dtype}{list(node.shape)}" if hasattr(node, "shape") else repr(node)
 
         nodes = jax.tree_util.tree_leaves_with_path(self.params, is_leaf=is_layer)
         total = sum(getattr(node, "num_params", size_of(node)) for _, node in nodes)
         counters = ("step", "skipped", "loss_scale", "lr_scale")
-        lines = [", ".join(f"{name}={shown(getattr(self, name))}" for name in counters)]
+        lines = [", ".join(f"{name}={shown(getattr(self, name), 10)}" for name in counters)]
         lines.append(f"optimizer={self.optimizer!r}")
         if self.norm_optimizer is not None:
             lines.append(f"norm_optimizer={self.norm_optimizer!r}")
         if self.clip_norm is not None:
-            lines.append(f"clip_norm={shown(self.clip_norm)}")
+            lines.append(f"clip_norm={shown(self.clip_norm, 10)}")
         lines += [f"params{jax.tree_util.keystr(path)}: {summary(node)}" for path, node in nodes]
         return "\n  ".join(["TrainState(", *lines, f"{total:,} parameters in all"]) + "\n)"
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._base.arguments import as_floating, one_of, per_feature, static_integer
-from .._kernels.activations import as_activation, coefficient_of
+from .._kernels.activations import with_coefficient
 from .._kernels.conv.passes import Conv
 from .._kernels.conv.problem import ALGORITHMS, PASSES, Problem
 from .._kernels.product import as_factor
@@ -52,40 +52,6 @@ def as_filter(
     return w
 
 
-def checked_conv(
-    x: Any,
-    w: Any,
-    *,
-    strides: Any = 1,
-    padding: Any = "VALID",
-    dilation: Any = 1,
-    groups: int = 1,
-    activation: str = "identity",
-    negative_slope: float = 0.01,
-    frequency: float = 1.0,
-    algorithm: Any = "auto",
-    channels_first: bool = False,
-) -> tuple[Conv, Array, Array]:
-    """The op, and x and w with their channels last."""
-    x = as_images(x, channels_first)
-    groups = static_integer("groups", groups)
-    w = as_filter(w, x, groups, channels_first)
-    inputs, outputs = x.shape[-1], w.shape[-1]
-    problem = Problem(
-        windows_over(x.shape[1:-1], w.shape[:-2], strides, padding, dilation),
-        inputs,
-        outputs,
-        groups,
-    )
-    op = Conv(
-        as_activation("activation", activation),
-        coefficient_of(activation, negative_slope, frequency),
-        problem=problem,
-        algorithms=as_algorithms(algorithm, problem),
-    )
-    return op, x, as_factor(w, x.dtype)
-
-
 def conv(
     x: ArrayLike,
     w: ArrayLike,
@@ -115,19 +81,11 @@ def conv(
         channels_first: ``x`` is ``[batch, channels, *spatial]`` and ``w`` is
             ``[out, in / groups, *kernel]``, as in PyTorch.
     """
-    op, x, w = checked_conv(
-        x,
-        w,
-        strides=strides,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
-        negative_slope=negative_slope,
-        frequency=frequency,
-        algorithm=algorithm,
-        channels_first=channels_first,
-    )
-    return in_layout(
-        op(x=x, w=w, bias=per_feature("b", b, w.shape[-1], x.dtype))["y"], channels_first
-    )
+    x, groups = as_images(x, channels_first), static_integer("groups", groups)
+    w = as_factor(as_filter(w, x, groups, channels_first), x.dtype)
+    windows = windows_over(x.shape[1:-1], w.shape[:-2], strides, padding, dilation)
+    problem = Problem(windows, x.shape[-1], w.shape[-1], groups)
+    epilogue = with_coefficient(activation, negative_slope, frequency)
+    op = Conv(*epilogue, problem=problem, algorithms=as_algorithms(algorithm, problem))
+    y = op(x=x, w=w, bias=per_feature("b", b, w.shape[-1], x.dtype))["y"]
+    return in_layout(y, channels_first)

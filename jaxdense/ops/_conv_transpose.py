@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._base.arguments import one_of, per_feature, static_flag, static_integer
-from .._kernels.activations import as_activation, coefficient_of
+from .._kernels.activations import with_coefficient
 from .._kernels.conv.passes import ConvData
 from .._kernels.conv.problem import Problem
 from .._kernels.normalize import Normalize
@@ -84,9 +84,9 @@ def conv_transpose(
     windows = _windows(x.shape[1:-1], w.shape[:-2], strides, padding, dilation)
     problem = Problem(windows, outputs, x.shape[-1], groups)
     forward, data, of_filter = as_algorithms(algorithm, problem)
-    kind, bias = as_activation("activation", activation), per_feature("b", b, outputs, x.dtype)
-    finish = Normalize(activation=kind, coefficient=coefficient_of(kind, negative_slope, frequency))
+    kind, coefficient = with_coefficient(activation, negative_slope, frequency)
+    bias = per_feature("b", b, outputs, x.dtype)
     y = ConvData(problem=problem, algorithms=(data, forward, of_filter))(dy=x, w=w)["dx"]
     if bias is not None or kind != "identity":
-        y = finish(x=y, bias=bias)["y"]
+        y = Normalize(activation=kind, coefficient=coefficient)(x=y, bias=bias)["y"]
     return in_layout(y, channels_first)

@@ -1,20 +1,20 @@
 """What each algorithm would cost: its scratch memory, and its time."""
 
 import dataclasses
+import functools
 import math
 import time
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
 from .._base.arguments import arithmetic_type, is_traced, static_integer
 from .._kernels.conv.passes import Conv, ConvData, ConvFilter
 from .._kernels.conv.problem import ALGORITHMS, NATIVE, PASSES
-from .._primitive import Site, expects_gpu, like
-from ._conv import checked_conv
+from .._primitive import Site, expects_gpu, like, use_backend
+from ._conv import conv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +60,11 @@ class _Trial:
 
 def _trials(x: Any, w: Any, options: dict[str, Any]) -> list[_Trial]:
     """One for each of `PASSES`. Only the shapes and types of x and w matter."""
-    found: list[Conv] = []
-
-    def check(x: Array, w: Array) -> tuple[Array, Array]:
-        op, x, w = checked_conv(x, w, **options)
-        found.append(op)
-        return x, w
-
-    x, w = jax.eval_shape(check, x, w)
-    (op,) = found
+    with use_backend("native"):  # under the reference, the trace would hold no op
+        equations = jax.make_jaxpr(functools.partial(conv, **options))(x, w).eqns
+    (call,) = (each for each in equations if isinstance(each.params.get("op"), Conv))
+    op, operands = call.params["op"], call.params["tree"].unflatten(call.invars)
+    x, w = (jax.ShapeDtypeStruct(*like(operands[name].aval)) for name in ("x", "w"))
     dy = jax.ShapeDtypeStruct(*op.results(like(x))["y"])
     shared: dict[str, Any] = {"problem": op.problem, "algorithms": op.algorithms}
     return [

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from .._base.arguments import arithmetic_type, as_floating, as_rows, per_feature, static_number
 from .._kernels import masks
-from .._kernels.activations import as_activation, coefficient_of
+from .._kernels.activations import with_coefficient
 from .._kernels.normalize import AddNormalize, Normalize
 from .._primitive import Arrays
 
@@ -112,11 +112,8 @@ def activation(
         frequency: ``"sine"`` is ``sin(frequency * x)``.
     """
     x = as_floating("x", x)
-    op = Normalize(
-        activation=as_activation("kind", kind),
-        coefficient=coefficient_of(kind, negative_slope, frequency),
-        overwrites_x=True,
-    )
+    kind, coefficient = with_coefficient(kind, negative_slope, frequency, "kind")
+    op = Normalize(activation=kind, coefficient=coefficient, overwrites_x=True)
     return op(x=jnp.atleast_1d(x))["y"].reshape(x.shape)
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._base.arguments import as_floating, as_rows, per_feature, static_flag
-from .._kernels.activations import as_activation, coefficient_of
+from .._kernels.activations import with_coefficient
 from .._kernels.product import Product, WeightGradient, as_factor, wants_exact_products
 
 
@@ -31,10 +31,7 @@ def dense(
     x, w = as_rows("x", x), as_floating("w", w)
     if w.ndim != 2 or w.shape[0] != x.shape[-1]:
         raise ValueError(f"w has shape {w.shape}, expected ({x.shape[-1]}, out) for x {x.shape}.")
-    op = Product(
-        as_activation("activation", activation),
-        coefficient_of(activation, negative_slope, frequency),
-    )
+    op = Product(*with_coefficient(activation, negative_slope, frequency))
     return op(a=x, b=as_factor(w, x.dtype), bias=per_feature("b", b, w.shape[1], x.dtype))["y"]
 
 

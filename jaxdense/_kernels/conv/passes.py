@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base.arguments import arithmetic_type
-from ..._primitive import Arrays, Site, Spec, Substitute, nominal
+from ..._primitive import Arrays, Site, Spec, Substitute, like, nominal
 from ..product import Epilogue, rounded_factor
 from .compositions import by_fft, by_xla
 from .problem import NATIVE, PASSES, Problem
@@ -52,6 +52,9 @@ class _Pass(Epilogue):
         """What the other passes take over."""
         return {"problem": self.problem, "algorithms": self.algorithms, "exact": self.exact}
 
+    def _filter_gradient(self, x: Array, dy: Array, w: Array) -> Array:
+        return ConvFilter(**self._shared)(x=x, dy=dy)["dw"].astype(w.dtype)
+
     def _images(self, lead: Spec, spatial: tuple[int, ...], channels: int) -> Spec:
         return Spec((*self.problem.windows.rows_of(lead), *spatial, channels), lead.dtype)
 
@@ -72,7 +75,7 @@ class _Pass(Epilogue):
 
     def _prepared(self, **operands: Array) -> Arrays:
         """Call this planned op's kernel, with operands in the types and layouts of the user."""
-        raise NotImplementedError
+        return self(**operands)
 
     def reference(self, **operands: Array) -> Arrays:
         return self._composed("reference", **operands)
@@ -128,13 +131,10 @@ class Conv(_Pass):
             return None
         gradients = self.back_to_sums(saved, cotangents["y"], wanted)
         dz = gradients.pop("x")
-        options = self._shared
         if "x" in wanted:
-            gradients["x"] = ConvData(**options)(dy=dz, w=saved["w"])["dx"]
+            gradients["x"] = ConvData(**self._shared)(dy=dz, w=saved["w"])["dx"]
         if "w" in wanted:
-            gradients["w"] = ConvFilter(**options)(x=saved["x"], dy=dz)["dw"].astype(
-                saved["w"].dtype
-            )
+            gradients["w"] = self._filter_gradient(saved["x"], dz, saved["w"])
         return gradients
 
 
@@ -154,9 +154,7 @@ class ConvData(_Pass):
 
     def _composed(self, algorithm: str, **operands: Array) -> Arrays:
         dy, w = operands["dy"], operands["w"]
-        zeros = jnp.zeros(
-            *self._images(Spec(dy.shape, dy.dtype), self.problem.windows.input, self.problem.inputs)
-        )
+        zeros = jnp.zeros(*self.results(like(dy), like(w))["dx"])
         y, pull_back = jax.vjp(lambda x: self._sums(x, w, algorithm), zeros)
         return {"dx": pull_back(dy.astype(y.dtype))[0]}
 
@@ -170,7 +168,7 @@ class ConvData(_Pass):
         if "dy" in wanted:
             gradients["dy"] = Conv(**self._shared)(x=x, w=w)["y"]
         if "w" in wanted:
-            gradients["w"] = ConvFilter(**self._shared)(x=x, dy=saved["dy"])["dw"].astype(w.dtype)
+            gradients["w"] = self._filter_gradient(x, saved["dy"], w)
         return gradients
 
 
@@ -188,6 +186,3 @@ class ConvFilter(_Pass):
         zeros = jnp.zeros(self.problem.filter_shape, arithmetic_type(x.dtype))
         y, pull_back = jax.vjp(lambda w: self._sums(x, w, algorithm), zeros)
         return {"dw": pull_back(dy.astype(y.dtype))[0]}
-
-    def _prepared(self, **operands: Array) -> Arrays:
-        return self(**operands)

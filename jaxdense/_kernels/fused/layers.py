@@ -22,9 +22,7 @@ class NoPlanError(Exception):
 
 
 def coupling_of(layer: FusedLayer) -> Coupling:
-    return (
-        "columns" if layer.measures else "rows" if layer.after.norm in ("rms", "layer") else "none"
-    )
+    return "columns" if layer.measures else "rows" if layer.after.is_row_norm else "none"
 
 
 def problems_of(call: Caller, layers: Sequence[FusedLayer], rows: int) -> list[Problem]:
