@@ -9,9 +9,11 @@ export PATH := $(BIN):$(PATH)
 GPU_EXTRA := $(shell $(PYTHON) cmake/cuda_choice.py extra)
 XLA_HEADERS := $(abspath $(VENV))/xla-headers
 HEADERS_RELEASE := $(shell grep -o '"jaxlib[=;].*"' pyproject.toml)
+CPU_SETS = usable
 # pip shows the compilers' progress only with -v, and then much else.
 INSTALL = $(BIN)/pip install -v --no-build-isolation -e '.$(GPU_EXTRA)' -C build-dir=build/editable \
-	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include -C cmake.define.JAXDENSE_THIS_CPU=ON
+	-C cmake.define.JAXDENSE_XLA_INCLUDE_DIR=$(XLA_HEADERS)/jaxlib/include \
+	-C cmake.define.JAXDENSE_CPU_SETS=$(CPU_SETS)
 PROGRESS = 2>&1 | tee build/log | { grep --line-buffered -E '^ *(\[[0-9]+/|-- Building)' || true; } \
 	|| { tail -n 60 build/log; exit 1; }
 CUDA_TOOLS := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler $(VENV)/cutlass $(VENV)/nvrtc)
@@ -28,6 +30,8 @@ build: $(VENV)/group-build $(VENV)/nvcc $(XLA_HEADERS)
 build-for-tests: $(VENV)/group-build $(VENV)/nvcc $(VENV)/group-test $(XLA_HEADERS)
 	@mkdir -p build; $(INSTALL) -C cmake.define.JAXDENSE_EMULATE_CUDA=ON $(PROGRESS)
 
+# One instruction set halves the time to compile.
+demo: CPU_SETS = $(if $(JAXDENSE_CPU_ISA),usable,fastest)
 demo: build $(VENV)/group-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),--data '$(DATA)') $(ARGS)
 

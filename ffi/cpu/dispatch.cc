@@ -1,18 +1,12 @@
 #include "cpu/dispatch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <iterator>
 #include <stdexcept>
+#include <string_view>
 
-#if defined(JAXDENSE_HAS_AVX512)
-#define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(avx2) X(avx512)
-#elif defined(__x86_64__)
-#define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(avx2)
-#elif defined(__aarch64__)
-#define JAXDENSE_INSTRUCTION_SETS(X) X(baseline) X(neon)
-#else
-#define JAXDENSE_INSTRUCTION_SETS(X) X(baseline)
-#endif
+#include "instruction_sets.h"  // written by cmake/Kernels.cmake
 
 namespace jaxdense {
 
@@ -28,19 +22,22 @@ namespace {
 #define NAME_OF(isa) #isa,
 constexpr const char* kNames[] = {JAXDENSE_INSTRUCTION_SETS(NAME_OF)};
 
-// Each instruction set includes the one before it, so a count says which can run.
-int CountAvailable() {
+bool CanRun([[maybe_unused]] std::string_view name) {
 #ifdef __x86_64__
   __builtin_cpu_init();
+  if (name == "baseline") return true;
   // Every processor with AVX2 and FMA also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return 2;
-  }
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return false;
+  return name == "avx2" ||
+         (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+#else
+  return true;
 #endif
-  return std::size(kNames);
 }
+
+// Each instruction set includes the one before it, so a count says which can run.
+int CountAvailable() { return std::count_if(std::begin(kNames), std::end(kNames), CanRun); }
 
 std::atomic<int> selected{CountAvailable() - 1};
 

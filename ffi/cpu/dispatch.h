@@ -10,6 +10,7 @@
 namespace jaxdense {
 
 // The instruction sets that this build has and this processor runs, the slowest first.
+// If there is none, nothing else here may be called.
 std::vector<std::string> AvailableInstructionSets();
 // Chooses one of them for the whole process. The fastest is chosen at first.
 void SelectInstructionSet(const std::string& name);

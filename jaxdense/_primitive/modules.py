@@ -68,6 +68,17 @@ def load(name: str) -> ModuleType | None:
     return module
 
 
+def widest_set(usable: list[str], cap: str) -> str:
+    """The last of the instruction sets that are built and can run here, up to the cap."""
+    limit = INSTRUCTION_SETS.index(one_of("JAXDENSE_CPU_ISA", cap, INSTRUCTION_SETS))
+    if admitted := [name for name in usable if INSTRUCTION_SETS.index(name) <= limit]:
+        return admitted[-1]
+    cause = f"JAXDENSE_CPU_ISA={cap} forbids" if usable else "this processor lacks"
+    raise ImportError(
+        f"jaxdense was built for one instruction set, which {cause}. Run `make build`."
+    )
+
+
 def _load_cpu() -> ModuleType:
     module = load("_cpu")
     if module is None:
@@ -75,12 +86,8 @@ def _load_cpu() -> ModuleType:
             "jaxdense's native module is missing: this is a source tree that has not been built. "
             "Run `make build` in it, or `pip install` it and import from another folder."
         )
-    if cap := os.environ.get("JAXDENSE_CPU_ISA"):
-        widest = INSTRUCTION_SETS.index(one_of("JAXDENSE_CPU_ISA", cap, INSTRUCTION_SETS))
-        usable = module.available_instruction_sets()
-        module.select_instruction_set(
-            [name for name in usable if INSTRUCTION_SETS.index(name) <= widest][-1]
-        )
+    cap = os.environ.get("JAXDENSE_CPU_ISA") or INSTRUCTION_SETS[-1]
+    module.select_instruction_set(widest_set(module.available_instruction_sets(), cap))
     module.set_threads(chosen_threads(), cores_of_quota())
     return module
 

@@ -107,6 +107,15 @@ def test_this_build_serves_the_gpus_that_it_names(monkeypatch):
     assert "no CUDA kernels" in modules.why_not_native.__wrapped__("cuda")
 
 
+def test_the_choice_of_an_instruction_set():
+    assert modules.widest_set(["baseline", "avx2"], "avx512") == "avx2"
+    assert modules.widest_set(["baseline", "avx2"], "neon") == "baseline"
+    with pytest.raises(ImportError, match="JAXDENSE_CPU_ISA=avx2 forbids"):
+        modules.widest_set(["avx512"], "avx2")
+    with pytest.raises(ImportError, match="this processor lacks"):
+        modules.widest_set([], "avx512")
+
+
 @pytest.mark.extended
 def test_info_follows_the_environment():
     def info(**environment):
