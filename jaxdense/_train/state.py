@@ -205,8 +205,10 @@ def kernels_fold(key: Any) -> bool:
 
 
 def step_key(state: TrainState) -> Array | None:
-    if (key := state.key) is None or not kernels_fold(key):
-        return None if key is None else jax.random.fold_in(key, state.step)
+    if (key := state.key) is None:
+        return None
+    if not kernels_fold(key):
+        return jax.random.fold_in(key, state.step)
     folded = FoldIn()(seed=state._key_data, step=state.step)["folded"]
     return dataclasses.replace(state, _key_data=folded).key
 

@@ -181,8 +181,9 @@ def test_the_compiled_step_is_native_and_in_place(norm):
 @pytest.mark.parametrize("norm", ["layer", "batch"])
 def test_a_narrow_network_takes_four_calls(norm):
     state = jd.init_state(model(norm=norm), jd.Adam(0.1))
-    calls = sorted(kernels_in(compiled_text(STEP, state, X, LABELS)))
-    assert calls == ["count", "finite", "network_gradient", "update"]
+    calls = kernels_in(compiled_text(STEP, state, X, LABELS))
+    calls.remove("count")  # it may come before the update, or after
+    assert calls == ["network_gradient", "finite", "update"]
     assert kernels_in(compiled_text(jd.forward, state.params, X)) == ["network"]
 
 
