@@ -78,6 +78,7 @@ JAXDENSE_FORMULA OptimizerOptions OptionsFrom(const Buffers& buffers) {
   options.skipped = counter(1, DType::kS32);
   options.loss_scale = counter(2, DType::kF32);
   options.moments = kMoments;
+  options.nesterov = kUpdate.nesterov;
   return options;
 }
 

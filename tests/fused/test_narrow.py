@@ -110,7 +110,8 @@ def test_weights_soft_targets_and_an_optimisers_options(monkeypatch, way):
     x, labels = SMALL.batch()
     targets, weights = np.eye(3, dtype=np.float32)[labels] * 0.8 + 0.1, np.arange(40.0) % 3
     targets[0] = np.nan  # its weight is 0
-    optimizer = jd.SGD(lambda count: 0.1 * count, momentum=0.5, l1=0.01, l2=0.01, clip_value=0.3)
+    terms = {"l1": 0.01, "l2": 0.01, "clip_value": 0.3}
+    optimizer = jd.SGD(lambda count: 0.1 * count, momentum=0.5, nesterov=True, **terms)
     state = SMALL.state(optimizer, clip_norm=0.1, loss_scale=8.0, ema=0.5)
     state = state.replace(step=7, skipped=2)
     step = functools.partial(SMALL.step, weights=weights.reshape(5, 8))
