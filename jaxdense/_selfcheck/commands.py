@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -75,20 +77,29 @@ def _trials() -> Iterator[tuple[str, Callable[..., Any], list[np.ndarray]]]:
         )
 
 
-def check() -> int:
-    failures = count = 0
-    host = jax.local_devices(backend="cpu")[0]
-    for name, function, arrays in _trials():
-        with jd.use_backend("reference"), jax.default_device(host):
-            # In float32, so that one compilation serves all three types.
-            exact = jax.jit(function)(*(array.astype(np.float32) for array in arrays))
+def _errors(backend: str, function: Callable[..., Any], arrays: list[np.ndarray]) -> list[float]:
+    """For each device."""
+    with jd.use_backend("reference"), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        # In float32, so that one compilation serves all three types.
+        exact = jax.jit(function)(*(array.astype(np.float32) for array in arrays))
+    errors = []
+    with jd.use_backend(backend), jax.default_matmul_precision("highest"):
         for device in _devices():
-            with jax.default_device(device), jax.default_matmul_precision("highest"):
-                error = largest_error(jax.jit(function)(*arrays), exact)
-            count += 1
-            if error > TOLERANCES[name.split()[-1]]:
-                failures += 1
-                print(f"MISMATCH: {name} on {device} is off by {error:.2g}")
+            with jax.default_device(device):
+                errors.append(largest_error(jax.jit(function)(*arrays), exact))
+    return errors
+
+
+def check() -> int:
+    names, functions, arguments = zip(*_trials(), strict=True)
+    failures, count = 0, len(names) * len(_devices())
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # nearly all of the time goes to compiling
+        results = pool.map(functools.partial(_errors, current_backend()), functions, arguments)
+        for name, errors in zip(names, results, strict=True):
+            for device, error in zip(_devices(), errors, strict=True):
+                if error > TOLERANCES[name.split()[-1]]:
+                    failures += 1
+                    print(f"MISMATCH: {name} on {device} is off by {error:.2g}")
     for device in _devices():
         print(f"{device} ran {jd.describe_backend(device)}")
     print(f"{count - failures} of {count} checks agree with the reference")
