@@ -90,6 +90,13 @@ def test_data_read_in_pieces_gives_the_same_bits_as_data_on_the_device(monkeypat
     assert_same((state, dict(in_pieces)), (expected, dict(history)))
 
 
+def test_a_large_array_reaches_a_gpu_whole(monkeypatch):
+    monkeypatch.setattr(feed, "PIECE_BYTES", 10)
+    monkeypatch.setattr(feed, "_kind_of", lambda device: "gpu")
+    for array in (X, X.reshape(1, -1)):
+        assert_same(feed._sent(array, jax.devices()[0]), array)
+
+
 @pytest.mark.usefixtures("x64")
 def test_a_float64_models_validation_loss_keeps_its_digits():
     x = X.astype(np.float64)

@@ -4,6 +4,7 @@ import functools
 import warnings
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from .field import Field
 
 # The most that is read at once.
 PIECE_BYTES = 8 << 20
+# One core reads memory at a fraction of the speed that several reach.
+THREADS = 8
 _MOST_ROWS = 1024
 # Probabilities may have been rounded.
 _SLACK = 1e-3
@@ -140,20 +143,25 @@ class Dataset:
     def has_binary_targets(self) -> bool:
         return all(np.isin(self._targets.array[piece], (0, 1)).all() for piece in self.pieces())
 
+    def _check_piece(self, piece: slice) -> None:
+        counts = self._weights and self._weights.array[piece] != 0
+        faults = (
+            field.first_fault(piece, counts if field is self._targets else None)
+            for field in self._fields
+        )
+        if fault := min(filter(None, faults), key=lambda fault: fault[0], default=None):
+            raise ValueError(fault[1])
+
     def check_values(self, is_whole: bool = True) -> None:
         """Name the first value that cannot arrive as it is meant."""
         weights = self._weights
-        for piece in self.pieces():
-            counts = weights and weights.array[piece] != 0
-            faults = (
-                field.first_fault(piece, counts if field is self._targets else None)
-                for field in self._fields
-            )
-            if fault := min(filter(None, faults), key=lambda fault: fault[0], default=None):
-                raise ValueError(fault[1])
-        if is_whole and weights and weights.extremes == (0, 0):
+        with ThreadPoolExecutor(THREADS) as pool:
+            # A stream's batches are small, and a file's reader may not be safe in threads.
+            each = pool.map if is_whole and not self.is_lazy else map
+            list(each(self._check_piece, self.pieces()))
+        if is_whole and weights and not any(weights.extremes):
             raise ValueError(f"{weights.name} are all 0, so there is nothing to learn from.")
-        if weights and weights.extremes[0] < 0:
+        if weights and min(weights.extremes) < 0:
             _warn(f"{weights.name} has negative values, and each batch is divided by their sum.")
         largest = max(map(abs, self._fields[0].extremes))
         if self._first_type is not None and largest > float(jnp.finfo(self._first_type).max):

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..._nn.layer import size_of
 from ..state import TrainState
-from .data import PIECE_BYTES, Dataset
+from .data import PIECE_BYTES, THREADS, Dataset
 from .placement import Placement
 
 # On the CPU a resident data set is a second copy in the same memory.
@@ -77,6 +78,13 @@ def _order(rows: int, seed: Seed) -> np.ndarray:
     return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
 
 
+def _sent(array: np.ndarray, device: Any) -> Array:
+    """JAX gives each array on its way to a GPU one thread, so a large one goes in parts."""
+    if _kind_of(device) == "cpu" or array.nbytes < THREADS * PIECE_BYTES:
+        return jax.device_put(array)
+    return jnp.concatenate(jax.device_put(np.array_split(array, THREADS)))
+
+
 class Source:
     """Where an epoch's batches come from."""
 
@@ -133,7 +141,8 @@ class Feed(Source):
         """Start to copy the data to the device, if it is to stay there and is not there yet."""
         if self._is_resident and self._resident is None:
             with jax.default_device(self._device):
-                self._resident = jax.device_put(self.sample.take(slice(None)))
+                whole = self.sample.take(slice(None))
+                self._resident = jax.tree.map(lambda a: _sent(a, self._device), whole)
 
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
         if self._is_resident:

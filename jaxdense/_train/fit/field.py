@@ -20,7 +20,7 @@ class Field:
         self.convert_to(self.array.dtype.newbyteorder("="))
         self._exempt: int | None = None  # a value that may lie outside the bounds
         self.may_be_infinite = True  # for a function of the user's
-        self.extremes = 0.0, 0.0  # of 0 and the values that have been checked
+        self.extremes = [0.0]  # and those of each piece that has been checked
 
     def convert_to(self, dtype: Any) -> None:
         self.dtype = jax.dtypes.canonicalize_dtype(dtype)
@@ -73,7 +73,7 @@ class Field:
         is_rounded = values.dtype.kind == "f" and self.dtype.kind == "i"
         if self.bounds and values.size:
             low, high = values.min().item(), values.max().item()  # NaN if any value is
-            self.extremes = min(self.extremes[0], low), max(self.extremes[1], high)
+            self.extremes.extend([low, high])
             if self.bounds[0] <= low and high <= self.bounds[1] and not is_rounded:
                 return None
         flags = values != (np.rint(values) if is_rounded else values)
