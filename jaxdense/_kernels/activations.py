@@ -29,7 +29,7 @@ def sigmoid_slope(x: Array) -> Array:
 
 
 def tanh_slope(x: Array) -> Array:
-    return 4 * sigmoid_slope(2 * x)
+    return jnp.square(jnp.exp(-jnp.abs(x)) * (1 + jnp.abs(tanh(x))))  # it takes no division
 
 
 sigmoid.defjvps(lambda dx, _, x: dx * sigmoid_slope(x))
@@ -43,19 +43,21 @@ def _gelu_curve(x: Array) -> tuple[Array, Array]:
     return x * sigmoid(u), sigmoid(u) + x * sigmoid_slope(u) * (linear + linear * 0.134145 * square)
 
 
-# On a GPU, the slope that JAX would derive takes longer than memory does.
-_gelu = jax.custom_jvp(lambda x: _gelu_curve(x)[0])
-_gelu.defjvps(lambda dx, _, x: dx * _gelu_curve(x)[1])
+def _of_curve(curve: Callable[[Array], tuple[Array, Array]]) -> Callable[[Array], Array]:
+    """On a GPU, the slope that JAX would derive takes longer than memory does."""
+    function = jax.custom_jvp(lambda x: curve(x)[0])
+    function.defjvps(lambda dx, _, x: dx * curve(x)[1])
+    return function
 
 
 def _exact_gelu(x: Array) -> Array:
     return x * (0.5 * jax.lax.erfc(x * -math.sqrt(0.5)))
 
 
-def _elu(x: Array) -> Array:
-    """JAX takes the slope of expm1 from its value, which loses it in the tail."""
-    low = jnp.where(x > 0, 0, x)
-    return jnp.where(x > 0, x, jnp.where(low < -1, jnp.exp(low) - 1, jnp.expm1(low)))
+def _elu_curve(x: Array) -> tuple[Array, Array]:
+    """JAX takes the slope from the value, which loses it in the tail. Here they share one exp."""
+    slope = jnp.exp(jnp.where(x > 0, 0, x))
+    return jnp.where(x > 0, x, jnp.tanh(x / 2) * (slope + 1)), slope
 
 
 class Activation(NamedTuple):
@@ -73,9 +75,9 @@ ACTIVATIONS = {
     "tanh": Activation(tanh, False),
     "silu": Activation(lambda x: x * sigmoid(x), True),
     "mish": Activation(jax.nn.mish, True),
-    "gelu": Activation(_gelu, True),
+    "gelu": Activation(_of_curve(_gelu_curve), True),
     "softplus": Activation(jax.nn.softplus, True),
-    "elu": Activation(_elu, True),
+    "elu": Activation(_of_curve(_elu_curve), True),
     "exp": Activation(jnp.exp, False),
     "gelu_exact": Activation(_exact_gelu, True),
     "squared_relu": Activation(lambda x: jnp.square(jax.nn.relu(x)), True),
