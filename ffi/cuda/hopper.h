@@ -110,45 +110,77 @@ JAXDENSE_FORMULA void WaitForWarpgroupProducts() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-// Starts c[64, kN] += a[64, k] b[k, kN] across four warps, where k elements fill 32 bytes and kN is
-// 16 or 64. `a` and `c` are laid out as for MultiplyFragments, with 16 rows in each warp. `b`
-// starts `offset` bytes into `panels` (see fused/panels.h), whose rows run along k if kDepthInner.
+// Tells a warpgroup product where in shared memory a factor is.
+class Descriptor {
+ public:
+  // It starts `offset` bytes into `panels` (see fused/panels.h).
+  static JAXDENSE_FORMULA Descriptor OfPanels(const char* panels, int offset) {
+    return {panels, offset, 16, 1024, /*is_swizzled=*/true};
+  }
+
+  // It is a grid of 8 x 8 matrices of 128 bytes, with these gaps along its depth and its extent.
+  static JAXDENSE_FORMULA Descriptor OfGrid(const char* grid, int offset, int deep, int wide) {
+    return {grid, offset, deep, wide, /*is_swizzled=*/false};
+  }
+
+  uint64_t bits;
+
+ private:
+  JAXDENSE_FORMULA Descriptor(const char* base, int offset, int deep, int wide, bool is_swizzled) {
+    const uint32_t low = (deep / 16 << 16 | (SharedAddress(base) & 0x3ffff) >> 4) + offset / 16;
+    bits = uint64_t{is_swizzled} << 62 | uint64_t(wide / 16) << 32 | low;
+  }
+};
+
+// Every size has the operands of the largest, so that they keep their numbers.
+#define JAXDENSE_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define JAXDENSE_SUMS_32 JAXDENSE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define JAXDENSE_SUMS_48 JAXDENSE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define JAXDENSE_SUMS_64 JAXDENSE_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define JAXDENSE_SUM(j, i) "+f"((j < kN / 8 ? c : unused)[j][i])
+#define JAXDENSE_FOUR(j) \
+  JAXDENSE_SUM(j, 0), JAXDENSE_SUM(j, 1), JAXDENSE_SUM(j, 2), JAXDENSE_SUM(j, 3)
+#define JAXDENSE_WGMMA_OF(n, types, rest, ...)                                                    \
+  if constexpr (kN == n)                                                                          \
+  asm volatile(                                                                                   \
+      "{ .reg .pred adds; setp.ne.u32 adds, %32, 0;\nwgmma.mma_async.sync.aligned.m64n" #n types  \
+      " {" JAXDENSE_SUMS_##n "}, " rest "; }"                                                     \
+      : JAXDENSE_FOUR(0), JAXDENSE_FOUR(1), JAXDENSE_FOUR(2), JAXDENSE_FOUR(3), JAXDENSE_FOUR(4), \
+        JAXDENSE_FOUR(5), JAXDENSE_FOUR(6), JAXDENSE_FOUR(7)                                      \
+      : "r"(+adds), __VA_ARGS__)
+#define JAXDENSE_WGMMA(type, ...)                                \
+  if constexpr (kType == DType::type) {                          \
+    static_assert(kN == 16 || kN == 32 || kN == 48 || kN == 64); \
+    float unused[8][4] = {};                                     \
+    JAXDENSE_WGMMA_OF(16, __VA_ARGS__);                          \
+    JAXDENSE_WGMMA_OF(32, __VA_ARGS__);                          \
+    JAXDENSE_WGMMA_OF(48, __VA_ARGS__);                          \
+    JAXDENSE_WGMMA_OF(64, __VA_ARGS__);                          \
+  }
+#define JAXDENSE_WGMMA_16_BIT(...)                     \
+  JAXDENSE_WGMMA(kF16, "k16.f32.f16.f16", __VA_ARGS__) \
+  JAXDENSE_WGMMA(kBF16, "k16.f32.bf16.bf16", __VA_ARGS__)
+
+// Starts c[64, kN] += a[64, k] b[k, kN] across four warps, where k elements fill 32 bytes. `a` and
+// `c` are laid out as for MultiplyFragments, with 16 rows in each warp. The rows of `b` in memory
+// run along k if kDepthInner. Unless it `adds`, the product replaces `c`.
 template <DType kType, int kN, bool kDepthInner>
-JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], const char* panels,
-                                          int offset) {
+JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], Descriptor b,
+                                          bool adds = true) {
   static_assert(kDepthInner || kType != DType::kF32, "TF32 factors cannot be transposed");
-  // The swizzle of 128 bytes, 1,024 bytes from one group of eight rows to the next, the address.
-  const uint32_t address = (1 << 16 | (SharedAddress(panels) & 0x3ffff) >> 4) + offset / 16;
-  const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address;
-#define JAXDENSE_FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
-#define JAXDENSE_WGMMA(n, rest, operands, ...)                                               \
-  asm volatile(                                                                              \
-      "{ .reg .pred adds; setp.eq.u32 adds, 0, 0;\nwgmma.mma_async.sync.aligned.m64n" n rest \
-      " {%0, %1, %2, %3, %4, %5, %6, %7" operands "; }"                                      \
-      : __VA_ARGS__                                                                          \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(+!kDepthInner))
-#define JAXDENSE_BOTH_SIZES(rest, transpose16, transpose64)                                      \
-  if constexpr (kN == 16) {                                                                      \
-    JAXDENSE_WGMMA("16", rest, "}, {%8, %9, %10, %11}, %12, adds, 1, 1" transpose16,             \
-                   JAXDENSE_FOUR(0), JAXDENSE_FOUR(1));                                          \
-  } else {                                                                                       \
-    JAXDENSE_WGMMA("64", rest,                                                                   \
-                   ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, " \
-                   "%23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, "   \
-                   "adds, 1, 1" transpose64,                                                     \
-                   JAXDENSE_FOUR(0), JAXDENSE_FOUR(1), JAXDENSE_FOUR(2), JAXDENSE_FOUR(3),       \
-                   JAXDENSE_FOUR(4), JAXDENSE_FOUR(5), JAXDENSE_FOUR(6), JAXDENSE_FOUR(7));      \
-  }
-  if constexpr (kType == DType::kF32) {
-    JAXDENSE_BOTH_SIZES("k8.f32.tf32.tf32", "", "")
-  } else if constexpr (kType == DType::kF16) {
-    JAXDENSE_BOTH_SIZES("k16.f32.f16.f16", ", %13", ", %37")
-  } else {
-    JAXDENSE_BOTH_SIZES("k16.f32.bf16.bf16", ", %13", ", %37")
-  }
-#undef JAXDENSE_BOTH_SIZES
-#undef JAXDENSE_WGMMA
-#undef JAXDENSE_FOUR
+#define JAXDENSE_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(+!kDepthInner)
+  JAXDENSE_WGMMA(kF32, "k8.f32.tf32.tf32", "{%33, %34, %35, %36}, %37, adds, 1, 1",
+                 JAXDENSE_FACTORS)
+  JAXDENSE_WGMMA_16_BIT("{%33, %34, %35, %36}, %37, adds, 1, 1, %38", JAXDENSE_FACTORS)
+#undef JAXDENSE_FACTORS
+}
+
+// The same with both factors in shared memory, where the rows of neither run along k.
+template <DType kType, int kN>
+JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], Descriptor a, Descriptor b,
+                                          bool adds = true) {
+  static_assert(kType != DType::kF32, "TF32 factors cannot be transposed");
+  JAXDENSE_WGMMA_16_BIT("%33, %34, adds, 1, 1, 1, 1", "l"(a.bits), "l"(b.bits))
 }
 
 }  // namespace jaxdense::cuda

@@ -74,16 +74,18 @@ JAXDENSE_FORMULA void LoadMatrices(uint32_t (&to)[4], const void* row) {
   }
 }
 
-// Stores four such matrices, one after the other: word i of each lane goes to matrix i.
-JAXDENSE_FORMULA void StoreMatrices(uint32_t* to, uint32_t lane, const uint32_t (&from)[4]) {
+// Stores four such matrices: word i of each lane goes to matrix i. They lie in two pairs, and the
+// second starts `gap` bytes after the first.
+JAXDENSE_FORMULA void StoreMatrices(char* to, int gap, uint32_t lane, const uint32_t (&from)[4]) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   SharedAddress(to + 4 * lane)),
+                   SharedAddress(to + 16 * lane + lane / 16 * (gap - 256))),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 #else
 #pragma unroll
-  for (int i = 0; i < 4; ++i) to[32 * i + lane] = from[i];
+  for (int i = 0; i < 4; ++i)
+    reinterpret_cast<uint32_t*>(to + i / 2 * gap)[i % 2 * 32 + lane] = from[i];
 #endif
 }
 
@@ -117,6 +119,12 @@ JAXDENSE_FORMULA uint32_t RoundToTf32(uint32_t bits) {
   return bits;
 }
 
+// One instruction, which is good to at least 11 bits.
+JAXDENSE_FORMULA float QuickTanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // c[16, 8] += a[16, k] b[k, 8] across a warp, where k elements fill 32 bytes. kF32 means TF32.
 template <DType kType>
 JAXDENSE_FORMULA void MultiplyFragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
@@ -146,6 +154,17 @@ JAXDENSE_FORMULA uint32_t NarrowPair(DType type, float first, float second) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+// The same after a ReLU, which costs nothing here. A NaN stays one.
+JAXDENSE_FORMULA uint32_t NarrowRectifiedPair(DType type, float first, float second) {
+  uint32_t pair;
+  if (type == DType::kF16) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   }
   return pair;
 }

@@ -28,11 +28,6 @@ struct Stream {
   }
 };
 
-JAXDENSE_FORMULA Square Times(Square a, const Square& b) {
-  JAXDENSE_FOR_SQUARE(h, i) a[h][i] *= b[h][i];
-  return a;
-}
-
 // One warp's way through the layers.
 class Journey {
  public:
@@ -68,7 +63,6 @@ class Journey {
           y[n] = Times(g[n], gate.RecalledResult(n));
           g[n] = Times(g[n], side.RecalledResult(n));
         }
-        inputs = {};
         Back<kIndex>(side, side.Backward(y), inputs);
         Back<kIndex>(gate, gate.Backward(g), inputs);
       }
@@ -86,7 +80,6 @@ class Journey {
       }
       if constexpr (kGoesBack) {
         const auto dz = layer.Backward(g, kept.values, stream.values);
-        inputs = {};
         Back<kIndex>(layer, dz, inputs);
       }
     } else if constexpr (kGoesBack) {
@@ -101,7 +94,7 @@ class Journey {
 
   template <int kIndex, class Layer, class Dz, class Inputs>
   static JAXDENSE_FORMULA void Back(const Layer&, const Dz& dz, Inputs& gradient) {
-    if (kIndex > 0 || kNarrow.dx) Layer::AddInputsGradient(dz, gradient);
+    if (kIndex > 0 || kNarrow.dx) Layer::InputsGradient(dz, gradient);
   }
 
   const Buffers& buffers_;
@@ -115,7 +108,11 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   const bool has_rows = kNarrow.row_warps == kWarps || Uniform(Warp()) < kNarrow.row_warps;
   const auto rows_of = [](int tile) { return Rows{tile * kNarrow.row_warps + int(Warp())}; };
   Strip<kInputs> x{};
-  if (has_rows) x = rows_of(Block()).Load<kInputs>(buffers[kChain.x]);
+  const auto fetch = [&](int tile) {
+    x = rows_of(tile).Load<kInputs>(buffers[kChain.x]);
+    Head::Prefetch(buffers, rows_of(tile));
+  };
+  if (has_rows) fetch(Block());
   Journey journey(buffers);
   ForNumbers<kChain.layer_count>([&](auto index) { NarrowLayer<index.kValue>::Stage(buffers); });
   if (kLoss.counters) CopyCounters(buffers);
@@ -125,19 +122,19 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       Shared(StripAt() + kNarrow.sums_at)[i * kWarp + Lane()] = 0;
   }
   Gradients gradients(buffers);
-  __syncthreads();
+  ShareFactors();
 
 #pragma unroll 1
   for (int tile = Block(); tile < kTiles; tile += kSpec.blocks) {
     if (has_rows) {
       if (!kGoesBack) rows_of(tile + kSpec.blocks).Prefetch<kInputs>(buffers, kChain.x);
       journey.Take(x, rows_of(tile));
-      // They arrive while the gradients are formed.
-      if (kSpec.blocks < kTiles && tile + kSpec.blocks < kTiles)
-        x = rows_of(tile + kSpec.blocks).Load<kInputs>(buffers[kChain.x]);
     }
+    if constexpr (kGoesBack) ShareFactors();
+    // They arrive while the gradients are formed.
+    if (has_rows && kSpec.blocks < kTiles && tile + kSpec.blocks < kTiles)
+      fetch(tile + kSpec.blocks);
     if constexpr (kGoesBack) {
-      __syncthreads();
       gradients.AddTile(kSpec.blocks == kTiles || tile == Block());
       __syncthreads();
     }

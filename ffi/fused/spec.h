@@ -162,12 +162,12 @@ struct Places {
   int a, z, dbias, dnorm_w, dnorm_b;  // from the start of a warp's strip
 };
 
-// Some squares of a layer's weight gradient, and the warp that forms them.
+// Some squares of a layer's weight gradient, and the team of warps that forms them.
 struct Rectangle {
-  int warp, layer;
-  int top, left, down, across;
-  int first_held;  // among the warp's squares
-  // Rectangles that differ only in their warp and place follow each other. The first has their
+  int team, layer;
+  int top, left, down, across;  // of the team's first warp
+  int first_held;               // among the warp's squares
+  // Rectangles that differ only in their team and place follow each other. The first has their
   // count.
   int of_its_kind;
 };
@@ -179,6 +179,7 @@ inline constexpr int kMaxRectangles = 96;
 struct NarrowSpec {
   int rows;
   int row_warps;  // that carry rows
+  int team;       // the warps that form a product together: 1, or the 4 of a warpgroup
   Slot dy, dx;
   int strips_at, strip_bytes;  // each of those has a strip of shared memory,
   int sums_at;                 // which ends with the sums for the vectors' gradients
@@ -186,6 +187,7 @@ struct NarrowSpec {
   bool holds;  // the weights' gradients in registers. Else each tile adds to them in memory
   int held;    // the most squares that a warp has in registers
   bool holds_parameters;  // in registers, while a block steps them
+  bool keeps_gradients;   // in shared memory for that step, in place of the weights and a strip
   int rectangle_count;
   Rectangle rectangles[kMaxRectangles];
 };

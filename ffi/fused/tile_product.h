@@ -219,12 +219,14 @@ class TileProduct {
         const int first = step * (kWeights ? 16 * kPanelRowBytes : 32);
         JAXDENSE_FOR(j, kRows / 64) {
           const int offset = first + j * (kWeights ? Rows::kPanelBytes : 64 * kPanelRowBytes);
-          MultiplyInWarpgroup<kType, 64, !kWeights>(sums + 8 * j, columns[step], of_rows, offset);
+          MultiplyInWarpgroup<kType, 64, !kWeights>(sums + 8 * j, columns[step],
+                                                    Descriptor::OfPanels(of_rows, offset));
         }
         JAXDENSE_FOR(j, kRows % 64 / 16) {
           const int row = kRows / 64 * 64 + 16 * j;
-          MultiplyInWarpgroup<kType, 16, !kWeights>(sums + row / 8, columns[step], of_rows,
-                                                    first + row * kPanelRowBytes);
+          MultiplyInWarpgroup<kType, 16, !kWeights>(
+              sums + row / 8, columns[step],
+              Descriptor::OfPanels(of_rows, first + row * kPanelRowBytes));
         }
       }
       CommitWarpgroupProducts();

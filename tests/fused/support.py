@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxdense as jd
-from jaxdense._kernels.fused import plans
+from jaxdense._kernels.fused import gpu, narrow_plans, plans
 from jaxdense._kernels.fused.gpu import Gpu
 from jaxdense._selfcheck.samples import TOLERANCES
 
@@ -113,6 +113,21 @@ def force(monkeypatch, route):
 
     monkeypatch.setattr(plans, "plan_layer", choose)
     return taken
+
+
+def force_narrow(monkeypatch, suits, team=1, has_few_multiprocessors=True):
+    def choose(device, problem):
+        # The emulator has the warpgroup products of this kernel, but not those of the others.
+        device = device._replace(warpgroups=device.warpgroups or device == gpu._EMULATED)
+        if team > 1 and not device.warpgroups:
+            pytest.skip("only Hopper has warpgroups")
+        if has_few_multiprocessors:  # then a few rows make several tiles for each block
+            device = device._replace(multiprocessors=2 * problem.groups)
+        plans = [plan for plan in narrow_plans.candidates(device, problem) if plan.team == team]
+        suited = filter(suits, plans) if problem.goes_back else plans
+        return max(suited, key=lambda plan: (min(plan.row_warps, 2), -plan.warps * plan.tiles))
+
+    monkeypatch.setattr(narrow_plans, "plan_narrow", choose)
 
 
 def fused(function, *args):

@@ -111,6 +111,7 @@ def sources_of(workload, device, monkeypatch):
         ("sm_90a", H100, "tabular", ["HGMMA.64x64x16.F32.BF16", "STAS", "UTMALDG.3D"]),
         ("sm_90a", H100, "wide", ["HGMMA.64x64x8.F32.TF32", "HMMA.1688.F32.TF32"]),
         ("sm_90a", H100, "field", ["HMMA.1688.F32.TF32", "LDS.128"]),
+        ("sm_90a", H100, "field-large", ["HGMMA.64x64x16.F32", "STSM.16.M88.4"]),
         ("sm_80", A100, "policy", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
         ("sm_120", RTX_5090, "policy", ["HMMA.1688.F32.TF32", "STAS"]),
     ],

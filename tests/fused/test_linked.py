@@ -11,7 +11,7 @@ import pytest
 
 import jaxdense as jd
 from jaxdense._kernels import chain
-from jaxdense._kernels.fused import narrow, plans
+from jaxdense._kernels.fused import narrow, narrow_plans, plans
 
 from ..support import KEY, assert_close, assert_same, compiled_text, kernels_in, reference
 from .support import (
@@ -22,6 +22,7 @@ from .support import (
     drawn_like,
     emulated_if,
     force,
+    force_narrow,
     fused,
 )
 
@@ -134,6 +135,14 @@ def check_passes(case):
     return kernels
 
 
+def check_on_the_chip(monkeypatch, **changes):
+    monkeypatch.setattr(narrow, "steps_sooner", lambda *_: True)
+    monkeypatch.setattr(narrow, "infers_sooner", lambda *_: True)
+    case = dataclasses.replace(SMALL, **changes)
+    assert check_step(case)[0] == "narrow"
+    assert check_passes(case).count("narrow") == 3
+
+
 @pytest.mark.usefixtures("layer_by_layer")
 @pytest.mark.parametrize(
     "layers", [emulated_if(True, open_ends), emulated_if(False, nested), emulated_if(False, None)]
@@ -160,11 +169,13 @@ def test_unusual_chains_layer_by_layer(monkeypatch, layers):
     ],
 )
 def test_a_narrow_chain_stays_on_the_chip(monkeypatch, changes):
-    monkeypatch.setattr(narrow, "steps_sooner", lambda *_: True)
-    monkeypatch.setattr(narrow, "infers_sooner", lambda *_: True)
-    case = dataclasses.replace(SMALL, **changes)
-    assert check_step(case)[0] == "narrow"
-    assert check_passes(case).count("narrow") == 3
+    check_on_the_chip(monkeypatch, **changes)
+
+
+@pytest.mark.parametrize("layers", [emulated_if(True, None), emulated_if(False, nested_linear)])
+def test_a_narrow_chain_in_warpgroups(monkeypatch, layers):
+    force_narrow(monkeypatch, lambda plan: plan.tiles > 1, narrow_plans.WARPGROUP)
+    check_on_the_chip(monkeypatch, rows=140, dtype="float16", layers=layers, depth=2)
 
 
 @pytest.mark.hardware

@@ -26,6 +26,7 @@ from .support import (
     check_forward,
     check_step,
     emulated_if,
+    force_narrow,
     fused,
 )
 
@@ -45,15 +46,8 @@ def _whenever_it_fits(monkeypatch):
     monkeypatch.setattr(narrow, "infers_sooner", lambda *_: True)
 
 
-def force(monkeypatch, way):
-    def choose(device, problem):
-        # With two multiprocessors, a few rows make several tiles for each block.
-        few = device._replace(multiprocessors=2 * problem.groups)
-        plans = narrow_plans.candidates(few if way != "one tile" else device, problem)
-        suited = [plan for plan in plans if not problem.goes_back or WAYS[way](plan)]
-        return max(suited, key=lambda plan: (min(plan.row_warps, 2), -plan.warps * plan.tiles))
-
-    monkeypatch.setattr(narrow_plans, "plan_narrow", choose)
+def force(monkeypatch, way, team=1):
+    force_narrow(monkeypatch, WAYS[way], team, has_few_multiprocessors=way != "one tile")
 
 
 def test_a_small_step_is_one_launch(monkeypatch):
@@ -76,6 +70,50 @@ def test_each_way(monkeypatch, way, dtype, norm):
     force(monkeypatch, way)
     case = Case(75, (19, 48, 30, 18), dtype, norm, LOSSES[number % 3], ("relu", SMOOTH[number % 5]))
     assert check_step(case) == ["narrow"] + ["update"] * (way != "steps")
+
+
+@pytest.mark.parametrize(
+    ("way", "dtype", "sizes"),
+    [
+        emulated_if((i, j) in ((2, 0), (3, 1)), way, TYPES[1 + (i + j) % 2], sizes)
+        for i, way in enumerate(WAYS)
+        for j, sizes in enumerate([(19, 48, 30, 18), (70, 81, 3), (3, 100, 16, 65)])
+    ],
+)
+def test_each_way_in_warpgroups(monkeypatch, way, dtype, sizes):
+    force(monkeypatch, way, narrow_plans.WARPGROUP)
+    case = Case(275, sizes, dtype, "layer" if len(sizes) == 3 else None, "mse", ("relu", "tanh"))
+    assert check_step(case) == ["narrow"] + ["update"] * (way != "steps")
+    assert check_forward(case) == ["narrow"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "team"),
+    [
+        emulated_if(True, 90, "float32", 1),
+        emulated_if(False, 20, "float32", 1),
+        emulated_if(False, 90, "float16", 1),
+        emulated_if(True, 150, "bfloat16", narrow_plans.WARPGROUP),
+    ],
+)
+def test_a_step_keeps_its_gradients_in_shared_memory(monkeypatch, rows, dtype, team):
+    force_narrow(monkeypatch, lambda plan: plan.keeps_gradients, team)
+    case = Case(rows, (19, 48, 30, 18), dtype)
+    assert check_step(case, case.state(ADAM, clip_norm=0.1)) == ["narrow"]
+
+
+@pytest.mark.hardware
+def test_tanh_keeps_its_digits_near_zero_and_its_slope_in_the_tails():
+    x = np.float32([-20, -6, -1, -(2.0**-20), 2.0**-7, 0.25, 3, 9])[:, None]
+    one = jd.DenseBlock.from_arrays(np.ones((1, 1), np.float32))
+
+    def curve(x):
+        y, pull_back = jax.vjp(lambda x: jd.forward([one.replace(activation="tanh"), one], x), x)
+        return y, *pull_back(jnp.ones_like(y))
+
+    actual, kernels = fused(curve, x)
+    assert kernels[:2] == ["narrow", "narrow"]
+    np.testing.assert_allclose(actual, (np.tanh(x), np.cosh(x) ** -2), rtol=2**-10)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +222,7 @@ def test_every_candidate_fits_its_device_and_forms_each_gradient_once(device):
             assert plan.blocks <= plan.tiles
             formed = [np.zeros(layer.squares) for layer in layers]
             for each in plan.rectangles:
-                formed[each.layer][each.top :, each.left :][: each.down, : each.across] += 1
+                from_corner = formed[each.layer][each.top :, each.left :]
+                from_corner[: each.down * plan.team, : each.across] += 1
             assert all((own == 1).all() for own in formed)
     assert count > 100

@@ -13,18 +13,8 @@ class Gradients {
   JAXDENSE_FORMULA void AddTile(bool is_first) {
     ForOwn([&](auto kind, const Own& own) {
       constexpr Rectangle kKind = kNarrow.rectangles[kind.kValue];
-      Square* const sums = held_ + kKind.first_held;
       if (!kNarrow.holds) Resume(kind, own, is_first);
-#pragma unroll 2
-      for (int warp = 0; warp < kNarrow.row_warps; ++warp) {
-        Factor dz[kKind.across];
-        JAXDENSE_FOR(n, kKind.across)
-          dz[n] = Factor::Load<true>(StripAt(warp) + own.dz_at + n * kSquareBytes);
-        JAXDENSE_FOR(k, kKind.down) {
-          const Factor a = Factor::Load<true, true>(StripAt(warp) + own.a_at + k * kSquareBytes);
-          JAXDENSE_FOR(n, kKind.across) a.AddProductTo(sums[k * kKind.across + n], dz[n]);
-        }
-      }
+      AddOverStrips<kKind.down, kKind.across>(own.a_at, own.dz_at, held_ + kKind.first_held);
       if (!kNarrow.holds) Store(kind, own);
     });
     if (!kIsFloat32) AddToBiases();
@@ -35,10 +25,12 @@ class Gradients {
     if (kNarrow.holds) ForOwn([&](auto kind, const Own& own) { Store(kind, own); });
     ForNumbers<kChain.layer_count>([&](auto index) {
       using Layer = NarrowLayer<index.kValue>;
-      if (kIsFloat32) StoreVector<Layer::kColumns>(Layer::kLayer.dbias, Layer::kAt.dbias);
-      if (!kIsFloat32 && Layer::kLayer.dbias) StoreBias<Layer>();
-      StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_w, Layer::kAt.dnorm_w);
-      StoreVector<Layer::kColumns>(Layer::kLayer.dnorm_b, Layer::kAt.dnorm_b);
+      constexpr LayerSpec kLayer = Layer::kLayer;
+      constexpr int kColumns = kLayer.columns;
+      if (kLayer.dbias && kIsFloat32) StoreVector<kLayer.dbias.index, kColumns>(Layer::kAt.dbias);
+      if (kLayer.dbias && !kIsFloat32) StoreBias<Layer>();
+      if (kLayer.dnorm_w) StoreVector<kLayer.dnorm_w.index, kColumns>(Layer::kAt.dnorm_w);
+      if (kLayer.dnorm_b) StoreVector<kLayer.dnorm_b.index, kColumns>(Layer::kAt.dnorm_b);
     });
     return magnitudes_;
   }
@@ -73,7 +65,7 @@ class Gradients {
     JAXDENSE_FOR(turn, CeilDiv(kFirst + Layer::kAcross, kWarps)) {
       const uint32_t column = ColumnOf(turn * kWarps + Warp() - kFirst) + Lane() / 4;
       if (turn < kFirst / kWarps || column >= Layer::kColumns || Lane() >= kSide) continue;
-      buffers_.As<float>(Layer::kLayer.dbias)[Block() * Layer::kColumns + column] = biases_[turn];
+      PartOf<Layer::kLayer.dbias.index>(buffers_, Layer::kColumns)[column] = biases_[turn];
       magnitudes_ += Abs(biases_[turn]);
     }
   }
@@ -97,9 +89,10 @@ class Gradients {
           constexpr Rectangle kEach = kNarrow.rectangles[index.kValue];
           constexpr LayerSpec kLayer = kChain.layers[kEach.layer];
           constexpr Places kAt = kNarrow.places[kEach.layer];
-          if (warp != kEach.warp) return;
-          own = {buffers_.As<float>(kLayer.dw) + Block() * kLayer.depth * kLayer.columns, kEach.top,
-                 kEach.left, kAt.a + kEach.top * kSquareBytes, kAt.z + kEach.left * kSquareBytes};
+          if (warp / kNarrow.team != kEach.team) return;
+          own = {PartOf<kLayer.dw.index>(buffers_, kLayer.depth * kLayer.columns),
+                 kEach.top + int(warp % kNarrow.team), kEach.left, kAt.a + kEach.top * kSquareBytes,
+                 kAt.z + kEach.left * kSquareBytes};
         });
         if (own.top >= 0) visit(kind, own);
       }
@@ -114,7 +107,7 @@ class Gradients {
     JAXDENSE_FOR(k, kKind.down) {
       JAXDENSE_FOR(h, 2) {
         const int row = RowOf(own.top + k, h);
-        if (kSide * (kKind.top + k + 1) > kLayer.depth && row >= kLayer.depth) continue;
+        if (kSide * (kKind.top + k + kNarrow.team) > kLayer.depth && row >= kLayer.depth) continue;
         JAXDENSE_FOR(n, kKind.across) {
           visit(held_[kKind.first_held + k * kKind.across + n][h],
                 ViewOf(own.part + row * kLayer.columns), ColumnOf(own.left + n),
@@ -141,11 +134,11 @@ class Gradients {
     });
   }
 
-  template <int kColumns>
-  JAXDENSE_FORMULA void StoreVector(Slot gradient, int sums_at) {
-    for (int column = Thread(); gradient && column < kColumns; column += kThreads) {
+  template <int kGradient, int kColumns>
+  JAXDENSE_FORMULA void StoreVector(int sums_at) {
+    for (int column = Thread(); column < kColumns; column += kThreads) {
       const float total = TotalOfColumn(sums_at, column);
-      buffers_.As<float>(gradient)[Block() * kColumns + column] = total;
+      PartOf<kGradient>(buffers_, kColumns)[column] = total;
       magnitudes_ += Abs(total);
     }
   }

@@ -14,8 +14,12 @@ class Head {
         rows_(rows),
         of_rows_{{LossOptionsFrom(buffers), 0, rows.Index(0), kOutputs},
                  {LossOptionsFrom(buffers), 0, rows.Index(1), kOutputs}},
-        first_(Fetch(0)) {
-    if (kGiven && kSquares > 1) rows.Prefetch<kOutputs>(buffers, kGiven);
+        first_(Fetch(0)) {}
+
+  // Ahead of the tile, since the compiler may put a head's loads off until they are needed.
+  static JAXDENSE_FORMULA void Prefetch(const Buffers& buffers, Rows rows) {
+    if (kGiven) rows.Prefetch<kOutputs>(buffers, kGiven);
+    if (kLoss.labels) rows.Prefetch<1>(buffers, kLoss.labels);
   }
 
   // Replaces the outputs by their gradient. Returns this thread's share of the loss.

@@ -1,11 +1,23 @@
 // One layer for one warp's rows, there and back.
 #pragma once
 
-#include "fused/narrow/rows.h"
+#include "fused/narrow/products.h"
 #include "math/dropout.h"
 #include "math/norm.h"
 
 namespace jaxdense::cuda {
+
+// The next product rounds the value to 11 bits, and the general form would be a fifth of a small
+// network's work.
+JAXDENSE_FORMULA float Activate(ActivationTag<Activation::kTanh>, float x, float) {
+  return QuickTanh(x);
+}
+
+JAXDENSE_FORMULA float ActivateBackward(ActivationTag<Activation::kTanh>, float x, float dy,
+                                        float) {
+  const float above_one = 1 + Abs(QuickTanh(x));  // 1 - tanh^2 would lose the tails
+  return dy * Exp(-2 * Abs(x)) * (above_one * above_one);
+}
 
 // Adds a square's rows to the warp's sums for a vector's gradient, one number for each lane. Two
 // exchanges each halve the columns that a lane holds.
@@ -34,6 +46,16 @@ JAXDENSE_FORMULA float TotalOfColumn(int sums_at, uint32_t column) {
   return total;
 }
 
+constexpr bool IsInGate(int layer) {
+  return kChain.layers[layer].gates || kChain.layers[layer + 1].gates;
+}
+
+// Whether a layer leaves its ReLU to the next, whose rounding to 16 bits can include it.
+constexpr bool LeavesRelu(int layer) {
+  return !kIsFloat32 && layer >= 0 && layer + 1 < kChain.layer_count && !IsInGate(layer) &&
+         kChain.layers[layer].activation == Activation::kRelu;
+}
+
 template <int kIndex>
 class NarrowLayer {
  public:
@@ -53,7 +75,7 @@ class NarrowLayer {
             buffers[kLayer.w] + Min(row, kDepth - 1) * kColumns, ColumnOf(number % kAcross));
         if (kDepth % kSide && row >= kDepth) square[h] = {};
       }
-      if (number < kDown * kAcross) Factor(square).Store(kAt.w + number * kSquareBytes);
+      if (number < kDown * kAcross) W::Store(number / kAcross, number % kAcross, Factor(square));
     }
     JAXDENSE_FOR(round, CeilDiv(kSide * kAcross, kThreads)) {
       const int column = round * kThreads + Thread();
@@ -75,19 +97,21 @@ class NarrowLayer {
   // On a residual stream they include the bias, and any `skip`.
   template <class Skip = int>
   static JAXDENSE_FORMULA Strip<kColumns> Sums(const Strip<kDepth>& inputs, const Skip& skip = {}) {
-    Strip<kColumns> z{};
+    Factors<kDepth> a;
     JAXDENSE_FOR(k, kDown) {
-      const Factor a(inputs[k]);
-      if (kGoesBack && !kLayer.gates) a.Store(StripAt() + kAt.a + k * kSquareBytes);
-      JAXDENSE_FOR(n, kAcross) a.AddProductTo(z[n], Factor::Load<true>(WeightsAt(k, n)));
+      a[k] = kRectifiesInputs ? Factor::Rectified(inputs[k]) : Factor(inputs[k]);
+      if (kGoesBack && !kLayer.gates)
+        a[k].template Store</*kIsInput=*/true>(StripAt() + kAt.a + k * kSquareBytes);
     }
+    Strip<kColumns> z;
+    W::template Multiply</*kTransposed=*/false, /*kAdds=*/false>(a, z);
     JAXDENSE_FOR(n, kAcross) {
       if (kIsOnStream && kLayer.bias) z[n] = Plus(kAt.bias, n, z[n]);
       if constexpr (kLayer.adds) {
         JAXDENSE_FOR(h, 2) z[n][h].Merge(skip[n][h]);
       }
       const Factor sums(z[n], /*rounds=*/false);
-      if (kGoesBack && !kResultTellsSlope) sums.Store(SumsAt(n));
+      if (kStoresSums) sums.Store(SumsAt(n));
       if (kIsOnStream || kLayer.norm != Norm::kNone || kLayer.seed) z[n] = sums.Widened();
     }
     return z;
@@ -98,7 +122,10 @@ class NarrowLayer {
     JAXDENSE_FOR(n, kAcross) z[n] = Shifted(n, z[n]);
     if (kCouplesRows) Measure(z);
     if (kLayer.seed) Draw(buffers, rows, seed);
-    JAXDENSE_FOR(n, kAcross) z[n] = Result(n, Normalized(n, z[n]));
+    JAXDENSE_FOR(n, kAcross) {
+      if (kStoresSlope) Factor(Slope(z[n]), /*rounds=*/false).Store(SumsAt(n));
+      z[n] = Result(n, Normalized(n, z[n]));
+    }
     return z;
   }
 
@@ -111,7 +138,10 @@ class NarrowLayer {
   JAXDENSE_FORMULA Factors<kColumns> Backward(Strip<kColumns> g, const Direct& direct = {},
                                               Skip&& dskip = {}) const {
     JAXDENSE_FOR(n, kAcross) g[n] = Masked(n, g[n]);
-    if (!kResultTellsSlope) ThroughActivationAndNorm(g);
+    if (kStoresSlope) {
+      JAXDENSE_FOR(n, kAcross) g[n] = Times(g[n], Stored(n));
+    }
+    if (kStoresSums) ThroughActivationAndNorm(g);
     if constexpr (kLayer.keeps) {
       JAXDENSE_FOR(n, kAcross)
         JAXDENSE_FOR(h, 2) g[n][h].Merge(direct[n][h]);
@@ -122,7 +152,8 @@ class NarrowLayer {
       dz[n] = Factor(g[n], /*rounds=*/false);
       if constexpr (kResultTellsSlope && kLayer.activation == Activation::kRelu) {
         constexpr int kResultAt = kNarrow.places[kIndex + 1].a;
-        dz[n].PassWherePositive(Factor::Load<false>(StripAt() + kResultAt + n * kSquareBytes));
+        dz[n].PassWherePositive(
+            Factor::Load<false, /*kIsInput=*/true>(StripAt() + kResultAt + n * kSquareBytes));
       }
       if constexpr (kIsFloat32) {  // a bias's gradient is summed before TF32 takes its digits
         if (kLayer.dbias) AddRows(kAt.dbias, n, dz[n].Widened());
@@ -134,27 +165,29 @@ class NarrowLayer {
     return dz;
   }
 
-  static JAXDENSE_FORMULA void AddInputsGradient(const Factors<kColumns>& dz, Strip<kDepth>& g) {
-    JAXDENSE_FOR(n, kAcross) {
-      JAXDENSE_FOR(k, kDown) dz[n].AddProductTo(g[k], Factor::Load<false>(WeightsAt(k, n)));
-    }
+  // A gate adds its share to that of its side.
+  static JAXDENSE_FORMULA void InputsGradient(const Factors<kColumns>& dz, Strip<kDepth>& g) {
+    W::template Multiply</*kTransposed=*/true, /*kAdds=*/kLayer.gates>(dz, g);
   }
 
  private:
+  using W = Weights<kAt.w, kDown, kAcross>;
   static constexpr ActivationTag<kLayer.activation> kActivation{};
   static constexpr float kCoefficient = kLayer.coefficient, kShare = 1.0 / kColumns;
   static constexpr bool kIsOnStream = kLayer.adds || kLayer.keeps;
-  static constexpr bool kIsInGate = kLayer.gates || kChain.layers[kIndex + 1].gates;
+  static constexpr bool kLeavesRelu = LeavesRelu(kIndex);
+  static constexpr bool kRectifiesInputs = LeavesRelu(kIndex - 1 - kLayer.gates);
   static constexpr bool kCouplesRows = kLayer.norm == Norm::kLayer || kLayer.norm == Norm::kRms;
-  // Then the backward pass reads the next layer's input, if anything, and the sums are not stored.
+  // The backward pass gets the activation's slope in one of three ways. It reads the next layer's
+  // input, if anything; or the slope itself, which costs little beside the value; or the sums.
+  static constexpr bool kIsPlain = kLayer.norm == Norm::kNone && !IsInGate(kIndex);
   static constexpr bool kResultTellsSlope =
-      kLayer.norm == Norm::kNone && !kIsInGate &&
+      kIsPlain &&
       (kLayer.activation == Activation::kIdentity ||
        (kLayer.activation == Activation::kRelu && !kIsOnStream && kIndex + 1 < kChain.layer_count));
+  static constexpr bool kStoresSlope = kGoesBack && kIsPlain && !kResultTellsSlope;
+  static constexpr bool kStoresSums = kGoesBack && !kIsPlain;
 
-  static JAXDENSE_FORMULA int WeightsAt(int k, int n) {
-    return kAt.w + (k * kAcross + n) * kSquareBytes;
-  }
   static JAXDENSE_FORMULA int SumsAt(int n) { return StripAt() + kAt.z + n * kSquareBytes; }
 
   static JAXDENSE_FORMULA Quad<float> Vector(int at, int n) {
@@ -209,14 +242,21 @@ class NarrowLayer {
 
   JAXDENSE_FORMULA Square Result(int n, const Square& normalized) const {
     Square y = Scaled(n, normalized);
-    JAXDENSE_FOR_SQUARE(h, i) y[h][i] = Activate(kActivation, y[h][i], kCoefficient);
+    if (!kLeavesRelu) {
+      JAXDENSE_FOR_SQUARE(h, i) y[h][i] = Activate(kActivation, y[h][i], kCoefficient);
+    }
     return Masked(n, y);
   }
 
-  // What Normalized gave on the way there.
-  JAXDENSE_FORMULA Square Recalled(int n) const {
-    return Normalized(n, Shifted(n, Factor::Load<false>(SumsAt(n)).Widened()));
+  static JAXDENSE_FORMULA Square Slope(Square z) {
+    JAXDENSE_FOR_SQUARE(h, i) z[h][i] = ActivateBackward(kActivation, z[h][i], 1.0f, kCoefficient);
+    return z;
   }
+
+  static JAXDENSE_FORMULA Square Stored(int n) { return Factor::Load<false>(SumsAt(n)).Widened(); }
+
+  // What Normalized gave on the way there.
+  JAXDENSE_FORMULA Square Recalled(int n) const { return Normalized(n, Shifted(n, Stored(n))); }
 
   JAXDENSE_FORMULA void ThroughActivationAndNorm(Strip<kColumns>& g) const {
     RowCorrection<float> corrections[2] = {};

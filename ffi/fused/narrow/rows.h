@@ -19,6 +19,28 @@ JAXDENSE_FORMULA int StripAt(int warp = Warp()) {
   return kNarrow.strips_at + warp * kNarrow.strip_bytes;
 }
 
+// Where a kept gradient starts in shared memory. They follow each other, in whole quads.
+constexpr int KeptAt(Slot gradient) {
+  int at = 0;
+  for (int i = 0; i < kChain.layer_count; ++i) {
+    const LayerSpec& layer = kChain.layers[i];
+    const Slot slots[] = {layer.dw, layer.dbias, layer.dnorm_w, layer.dnorm_b};
+    for (int k = 0; k < 4; ++k) {
+      if (slots[k] && slots[k].index < gradient.index)
+        at += 4 * RoundUp(layer.columns * (k == 0 ? layer.depth : 1), 4);
+    }
+  }
+  return at;
+}
+
+// The block's part of the gradient with this slot's index and `size` elements.
+template <int kIndex>
+JAXDENSE_FORMULA float* PartOf(const Buffers& buffers, int size) {
+  constexpr Slot kSlot = {kIndex, DType::kF32};
+  constexpr int kAt = KeptAt(kSlot);
+  return kNarrow.keeps_gradients ? Shared(kAt) : buffers.As<float>(kSlot) + Block() * size;
+}
+
 // A row past the batch's end repeats the last one. Its outputs' gradient is zero.
 struct Rows {
   int strip;  // its number in the batch

@@ -16,6 +16,7 @@ namespace jaxdense::cuda {
 
 inline constexpr bool kIsFloat32 = kType == DType::kF32;
 inline constexpr int kSide = 16, kSquareBytes = kSide * kSide * ByteWidth(kType);
+inline constexpr int kMatrixBytes = 128, kPairBytes = 2 * kMatrixBytes;  // see Factor::Store
 
 JAXDENSE_FORMULA int RowOf(int square, int h) { return kSide * square + Lane() / 4 * 2 + h; }
 JAXDENSE_FORMULA int ColumnOf(int square) { return kSide * square + Lane() % 4 * 4; }
@@ -25,7 +26,15 @@ struct Square {
 
   JAXDENSE_FORMULA Quad<float>& operator[](int h) { return rows[h]; }
   JAXDENSE_FORMULA const Quad<float>& operator[](int h) const { return rows[h]; }
+
+  // Register i of fragment j, as the tensor cores number their sums.
+  JAXDENSE_FORMULA float& InFragment(int j, int i) { return rows[i / 2][j + i % 2 * 2]; }
 };
+
+JAXDENSE_FORMULA Square Times(Square a, const Square& b) {
+  JAXDENSE_FOR_SQUARE(h, i) a[h][i] *= b[h][i];
+  return a;
+}
 
 // A square in the layers' type, as tensor cores and shared memory take it.
 class Factor {
@@ -46,6 +55,16 @@ class Factor {
     }
   }
 
+  // Of a ReLU of the square, in 16 bits.
+  static JAXDENSE_FORMULA Factor Rectified(const Square& square) {
+    Factor factor;
+    JAXDENSE_FOR(h, 2) {
+      JAXDENSE_FOR(j, 2)
+        factor.words_[h][j] = NarrowRectifiedPair(kType, square[h][j], square[h][j + 2]);
+    }
+    return factor;
+  }
+
   JAXDENSE_FORMULA Square Widened() const {
     Square square;
     JAXDENSE_FOR(h, 2) {
@@ -60,17 +79,24 @@ class Factor {
     return square;
   }
 
-  // `at` counts bytes into shared memory. 16-bit numbers lie in four 8 x 8 matrices, one for each
-  // of a lane's words, and float32 in cells.
-  JAXDENSE_FORMULA void Store(int at) const {
+  // `at` counts bytes into shared memory. Float32 lies in cells. 16-bit numbers lie in four 8 x 8
+  // matrices, one for each of a lane's words: the left pair, and `gap` bytes on the right one.
+  // kIsInput is for a layer's input, whose transpose will be a left factor.
+  template <bool kIsInput = false>
+  JAXDENSE_FORMULA void Store(int at, int gap = kPairBytes) const {
     if constexpr (kIsFloat32) {
+      // This clears no bit of a TF32 number. It makes the compiler copy each word once, and not
+      // move it between the two orders for every product.
+      constexpr uint32_t kMask = kIsInput ? ~0u << 13 : ~0u;
       JAXDENSE_FOR(k, 2) {
         Quad<float> cell;
-        JAXDENSE_FOR(i, 4) cell[i] = BitCast<float>(words_[i % 2][2 * k + i / 2]);
+        JAXDENSE_FOR(h, 2)
+          JAXDENSE_FOR(j, 2)
+            cell[InCell<kIsInput>(h, j)] = BitCast<float>(words_[h][2 * k + j] & kMask);
         StoreWhole(CellAt(at, Lane() / 4, Lane() % 4 * 2 + k), cell);
       }
     } else {
-      StoreMatrices(Shared<uint32_t>(at), Lane(),
+      StoreMatrices(Shared<char>(at), gap, Lane(),
                     {words_[0][0], words_[1][0], words_[0][1], words_[1][1]});
     }
   }
@@ -89,38 +115,48 @@ class Factor {
     }
   }
 
-  // kIsLeft only chooses the order of the registers, to suit the product that follows.
-  template <bool kTransposed, bool kIsLeft = false>
-  static JAXDENSE_FORMULA Factor Load(int at) {
+  template <bool kTransposed, bool kIsInput = false>
+  static JAXDENSE_FORMULA Factor Load(int at, int gap = kPairBytes) {
     Factor factor;
-    if constexpr (!kIsFloat32) {
-      const int own = Lane() / 8, matrix = kTransposed != kIsLeft ? own : own % 2 * 2 + own / 2;
+    if constexpr (!kIsFloat32) {  // in the order of registers that suits the product that follows
+      const int own = Lane() / 8, matrix = kTransposed != kIsInput ? own : own % 2 * 2 + own / 2;
       uint32_t words[4];
-      LoadMatrices<kTransposed>(words, Shared<char>(at + 128 * matrix + Lane() % 8 * 16));
-      JAXDENSE_FOR(i, 4) factor.words_[kIsLeft ? i % 2 : i / 2][kIsLeft ? i / 2 : i % 2] = words[i];
+      at += kMatrixBytes * matrix + matrix / 2 * (gap - kPairBytes);
+      LoadMatrices<kTransposed>(words, Shared<char>(at + Lane() % 8 * 16));
+      JAXDENSE_FOR(i, 4)
+        factor.words_[kIsInput ? i % 2 : i / 2][kIsInput ? i / 2 : i % 2] = words[i];
     } else {
       JAXDENSE_FOR(k, 2) {
         const uint32_t own = Lane() / 4, other = Lane() % 4 * 2 + k;
         const Quad<float> cell =
             LoadWhole<float>(kTransposed ? CellAt(at, other, own) : CellAt(at, own, other));
-        JAXDENSE_FOR(i, 4) {
-          const int h = kTransposed ? i / 2 : i % 2, j = kTransposed ? i % 2 : i / 2;
-          factor.words_[h][2 * k + j] = BitCast<uint32_t>(cell[i]);
+        JAXDENSE_FOR(h, 2) {
+          JAXDENSE_FOR(j, 2)
+            factor.words_[h][2 * k + j] =
+                BitCast<uint32_t>(cell[InCell<kIsInput != kTransposed>(h, j)]);
         }
       }
     }
     return factor;
   }
 
+  // The registers of a left factor, for step k of the depth.
+  struct Left {
+    uint32_t words[4];
+  };
+  JAXDENSE_FORMULA Left AsLeft(int k = 0) const {
+    return {words_[0][2 * k], words_[1][2 * k], words_[0][2 * k + 1], words_[1][2 * k + 1]};
+  }
+
   // sums += this right^T
   JAXDENSE_FORMULA void AddProductTo(Square& sums, const Factor& right) const {
     JAXDENSE_FOR(k, kWords / 2) {
-      const uint32_t left[4] = {words_[0][2 * k], words_[1][2 * k], words_[0][2 * k + 1],
-                                words_[1][2 * k + 1]};
       JAXDENSE_FOR(j, 2) {
-        float own[4] = {sums[0][j], sums[0][j + 2], sums[1][j], sums[1][j + 2]};
-        MultiplyFragments<kType>(own, left, right.words_[j][2 * k], right.words_[j][2 * k + 1]);
-        JAXDENSE_FOR(i, 4) sums[i / 2][j + i % 2 * 2] = own[i];
+        float own[4];
+        JAXDENSE_FOR(i, 4) own[i] = sums.InFragment(j, i);
+        MultiplyFragments<kType>(own, AsLeft(k).words, right.words_[j][2 * k],
+                                 right.words_[j][2 * k + 1]);
+        JAXDENSE_FOR(i, 4) sums.InFragment(j, i) = own[i];
       }
     }
   }
@@ -128,8 +164,15 @@ class Factor {
  private:
   static constexpr int kWords = kIsFloat32 ? 4 : 2;
 
-  // A cell is 2 x 2 numbers, column by column, as a left factor's registers hold them. Each row of
-  // cells is shuffled, so that neither a plain nor a transposed load meets a bank twice.
+  // A cell is 2 x 2 numbers. A left factor's registers hold them column by column, so an input has
+  // them row by row, and its transpose needs no moves between registers.
+  template <bool kByRows>
+  static JAXDENSE_FORMULA int InCell(int row, int column) {
+    return kByRows ? 2 * row + column : 2 * column + row;
+  }
+
+  // Each row of cells is shuffled, so that neither a plain nor a transposed load meets a bank
+  // twice.
   static JAXDENSE_FORMULA View CellAt(int at, uint32_t down, uint32_t across) {
     return ViewOf(Shared(at) + 4 * (8 * down + (across ^ down)));
   }

@@ -57,7 +57,8 @@ class Elements {
 
   // The gradient, w, the moments and the average.
   JAXDENSE_FORMULA View Array(int k) const {
-    if (k < 2) return buffers_[k == 0 ? kMember.parts : kMember.w];
+    if (k == 0) return ViewOf(PartOf<kMember.parts.index>(buffers_, kSize));
+    if (k == 1) return buffers_[kMember.w];
     return buffers_[kMember.moments] + (kMember.first_moment + (k - 2) * kMember.moment_gap);
   }
 
@@ -90,7 +91,7 @@ struct Elements<kUpdate.member_count> {
   JAXDENSE_FORMULA void ForEach(const Visit&) {}
 };
 
-// Follows a barrier, behind which the gradients and the counters' copy are in global memory. No
+// Follows a barrier, behind which the gradients and the counters' copy have been stored. No
 // gradient is above `bound`.
 JAXDENSE_FORMULA void StepAll(const Buffers& buffers, float bound) {
   Elements<> elements(buffers);

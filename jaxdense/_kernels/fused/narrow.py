@@ -17,7 +17,7 @@ from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
 from .passes import LayerGradients, Passes
 
 # What narrow networks take layer by layer, over `plans.time_of_step`.
-_OF_LAYERS = 1.15
+_OF_LAYERS = 1.1
 _MAX_LAYERS = 16
 
 

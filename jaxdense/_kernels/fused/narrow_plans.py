@@ -12,6 +12,7 @@ from .plans import MAX_EXTENT, room
 from .tiles import WARP, ceil_div, shared_layout
 
 SIDE = 16  # of a square
+WARPGROUP = 4  # warps, whose product has as many squares each way at most
 MAX_WIDTH = 256  # a wider layer's sums would not fit a warp's registers
 _MAX_RECTANGLES = 96
 _REGISTERS, _MAX_REGISTERS = 1 << 16, 255  # of a multiprocessor, and of a thread
@@ -25,18 +26,21 @@ _FORWARD_BLOCKS = *_BLOCKS, (12, 1), (16, 1)
 _COSTS = {
     "launch": 1.3,
     "staged": 0.011,
-    "products": 0.0012,
-    "finishing in turn": 0.026,
-    "finishing": 0.0041,
-    "gradients in turn": 0.001,
-    "gradients": 0.0006,
-    "loaded in turn": 0.21,
-    "fetched": 0.034,
+    "products": 0.0041,
+    "products of a warpgroup": 0.0013,
+    "finishing in a warpgroup": 0.00038,
+    "finishing in turn": 0.014,
+    "finishing": 0.0044,
+    "gradients in turn": 0.003,
+    "gradients": 0.00061,
+    "fetched at first": 0.02,
+    "loaded in turn": 0.11,
+    "fetched": 0.014,
     "stored": 0.032,
-    "parts": 0.08,
-    "launches of the update": 5.8,
+    "parts": 0.13,
+    "launches of the update": 5.6,
     "stepped": 0.16,
-    "spilled": 0.0095,
+    "spilled": 0.0063,
 }
 
 
@@ -51,6 +55,11 @@ class NarrowLayer(NamedTuple):
     @property
     def squares(self) -> tuple[int, int]:
         return ceil_div(self.depth, SIDE), ceil_div(self.columns, SIDE)
+
+    @property
+    def waiting_registers(self) -> int:
+        """What is carried, and roughly a norm's statistics and dropout's mask."""
+        return self.carried // 2 + self.effort - 1
 
 
 class NarrowProblem(NamedTuple):
@@ -73,7 +82,7 @@ class Rectangle(NamedTuple):
     left: int
     down: int
     across: int
-    warp: int = 0
+    team: int = 0
     first_held: int = 0
     of_its_kind: int = 0
 
@@ -126,20 +135,26 @@ def _runs(length: int, most: int) -> list[tuple[int, int]]:
     return [(start, end - start) for start, end in itertools.pairwise(ends)]
 
 
-def _dealt(p: NarrowProblem, warps: int, most: int) -> list[list[Rectangle]]:
-    """Each warp's rectangles, of at most so many squares. The least busy warp gets the next."""
+def _cut(squares: tuple[int, int], team: int, most: int) -> Iterator[list[tuple[int, ...]]]:
+    """Ways to cover a gradient with (top, left, down, across), of at most so many squares."""
+    if team == WARPGROUP:
+        runs = _runs(squares[1], min(most, WARPGROUP))
+        yield [(top, left, 1, n) for top in range(0, squares[0], team) for left, n in runs]
+        return
+    for height in range(1, most + 1):
+        runs = _runs(squares[1], most // height)
+        yield [(top, left, k, n) for top, k in _runs(squares[0], height) for left, n in runs]
+
+
+def _dealt(p: NarrowProblem, warps: int, team: int, most: int) -> list[list[Rectangle]]:
+    """Each team's rectangles. The least busy team gets the next."""
     rectangles = []
     for position, layer in enumerate(p.layers):
-        cuts = (
-            [
-                Rectangle(position, top, left, down, across)
-                for top, down in _runs(layer.squares[0], height)
-                for left, across in _runs(layer.squares[1], most // height)
-            ]
-            for height in range(1, most + 1)
+        cuts = _cut(layer.squares, team, most)
+        rectangles += min(
+            ([Rectangle(position, *each) for each in cut] for cut in cuts), key=_work_of
         )
-        rectangles += min(cuts, key=_work_of)
-    hands: list[list[Rectangle]] = [[] for _ in range(warps)]
+    hands: list[list[Rectangle]] = [[] for _ in range(warps // team)]
     for rectangle in sorted(rectangles, key=lambda rectangle: -rectangle.work):
         min(hands, key=_work_of).append(rectangle)
     return hands
@@ -150,8 +165,8 @@ def _work_of(rectangles: list[Rectangle]) -> float:
 
 
 @functools.cache
-def _hands(p: NarrowProblem, warps: int) -> list[list[Rectangle]]:
-    deals = [_dealt(p, warps, most) for most in (8, 6, 4, 2, 1)] if p.goes_back else [[[]]]
+def _hands(p: NarrowProblem, warps: int, team: int) -> list[list[Rectangle]]:
+    deals = [_dealt(p, warps, team, most) for most in (8, 6, 4, 2, 1)] if p.goes_back else [[[]]]
     few = [hands for hands in deals if sum(map(len, hands)) <= _MAX_RECTANGLES]
     return min(few, key=lambda hands: max(map(_work_of, hands)), default=[])
 
@@ -160,6 +175,7 @@ def _hands(p: NarrowProblem, warps: int) -> list[list[Rectangle]]:
 class NarrowPlan:
     problem: NarrowProblem
     warps: int
+    team: int
     row_warps: int
     blocks: int
     blocks_at_once: int
@@ -176,13 +192,13 @@ class NarrowPlan:
     @functools.cached_property
     def rectangles(self) -> list[Rectangle]:
         kinds: dict[Any, list[Rectangle]] = {}
-        for warp, hand in enumerate(_hands(self.problem, self.warps)):
+        for team, hand in enumerate(_hands(self.problem, self.warps, self.team)):
             first_held = 0
             for turn, each in enumerate(hand):
                 depth, columns, *_ = self.problem.layers[each.layer]
-                is_ragged = SIDE * (each.top + each.down) > depth  # it ends in padding
+                is_ragged = SIDE * (each.top + each.down * self.team) > depth  # it ends in padding
                 kind = turn, first_held, each.down, each.across, columns, depth * is_ragged
-                kinds.setdefault(kind, []).append(each._replace(warp=warp, first_held=first_held))
+                kinds.setdefault(kind, []).append(each._replace(team=team, first_held=first_held))
                 first_held += each.down * each.across * self.holds
         return [
             each._replace(of_its_kind=0 if i else len(alike))
@@ -209,11 +225,22 @@ class NarrowPlan:
         return self.steps and 4 * (weights + vectors) + 32 <= self.registers
 
     @property
+    def keeps_gradients(self) -> bool:
+        """In shared memory, if they are stored only once and fit into what is free by then."""
+        layout, layers = layout_of(self.problem), self.problem.layers
+        quads = sum(
+            ceil_div(each.depth * each.columns, 4) + len(each.vectors) * ceil_div(each.columns, 4)
+            for each in layers
+        )
+        free = layout.strips_at + layout.sums_at * self.holds
+        return self.steps and (self.holds or self.tiles == 1) and 16 * quads <= free
+
+    @property
     def spare_registers(self) -> int:
         """Of a thread, roughly. A square takes 8 as sums, and 4 or 8 as a factor."""
         p = self.problem
         of_rows = max(
-            8 * max(each.squares) + 2 * p.itemsize * min(each.squares) + each.carried // 2
+            8 * max(each.squares) + 2 * p.itemsize * min(each.squares) + each.waiting_registers
             for each in p.layers
         )
         of_gradients = 8 * self.held
@@ -223,6 +250,8 @@ class NarrowPlan:
     def _shared(self) -> tuple[dict[str, int], int]:
         layout = layout_of(self.problem)
         end = layout.strips_at + self.row_warps * layout.strip_bytes
+        # A warpgroup reads four squares of a layer's input, even if there is only one and its dz.
+        end += (self.team == WARPGROUP and self.problem.goes_back) * 2 * SIDE * SIDE * 2
         return shared_layout(0, end, 0, WARP * self.warps)
 
     @property
@@ -233,10 +262,12 @@ class NarrowPlan:
         narrow = {
             "rows": self.problem.rows,
             "row_warps": self.row_warps,
+            "team": self.team,
             **layout_of(self.problem)._asdict(),
             "holds": self.holds,
             "held": self.held,
             "holds_parameters": self.holds_parameters,
+            "keeps_gradients": self.keeps_gradients,
             "rectangle_count": len(self.rectangles),
             "rectangles": [rectangle._asdict() for rectangle in self.rectangles],
         }
@@ -252,19 +283,24 @@ def terms(gpu: Gpu, plan: NarrowPlan) -> dict[str, float]:
     tiles = waves * ceil_div(plan.tiles, plan.blocks)
     strips = tiles * ceil_div(together * plan.row_warps, 4)
     products = passes * p.squares * p.itemsize
+    is_lone = plan.team == 1
     finishing = passes * sum(layer.squares[1] * layer.effort for layer in p.layers) * 4
-    works = list(map(_work_of, _hands(p, plan.warps)))
+    works = list(map(_work_of, _hands(p, plan.warps, plan.team)))
     gradients = tiles * plan.row_warps * p.itemsize
     stores = 1 if plan.holds else 2 * tiles / waves - 1
     updates = p.goes_back and not plan.steps
     return {
         "launch": 1,
         "staged": blocks * p.squares,
-        "products": strips * products,
+        "products": strips * products * is_lone,
+        "products of a warpgroup": strips * products * (not is_lone),
+        # A warpgroup waits for its products, while a lone warp finishes sums beside them.
+        "finishing in a warpgroup": strips * finishing * (not is_lone),
         "finishing in turn": tiles * finishing,
         "finishing": strips * finishing,
         "gradients in turn": gradients * max(works),
-        "gradients": gradients * together * sum(works) / 4,
+        "gradients": gradients * together * sum(works) * plan.team / 4,
+        "fetched at first": finishing * p.goes_back,
         "loaded in turn": tiles * (p.layers[0].squares[0] + passes * p.layers[-1].squares[1]),
         # Code that has outgrown the instruction cache.
         "fetched": tiles * max(0, finishing - 800),
@@ -280,22 +316,25 @@ def microseconds(gpu: Gpu, plan: NarrowPlan) -> float:
     return sum(_COSTS[name] * count for name, count in terms(gpu, plan).items())
 
 
-def _ways(gpu: Gpu, p: NarrowProblem, warps: int, at_once: int) -> Iterator[NarrowPlan]:
-    for row_warps in range(1, min(warps, ceil_div(p.rows, SIDE)) + 1):
+def _ways(gpu: Gpu, p: NarrowProblem, warps: int, team: int, at_once: int) -> Iterator[NarrowPlan]:
+    for row_warps in range(team, min(warps, team * ceil_div(p.rows, SIDE * team)) + 1, team):
         tiles = ceil_div(p.rows, SIDE * row_warps)
         fewest = ceil_div(tiles, max(1, gpu.multiprocessors * at_once // p.groups))
         for rounds in sorted({fewest, tiles if p.may_step else fewest}):
             for holds in (False, True) if p.goes_back and rounds > 1 else (False,):
-                yield NarrowPlan(p, warps, row_warps, ceil_div(tiles, rounds), at_once, holds)
+                yield NarrowPlan(p, warps, team, row_warps, ceil_div(tiles, rounds), at_once, holds)
 
 
 def candidates(gpu: Gpu, p: NarrowProblem) -> Iterator[NarrowPlan]:
     if p.rows > MAX_EXTENT or any(max(layer[:2]) > MAX_WIDTH for layer in p.layers):
         return
-    for warps, at_once in _BLOCKS if p.goes_back else _FORWARD_BLOCKS:
+    # TF32 stays with lone warps: a warpgroup cannot read it transposed.
+    teams = (1, WARPGROUP) if gpu.warpgroups and p.itemsize == 2 else (1,)
+    blocks = _BLOCKS if p.goes_back else _FORWARD_BLOCKS
+    for team, (warps, at_once) in itertools.product(teams, blocks):
         # Where a thread has all the registers that it can have, a few spills are worth it.
         least = -64 if warps * at_once <= 8 else 0
-        for plan in _ways(gpu, p, warps, at_once) if _hands(p, warps) else ():
+        for plan in _ways(gpu, p, warps, team, at_once) if _hands(p, warps, team) else ():
             if plan.launch.shared_bytes <= room(gpu, at_once) and plan.spare_registers >= least:
                 yield plan
 

@@ -1,4 +1,4 @@
-// Takes the place of ffi/cuda/hopper.h. It has all but the warpgroup products.
+// Takes the place of ffi/cuda/hopper.h. Its warpgroup products read no panels.
 #pragma once
 
 #include <cuda/ptx.h>
@@ -73,12 +73,52 @@ void SendToBlock(int rank, float* place, const float (&values)[kCount], uint64_t
   BarrierAt(there(barrier)).Count(0, -int{sizeof(values)});
 }
 
-// Never defined: only discarded statements name them.
-void PublishToWarpgroups();
-void BeginWarpgroupProducts();
-void CommitWarpgroupProducts();
-void WaitForWarpgroupProducts();
+// A product is done at once, and by each warp for its own rows.
+inline void PublishToWarpgroups() {}
+inline void BeginWarpgroupProducts() {}
+inline void CommitWarpgroupProducts() {}
+inline void WaitForWarpgroupProducts() {}
+
+struct Descriptor {
+  static Descriptor OfPanels(const char* panels, int offset);  // only discarded statements name it
+  static Descriptor OfGrid(const char* grid, int offset, int deep, int wide) {
+    emulator::CheckAligned(grid + offset, 16);
+    return {grid + offset, deep, wide};
+  }
+
+  // Elements k and k + 1 of the depth, at this place in the extent.
+  uint32_t Pair(int place, int k, bool is_depth_inner) const {
+    const auto* const matrix =
+        reinterpret_cast<const uint16_t*>(first + k / 8 * deep + place / 8 * wide);
+    const uint16_t* const own =
+        matrix + (is_depth_inner ? place % 8 * 8 + k % 8 : k % 8 * 8 + place % 8);
+    return own[0] | uint32_t{own[is_depth_inner ? 1 : 8]} << 16;
+  }
+
+  const char* first;
+  int deep, wide;
+};
+
 template <DType kType, int kN, bool kDepthInner>
-void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], const char* panels, int offset);
+void MultiplyInWarpgroup(float (*c)[4], const uint32_t (&a)[4], Descriptor b, bool adds = true) {
+  for (int j = 0; j < kN / 8; ++j) {
+    const auto word = [&](int i) {
+      const auto [k, column] = emulator::ElementOfB(2, threadIdx.x % 32, 2 * i);
+      return b.Pair(8 * j + column, k, kDepthInner);
+    };
+    for (float& sum : c[j]) sum = adds ? sum : 0;
+    MultiplyFragments<kType>(c[j], a, word(0), word(1));
+  }
+}
+
+template <DType kType, int kN>
+void MultiplyInWarpgroup(float (*c)[4], Descriptor a, Descriptor b, bool adds = true) {
+  uint32_t words[4];
+  for (int i = 0; i < 4; ++i) {
+    const auto [row, k] = emulator::ElementOfA(2, threadIdx.x % 32, 2 * i);
+    words[i] = a.Pair(threadIdx.x / 32 % 4 * 16 + row, k, false);
+  }
+  MultiplyInWarpgroup<kType, kN, false>(c, words, b, adds);
+}
 
 }  // namespace jaxdense::cuda

@@ -51,11 +51,14 @@ void LoadMatrices(uint32_t (&to)[4], const void* row) {
   }
 }
 
-inline void StoreMatrices(uint32_t* to, uint32_t lane, const uint32_t (&from)[4]) {
+inline void StoreMatrices(char* to, int gap, uint32_t lane, const uint32_t (&from)[4]) {
   emulator::CheckAligned(to, 16);
   emulator::Exchange(lane);  // the whole warp must take part
-  for (int i = 0; i < 4; ++i) to[32 * i + lane] = from[i];
+  for (int i = 0; i < 4; ++i)
+    reinterpret_cast<uint32_t*>(to + i / 2 * gap)[i % 2 * 32 + lane] = from[i];
 }
+
+inline float QuickTanh(float x) { return std::tanh(x); }
 
 inline uint32_t PositiveHalves(DType type, uint32_t pair) {
   const auto widen = type == DType::kF16 ? WidenF16<float, uint32_t> : WidenBF16<float, uint32_t>;
@@ -110,6 +113,10 @@ inline uint32_t NarrowPair(DType type, float first, float second) {
   const auto narrow =
       type == DType::kF16 ? NarrowF16<uint32_t, float> : NarrowBF16<uint32_t, float>;
   return narrow(first) | narrow(second) << 16;
+}
+
+inline uint32_t NarrowRectifiedPair(DType type, float first, float second) {
+  return NarrowPair(type, MaxOrNan(first, 0), MaxOrNan(second, 0));
 }
 
 }  // namespace jaxdense::cuda
