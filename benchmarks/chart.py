@@ -42,4 +42,4 @@ def draw(section: str, title: str, file: str) -> None:
 if __name__ == "__main__":
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "jaxdense"}
     draw("On a GPU", "A training step on an H200", "gpu.svg")
-    draw("On a CPU", "A training step on two EPYC cores with AVX-512", "cpu.svg")
+    draw("On a CPU", "A training step on two EPYC cores with AVX2", "cpu.svg")
