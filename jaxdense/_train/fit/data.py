@@ -155,10 +155,12 @@ class Dataset:
     def check_values(self, is_whole: bool = True) -> None:
         """Name the first value that cannot arrive as it is meant."""
         weights = self._weights
-        with ThreadPoolExecutor(THREADS) as pool:
-            # A stream's batches are small, and a file's reader may not be safe in threads.
-            each = pool.map if is_whole and not self.is_lazy else map
-            list(each(self._check_piece, self.pieces()))
+        if is_whole and not self.is_lazy:
+            with ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(self._check_piece, self.pieces()))
+        else:  # a stream's batches are small, and a file's reader may not be safe in threads
+            for piece in self.pieces():
+                self._check_piece(piece)
         if is_whole and weights and not any(weights.extremes):
             raise ValueError(f"{weights.name} are all 0, so there is nothing to learn from.")
         if weights and min(weights.extremes) < 0:
