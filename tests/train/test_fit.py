@@ -12,6 +12,7 @@ import pytest
 
 import jaxdense as jd
 from jaxdense._train.fit import feed, steps
+from jaxdense._train.fit.field import DeviceRows, Field
 
 from ..support import KEY, assert_close, assert_same, normal
 
@@ -90,11 +91,24 @@ def test_data_read_in_pieces_gives_the_same_bits_as_data_on_the_device(monkeypat
     assert_same((state, dict(in_pieces)), (expected, dict(history)))
 
 
-def test_a_large_array_reaches_a_gpu_whole(monkeypatch):
+@pytest.mark.parametrize("form", [np.asarray, jnp.asarray])
+def test_a_gpu_gets_large_arrays_whole_and_checks_them_itself(monkeypatch, form):
+    expected, read, first_fault = fit()[0], set(), Field.first_fault
     monkeypatch.setattr(feed, "PIECE_BYTES", 10)
     monkeypatch.setattr(feed, "_kind_of", lambda device: "gpu")
-    for array in (X, X.reshape(1, -1)):
-        assert_same(feed._sent(array, jax.devices()[0]), array)
+    monkeypatch.setattr(Field, "first_fault", lambda f, *a: read.add(f.name) or first_fault(f, *a))
+    assert_same(fit(x=form(X))[0], expected)
+    assert read == {"targets"}
+    for value, name in ((np.nan, "a NaN"), (-np.inf, "an infinity")):
+        with pytest.raises(ValueError, match=f"column 2 in row 4 of x has {name}"):
+            fit(x=form(np.where(X[4, 2] == X, np.float32(value), X)))
+
+
+def test_an_array_on_the_device_stays_there(monkeypatch):
+    expected = fit()[0]
+    monkeypatch.setattr(feed, "_kind_of", lambda device: "gpu")
+    monkeypatch.delattr(DeviceRows, "__getitem__")
+    assert_same(fit(x=jnp.asarray(X), targets=jnp.asarray(LABELS)[:, None])[0], expected)
 
 
 @pytest.mark.usefixtures("x64")

@@ -3,7 +3,7 @@
 import functools
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -52,9 +52,9 @@ class Dataset:
 
     def __init__(self, prefix: str, x: Any, targets: Any = None, weights: Any = None) -> None:
         self.prefix, given = prefix, {"x": x, "targets": targets, "weights": weights}
-        self._parts = tuple(_fields_in(prefix + name, tree) for name, tree in given.items())
-        self._x, self._targets, self._weights = self._parts
-        self._fields: list[Field] = jax.tree.leaves(self._parts)
+        self.parts = tuple(_fields_in(prefix + name, tree) for name, tree in given.items())
+        self._x, self._targets, self._weights = self.parts
+        self._fields: list[Field] = jax.tree.leaves(self.parts)
         if not jax.tree.leaves(self._x):
             raise ValueError(f"{prefix}x is {x!r}, expected an array.")
         self.rows, self._first_type = len(self._fields[0].array), None
@@ -66,12 +66,11 @@ class Dataset:
 
     @property
     def row_bytes(self) -> int:
-        sizes = (f.array[:1].size * max(f.array.itemsize, f.dtype.itemsize) for f in self._fields)
-        return max(1, sum(sizes))
+        return max(1, sum(field.row_bytes for field in self._fields))
 
     @property
     def arrays(self) -> list[Any]:
-        return [field.array for field in self._fields]
+        return [field.array[:] for field in self._fields]
 
     @property
     def is_lazy(self) -> bool:
@@ -125,42 +124,46 @@ class Dataset:
 
     def shapes(self, rows: int) -> tuple[Any, Any, Any]:
         return jax.tree.map(
-            lambda f: jax.ShapeDtypeStruct((rows, *f.array.shape[1:]), f.dtype), self._parts
+            lambda f: jax.ShapeDtypeStruct((rows, *f.array.shape[1:]), f.dtype), self.parts
         )
 
-    def pieces(self) -> Iterator[slice]:
-        step = max(1, PIECE_BYTES // self.row_bytes)
+    def _pieces(self, fields: list[Field]) -> Iterator[slice]:
+        step = max(1, PIECE_BYTES // max(1, sum(field.row_bytes for field in fields)))
         return (slice(first, first + step) for first in range(0, self.rows, step))
 
     def take(self, rows: np.ndarray | slice) -> tuple[Any, Any, Any]:
         """``(x, targets, weights)`` at some rows, in the types that JAX will use."""
-        return jax.tree.map(lambda field: field.take(rows), self._parts)
+        return jax.tree.map(lambda field: field.take(rows), self.parts)
 
     def fingerprint(self) -> np.ndarray:
         sample = jax.tree.leaves(self.take(np.linspace(0, self.rows - 1, 16).astype(int)))
         return np.array([self.rows % 2**32, *(zlib.crc32(a.tobytes()) for a in sample)], np.uint32)
 
     def has_binary_targets(self) -> bool:
-        return all(np.isin(self._targets.array[piece], (0, 1)).all() for piece in self.pieces())
+        pieces = self._pieces([self._targets])
+        return all(np.isin(self._targets.array[piece], (0, 1)).all() for piece in pieces)
 
-    def _check_piece(self, piece: slice) -> None:
-        counts = self._weights and self._weights.array[piece] != 0
+    def _check_piece(self, fields: list[Field], piece: slice) -> None:
+        counts = None
+        if self._weights and self._targets in fields:
+            counts = self._weights.array[piece] != 0
         faults = (
-            field.first_fault(piece, counts if field is self._targets else None)
-            for field in self._fields
+            field.first_fault(piece, counts if field is self._targets else None) for field in fields
         )
         if fault := min(filter(None, faults), key=lambda fault: fault[0], default=None):
             raise ValueError(fault[1])
 
-    def check_values(self, is_whole: bool = True) -> None:
-        """Name the first value that cannot arrive as it is meant."""
-        weights = self._weights
-        if is_whole and not self.is_lazy:
+    def check_values(self, is_whole: bool = True, sound: Collection[Field] = ()) -> None:
+        """Name the first value that cannot arrive as it is meant. The `sound` fields have none."""
+        weights, fields = self._weights, [field for field in self._fields if field not in sound]
+        check = functools.partial(self._check_piece, fields)
+        pieces = list(self._pieces(fields))
+        if len(pieces) > 1 and is_whole and not self.is_lazy:
             with ThreadPoolExecutor(THREADS) as pool:
-                list(pool.map(self._check_piece, self.pieces()))
+                list(pool.map(check, pieces))
         else:  # a stream's batches are small, and a file's reader may not be safe in threads
-            for piece in self.pieces():
-                self._check_piece(piece)
+            for piece in pieces:
+                check(piece)
         if is_whole and weights and not any(weights.extremes):
             raise ValueError(f"{weights.name} are all 0, so there is nothing to learn from.")
         if weights and min(weights.extremes) < 0:

@@ -12,6 +12,7 @@ from jax import Array
 from ..._nn.layer import size_of
 from ..state import TrainState
 from .data import PIECE_BYTES, THREADS, Dataset
+from .field import DeviceRows, Field
 from .placement import Placement
 
 # On the CPU a resident data set is a second copy in the same memory.
@@ -78,11 +79,29 @@ def _order(rows: int, seed: Seed) -> np.ndarray:
     return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
 
 
-def _sent(array: np.ndarray, device: Any) -> Array:
+def _sent(field: Field, device: Any) -> Array:
     """JAX gives each array on its way to a GPU one thread, so a large one goes in parts."""
+    rows = field.array
+    if isinstance(rows, DeviceRows) and rows.source.devices() == {device}:
+        return rows.source.reshape(rows.shape).astype(field.dtype)
+    array = field.take(slice(None))
     if _kind_of(device) == "cpu" or array.nbytes < THREADS * PIECE_BYTES:
         return jax.device_put(array)
     return jnp.concatenate(jax.device_put(np.array_split(array, THREADS)))
+
+
+@jax.jit
+def _extremes(array: Array) -> tuple[Array, Array, Array]:
+    return array.min(), array.max(), jnp.isnan(array).any()
+
+
+def _is_sound(field: Field, sent: Array) -> bool:
+    """A GPU reads an array far sooner than the host, but must first compile that."""
+    is_worth_it = isinstance(field.array, DeviceRows) or sent.nbytes > THREADS * PIECE_BYTES
+    if not (is_worth_it and field.bounds and sent.size and sent.dtype == field.array.dtype):
+        return False
+    low, high, has_nan = jax.device_get(_extremes(sent))
+    return not has_nan and field.admits(low.item(), high.item())
 
 
 class Source:
@@ -137,16 +156,23 @@ class Feed(Source):
     def forget(self) -> None:
         self._resident = None
 
-    def send(self) -> None:
-        """Start to copy the data to the device, if it is to stay there and is not there yet."""
-        if self._is_resident and self._resident is None:
+    def _send(self) -> None:
+        if self._resident is None:
             with jax.default_device(self._device):
-                whole = self.sample.take(slice(None))
-                self._resident = jax.tree.map(lambda a: _sent(a, self._device), whole)
+                self._resident = jax.tree.map(lambda f: _sent(f, self._device), self.sample.parts)
+
+    def send_and_screen(self) -> list[Field]:
+        """Start to copy any data that is to stay on the device. Gives what a GPU finds sound."""
+        if not self._is_resident:
+            return []
+        self._send()
+        pairs = zip(*map(jax.tree.leaves, (self.sample.parts, self._resident)), strict=True)
+        is_gpu = _kind_of(self._device) == "gpu"
+        return [field for field, sent in pairs if is_gpu and _is_sound(field, sent)]
 
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
         if self._is_resident:
-            self.send()
+            self._send()
             return Batches(self._resident, rows.astype(np.int32), count)
         with jax.default_device(self._device):
             return Batches(self._placement.batches(self.sample.take(rows)), None, count)

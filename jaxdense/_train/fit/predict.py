@@ -13,8 +13,6 @@ from .data import Dataset
 from .steps import outputs_of
 from .stream import is_stream
 
-_compiled = jax.jit(outputs_of, static_argnames="apply")
-
 
 def _datasets(x: Any) -> Iterator[Dataset]:
     if not is_stream(x):
@@ -50,7 +48,7 @@ def predict(
         rows = step or data.usual_batch_size
         for first in range(0, max(1, data.rows), rows):
             batch = data.take(slice(first, first + rows))[0]
-            outputs.append(jax.tree.map(to_host, _compiled(params, key, batch, apply)))
+            outputs.append(jax.tree.map(to_host, outputs_of(params, key, batch, apply)))
     if not outputs:
         raise ValueError("x has no batches, but predict needs at least one.")
     return jax.tree.map(lambda *batches: np.concatenate(batches), *outputs)

@@ -29,6 +29,7 @@ from .placement import Placement
 from .stream import Stream
 
 
+@jax.jit
 def copy_of(tree: Any) -> Any:
     return jax.tree.map(jnp.copy, tree)
 
@@ -68,7 +69,6 @@ class Run:
 
     def __post_init__(self) -> None:
         state = self.state
-        self._outputs: dict[Any, Any] = {}
         key, step, self._skipped, self._loss_scale = jax.device_get(
             (state._key_data, state.step, state.skipped, state.loss_scale)
         )
@@ -80,19 +80,13 @@ class Run:
     def rules(self) -> list[Rule]:
         return jax.tree.leaves(self.state._rules, is_leaf=lambda node: isinstance(node, Rule))
 
-    def _outputs_for(self, data: Dataset, batch_size: int) -> Any:
-        batch = data.shapes(max(2, min(data.rows, batch_size)))[0]
-        if (kind := repr(batch)) not in self._outputs:
-            model = functools.partial(steps.outputs_of, apply=self.apply)
-            self._outputs[kind] = jax.eval_shape(model, self.state.params, self.state.key, batch)
-        return self._outputs[kind]
-
     def _suit(self, data: Dataset, batch_size: int) -> None:
         """Check the data's shapes and types against the model."""
         checked_loss(self.state.params, self.loss, data.shapes(1)[2], self.apply)
         if self.apply is None:
             data.suit_blocks(self.state.params)
-        outputs = self._outputs_for(data, batch_size)
+        batch = data.shapes(max(2, min(data.rows, batch_size)))[0]
+        outputs = steps.outputs_of.eval_shape(self.state.params, self.state.key, batch, self.apply)
         if isinstance(self.loss, Loss):
             data.suit_loss(self.loss, outputs)
 
@@ -107,8 +101,7 @@ class Run:
         has_apply = self.apply is not None  # which may hold a BatchNorm
         joins = trains and (has_apply or self._has_batch_norm)
         feed = Feed(data, self.state, self.placement, batch_size, has_apply, count, joins)
-        feed.send()  # it travels while the values are checked
-        data.check_values()
+        data.check_values(sound=feed.send_and_screen())
         self.placement.check_same_everywhere(data)
         return feed
 

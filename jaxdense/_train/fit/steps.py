@@ -64,9 +64,7 @@ def train_batches(
     def step(state: TrainState, x: Any, targets: Any, weights: Any) -> tuple[TrainState, Any]:
         state, value = train_step(state, x, targets, loss=loss, weights=weights, apply=apply)
         if isinstance(loss, Loss) and (loss.class_weights or loss.ignore_label is not None):
-            outputs = jax.eval_shape(
-                functools.partial(outputs_of, apply=apply), state.params, state.key, x
-            )
+            outputs = outputs_of.eval_shape(state.params, state.key, x, apply)
             weights = _shares(loss, outputs, targets, weights)[0]
         return state, (value, _total(weights, x))
 
@@ -75,6 +73,7 @@ def train_batches(
     return *_over(batches, step, state, 2, 1 if apply else _STEPS_A_ROUND), ballast
 
 
+@functools.partial(jax.jit, static_argnames="apply")
 def outputs_of(params: Any, key: Array | None, x: Any, apply: Apply | None) -> Any:
     return forward(params, x) if apply is None else apply(params, x, key, False)[0]
 
