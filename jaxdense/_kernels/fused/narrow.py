@@ -16,8 +16,9 @@ from .layers import problems_of
 from .narrow_plans import NarrowLayer, NarrowPlan, NarrowProblem
 from .passes import LayerGradients, Passes
 
-# What narrow networks take layer by layer, over `plans.time_of_step`.
-_OF_LAYERS = 1.1
+# Where a step is as quick on the chip as layer by layer, the ratio of the two estimates. The former
+# runs high where each block has a single tile.
+_EVEN, _EVEN_WITH_ONE_TILE = 0.95, 1.3
 _MAX_LAYERS = 16
 
 
@@ -132,7 +133,8 @@ def obstacle(layers: Sequence[FusedLayer]) -> str | None:
 def steps_sooner(call: Caller, layers: Sequence[FusedLayer], plan: NarrowPlan) -> bool:
     gpu, problems = call.device.gpu, problems_of(call, layers, plan.problem.rows)
     layered = plans.time_of_step(gpu, problems, plan.problem.clips)
-    return narrow_plans.microseconds(gpu, plan) < _OF_LAYERS * layered
+    even = _EVEN_WITH_ONE_TILE if plan.tiles == plan.blocks else _EVEN
+    return narrow_plans.microseconds(gpu, plan) < even * layered
 
 
 def differentiate(
