@@ -53,8 +53,9 @@ def _whole_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     return dataclasses.replace(workload, rows=EPOCH_ROWS).batch()
 
 
-def epochs_by_fit(workload: Workload) -> Runner:
+def epochs_by_fit(workload: Workload, on_device: bool = False) -> Runner:
     state, data = jaxdense_state(workload, jax.random.key(0)), _whole_data(workload)
+    data = jax.device_put(data) if on_device else data
     options: dict[str, Any] = {
         "loss": workload.loss,
         "batch_size": workload.rows,
@@ -65,6 +66,10 @@ def epochs_by_fit(workload: Workload) -> Runner:
         jax.block_until_ready,
         repeats=workload.epochs,
     )
+
+
+def epochs_by_fit_on_device(workload: Workload) -> Runner:
+    return epochs_by_fit(workload, on_device=True)
 
 
 def epochs_by_optax(workload: Workload) -> Runner:

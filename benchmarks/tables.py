@@ -214,6 +214,10 @@ class Tables:
         rows = [dataclasses.replace(EPOCH, name=f"each of {n}", epochs=n) for n in (1, 10, 50)]
         title = f"An epoch of {EPOCH.name} (ms). fit checks the data and sends it first"
         self._pairs(title, rows, fit="extras.epochs_by_fit", Optax="extras.epochs_by_optax")
+        title = "The same from arrays on the device"
+        self._pairs(
+            title, rows, fit="extras.epochs_by_fit_on_device", Optax="extras.epochs_by_optax"
+        )
 
     def sweep(self) -> None:
         self._steps("A training step on other shapes (ms)", random_workloads(48))
