@@ -144,7 +144,11 @@ def test_a_large_mean_costs_a_norm_no_digits():
     x = np.float32(1000 + normal(3, 1001) / 100)
     wide = x.astype(np.float64)
     expected = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-6)
-    assert_close(fused(jd.ops.layer_norm, x)[0], expected)
+    dy = 1 + normal(3, 1001, seed=1)
+    y, (dx,) = fused(both_passes(jd.ops.layer_norm), [x], dy)[0]
+    assert_close(y, expected)
+    centred = dy - dy.mean(-1, keepdims=True) - expected * (dy * expected).mean(-1, keepdims=True)
+    assert_close(dx, centred / np.sqrt(wide.var(-1, keepdims=True) + 1e-6))
 
 
 @pytest.mark.extended

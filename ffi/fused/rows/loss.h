@@ -8,6 +8,8 @@ namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   constexpr bool kHasTargets = static_cast<bool>(kRows.inputs[1]);
+  // Then most of a warp's slots have some row's label, and would take both branches.
+  constexpr bool kIsShort = kMembers * kSlots <= 2 * kWarp;
   const LossOptions options = LossOptionsFrom(buffers);
   Team team(buffers);
   team.ForRows([&] {
@@ -22,7 +24,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         };
         if constexpr (kHasTargets) {
           with(team.Get<1>(at));
-        } else if (const uint32_t place = row.label - at.column; place < kWidth) {
+        } else if (const uint32_t place = row.label - at.column; kIsShort || place < kWidth) {
           Vector hot;
           JAXDENSE_FOR_VECTOR(i) hot[i] = i == int(place);
           with(hot);
@@ -40,12 +42,12 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if constexpr (kLayer.loss == LossKind::kCrossEntropy) {
       const float largest = team.LargestOf<0>();
       float sums[4] = {};  // two of the exponentials, the targets, and the shifted outputs by them
-      pass([&](auto at, const Vector& z, const Vector& t) {
+      pass([&](auto at, const Vector&, const Vector& t) {
+        const Vector logits = team.GetLogits<0>(at);
         JAXDENSE_FOR_VECTOR(i) {
-          if (!at(i)) continue;
-          AddExpTerms(z[i] - largest, sums[0], sums[1]);
-          if (kHasTargets) sums[2] += t[i];
-          if (t[i] != 0) sums[3] += t[i] * (z[i] - largest);
+          AddExpTerms(logits[i] - largest, sums[0], sums[1]);
+          if (kHasTargets) sums[2] += at(i) ? t[i] : 0;
+          sums[3] += at(i) && t[i] != 0 ? t[i] * (logits[i] - largest) : 0;
         }
       });
       team.Reduce(sums);

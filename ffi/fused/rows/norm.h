@@ -9,11 +9,22 @@ namespace jaxdense::cuda {
 
 using ColumnWords = Packed<DType::kF32, kWidth>;
 
-// Where rows are not aligned, neither are a member's columns.
+// Where rows are not aligned, neither are a member's columns. It then picks them from the aligned
+// quads around them, which takes the cache fewer turns than loading them one by one.
 template <class At>
 JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
   const float* const from = array + at.column;
-  return (kIsAligned ? ColumnWords::Load(from) : ColumnWords::LoadSome(from, at)).Widened();
+  if (kIsAligned) return ColumnWords::Load(from).Widened();
+  // A test that the compiler can settle leaves it free to start all slots' loads together.
+  const bool is_inner = At::kIsWhole && (at.slot + 1) * kMembers * kWidth + 4 <= kColumns;
+  if (!is_inner && (at.column < 0 || at.column + kWidth + 4 > kColumns))
+    return ColumnWords::LoadSome(from, at).Widened();
+  const uint32_t lead = reinterpret_cast<uint64_t>(from) / 4 % 4;
+  auto around = Packed<DType::kF32, kWidth + 4>::Load(from - lead).Widened();
+  JAXDENSE_FOR(i, kWidth + 1) around[i] = lead & 2 ? around[i + 2] : around[i];
+  Vector own;
+  JAXDENSE_FOR_VECTOR(i) own[i] = lead & 1 ? around[i + 1] : around[i];
+  return own;
 }
 
 template <class At>
@@ -58,6 +69,29 @@ class ColumnOperand {
   Vector held_[kRows.holds_columns ? kSlots : 1];
 };
 
+inline constexpr bool kCentres = kLayer.norm == Norm::kLayer;
+
+// Adds to a row's sum of a * b and, in a LayerNorm, to that of a.
+template <class At>
+JAXDENSE_FORMULA void AddTerms(float* sums, At at, const Vector& a, const Vector& b) {
+  JAXDENSE_FOR_VECTOR(i) {
+    if (!at(i)) continue;
+    sums[0] += a[i] * b[i];
+    if (kCentres) sums[kCentres] += a[i];
+  }
+}
+
+// From those sums, for the gradient of the normalized row and that row.
+JAXDENSE_FORMULA RowCorrection<float> CorrectionFrom(const float* sums) {
+  return {kCentres ? sums[kCentres] / kColumns : 0, sums[0] / kColumns};
+}
+
+struct NoGradient {};
+template <class Gradient>
+inline constexpr bool kIsGradient = true;
+template <>
+inline constexpr bool kIsGradient<NoGradient> = false;
+
 class RowNorm {
  public:
   JAXDENSE_FORMULA explicit RowNorm(const Buffers& buffers)
@@ -68,10 +102,12 @@ class RowNorm {
                   kLayer.dropout},
                  0) {}
 
-  // x(at) gives the current row, with the bias.
-  template <class Row>
-  JAXDENSE_FORMULA void Measure(Team& team, const Row& x) {
-    constexpr bool kCentres = kLayer.norm == Norm::kLayer;
+  // x(at) gives the current row, with the bias. If g(at) gives the gradient of the normalized row,
+  // the same pass finds its correction, which saves the team a wait.
+  template <class Row, class Gradient = NoGradient>
+  JAXDENSE_FORMULA RowCorrection<float> Measure(Team& team, const Row& x, const Gradient& g = {}) {
+    constexpr int kEach = 1 + kCentres;
+    constexpr bool kCorrects = kIsGradient<Gradient>;
     key_ = dropout_.Row(team.row());
     if (kCentres) {
       float total[] = {0};
@@ -83,19 +119,21 @@ class RowNorm {
       mean_ = total[0] / kColumns;
     }
     // The squared gaps, and the gaps: the norm would magnify the mean's rounding error where a row
-    // is almost constant.
-    float sums[1 + kCentres] = {};
+    // is almost constant. The same two for g follow.
+    float sums[kEach << kCorrects] = {};
+    float* const of_g = sums + kEach * kCorrects;
     team.Pass([&](auto at) {
-      const Vector values = x(at);
-      JAXDENSE_FOR_VECTOR(i) {
-        const float gap = at(i) ? values[i] - mean_ : 0;
-        sums[0] += gap * gap;
-        if (kCentres) sums[kCentres] += gap;
-      }
+      Vector gaps = x(at);
+      JAXDENSE_FOR_VECTOR(i) gaps[i] -= mean_;
+      AddTerms(sums, at, gaps, gaps);
+      if constexpr (kCorrects) AddTerms(of_g, at, g(at), gaps);
     });
     team.Reduce(sums);
     if (kCentres) error_ = sums[kCentres] / kColumns, sums[0] -= sums[kCentres] * error_;
     inverse = InverseDeviation(Abs(sums[0]) / kColumns, kLayer.eps);
+    if (!kCorrects) return {};
+    of_g[0] = (of_g[0] - (kCentres ? of_g[kCentres] * error_ : 0)) * inverse;
+    return CorrectionFrom(of_g);
   }
 
   JAXDENSE_FORMULA Vector Normalized(Vector x) const {

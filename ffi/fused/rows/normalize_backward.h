@@ -29,24 +29,28 @@ class ColumnSums {
     }
   }
 
+  // The teams' sums take the place of their rows, from where neighbours store neighbouring columns.
   JAXDENSE_FORMULA void Finish() const {
     if (!is_wanted_ || !kRows.holds_columns) return;
-    if (kTeamsInBlock == 1) return StoreHeld(part_);
-    __syncthreads();  // the teams' sums take the place of their rows
-    StoreHeld(Shared(0) + Thread() / kRows.team * kColumns);
+    constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
+    static_assert(!kRows.holds_columns || 4 * kTeamsInBlock * kOfTeam <= kSpec.mail_at);
+    float* const own = Shared(0) + Thread() / kRows.team * kOfTeam + Thread() % kRows.team * kWidth;
     __syncthreads();
-    for (int column = Thread(); column < kColumns; column += kThreads) {
+    JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
+    __syncthreads();
+    const int first = Team::Index() / kTeamsInBlock * kTeamsInBlock, lead = Team::LeadOf(first);
+    for (int place = Thread(); place < kOfTeam; place += kThreads) {
+      const int turn = place / kInSlot * kRows.cluster + Block() % kRows.cluster;
+      const uint32_t column = turn * kInSlot + place % kInSlot - lead;
+      if (column >= kColumns) continue;
       float total = 0;
-      JAXDENSE_FOR(team, kTeamsInBlock) total += Shared(0)[team * kColumns + column];
+      JAXDENSE_FOR(team, kTeamsInBlock)
+        total += Shared(0)[team * kOfTeam + place - lead + Team::LeadOf(first + team)];
       part_[column] = total;
     }
   }
 
  private:
-  JAXDENSE_FORMULA void StoreHeld(float* array) const {
-    Team::ForColumns([&](auto at) { StoreColumns(array, at, held_[at.slot]); });
-  }
-
   bool is_wanted_;
   float* part_ = nullptr;
   Vector held_[kRows.holds_columns ? kSlots : 1] = {};
@@ -67,27 +71,26 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     }
     return g;
   };
-  team.ForRows([&] {
-    constexpr bool kCentres = kLayer.norm == Norm::kLayer;
+  const auto of_normalized = [&](auto at) {
+    return norm.norm_w.Times(before_activation(at, norm.Normalized(x(at))), at);
+  };
+  const auto measure = [&] {
+    // Only an activation makes that gradient wait for the row's statistics.
+    if (kLayer.activation == Activation::kIdentity) return norm.Measure(team, x, of_normalized);
     norm.Measure(team, x);
-    float sums[1 + kCentres] = {};  // of g * normalized, and of g
+    float sums[1 + kCentres] = {};
+    team.Pass([&](auto at) { AddTerms(sums, at, of_normalized(at), norm.Normalized(x(at))); });
+    team.Reduce(sums);
+    return CorrectionFrom(sums);
+  };
+  team.ForRows([&] {
+    const RowCorrection<float> correction = measure();
     team.Pass([&](auto at) {
       const Vector normalized = norm.Normalized(x(at));
       Vector g = before_activation(at, normalized), product;
       JAXDENSE_FOR_VECTOR(i) product[i] = g[i] * normalized[i];
       dnorm_b.Add(at, g), dnorm_w.Add(at, product);
       g = norm.norm_w.Times(g, at);
-      JAXDENSE_FOR_VECTOR(i) {
-        sums[0] += at(i) ? g[i] * normalized[i] : 0;
-        if (kCentres) sums[kCentres] += at(i) ? g[i] : 0;
-      }
-    });
-    team.Reduce(sums);
-    const RowCorrection<float> correction{kCentres ? sums[kCentres] / kColumns : 0,
-                                          sums[0] / kColumns};
-    team.Pass([&](auto at) {
-      const Vector normalized = norm.Normalized(x(at));
-      Vector g = norm.norm_w.Times(before_activation(at, normalized), at);
       JAXDENSE_FOR_VECTOR(i) g[i] = correction.Apply(g[i], normalized[i], norm.inverse);
       dbias.Add(at, g);
       if constexpr (kRows.inputs[2]) {

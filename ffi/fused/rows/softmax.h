@@ -12,10 +12,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     const float largest = team.LargestOf<0>();
     float sums[2] = {};
     team.Pass([&](auto at) {
-      const Vector x = team.Get<0>(at);
-      JAXDENSE_FOR_VECTOR(i) {
-        if (at(i)) AddExpTerms(x[i] - largest, sums[0], sums[1]);
-      }
+      const Vector x = team.GetLogits<0>(at);
+      JAXDENSE_FOR_VECTOR(i) AddExpTerms(x[i] - largest, sums[0], sums[1]);
     });
     team.Reduce(sums);
     const float excess = Excess<float>({sums[0], sums[1]});

@@ -41,7 +41,9 @@ struct Stretch {
 
 class Team {
  public:
-  JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}
+  JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {
+    JAXDENSE_FOR(ahead, kAhead) Fetch(Index() + ahead * kTeams, ahead);
+  }
 
   // Among all teams. It is also the first of this one's rows.
   static JAXDENSE_FORMULA uint32_t Index() {
@@ -51,11 +53,14 @@ class Team {
     return Block() % kRows.cluster * kRows.team + Thread() % kRows.team;
   }
 
+  // How far into a vector a team's rows start.
+  static JAXDENSE_FORMULA int LeadOf(uint32_t team) { return team * (kColumns % kWidth) % kWidth; }
+
   // Calls visit(stretch) for each of this member's vectors, in any row.
   template <class Visit>
   static JAXDENSE_FORMULA void ForColumns(const Visit& visit) {
     constexpr int kFirstWhole = !kIsAligned, kEndWhole = kColumns / (kMembers * kWidth);
-    const int lead = kIsAligned ? 0 : Index() % kWidth * (kColumns % kWidth) % kWidth;
+    const int lead = LeadOf(Index());
     const auto column = [&](int slot) { return int(slot * kMembers + Member()) * kWidth - lead; };
     const auto at_an_end = [&](int slot) {
       const Stretch<!kIsAligned> at{slot, column(slot)};
@@ -81,8 +86,6 @@ class Team {
   // have none; they take part in sums, but their passes are empty.
   template <class Body>
   JAXDENSE_FORMULA void ForRows(const Body& body) {
-    constexpr int kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
-    JAXDENSE_FOR(ahead, kAhead) Fetch(Index() + ahead * kTeams, ahead);
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kTeams);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kTeams) {
@@ -100,7 +103,7 @@ class Team {
   // ForColumns, in the current row.
   template <class Visit>
   JAXDENSE_FORMULA void Pass(const Visit& visit) const {
-    if (kRows.stages) WaitForCopies<Max(kRows.stages - 1, 0)>();
+    if (kRows.stages) WaitForCopies<kAhead>();
     if (has_row()) ForColumns(visit);
   }
 
@@ -111,6 +114,14 @@ class Team {
     if (kRows.stages) return Stored::Load(Staged<kInput>(stage_, at.slot)).Widened();
     const void* const from = In(kRows.inputs[kInput], row_, at);
     return (at.IsInside() ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
+  }
+
+  // Or else minus infinity, which leaves no trace in a maximum or a sum of exponentials.
+  template <int kInput, class At>
+  JAXDENSE_FORMULA Vector GetLogits(At at) const {
+    Vector x = Get<kInput>(at);
+    JAXDENSE_FOR_VECTOR(i) x[i] = at(i) ? x[i] : -kInfinity<float>;
+    return x;
   }
 
   template <int kOutput, class At>
@@ -150,15 +161,15 @@ class Team {
   JAXDENSE_FORMULA float LargestOf() {
     float largest[] = {-kInfinity<float>};
     Pass([&](auto at) {
-      const Vector x = Get<kInput>(at);
-      JAXDENSE_FOR_VECTOR(i) largest[0] = at(i) ? MaxOrNan(largest[0], x[i]) : largest[0];
+      const Vector x = GetLogits<kInput>(at);
+      JAXDENSE_FOR_VECTOR(i) largest[0] = MaxOrNan(largest[0], x[i]);
     });
     Reduce(largest, Largest{}, -kInfinity<float>);
     return largest[0];
   }
 
  private:
-  static constexpr int kInputs = 3;
+  static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
 
   // A member's bytes in one slot of the inputs before `input`.
   static JAXDENSE_INLINE constexpr int BytesBefore(int input) {
@@ -183,6 +194,8 @@ class Team {
 
   JAXDENSE_FORMULA void Fetch(uint32_t row, int stage) const {
     if (!kRows.stages) return;
+    // The vectors of the rows after these may reach past the array's end.
+    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
     if (row < kLayer.rows) {
       ForColumns([&](auto at) {
         ForNumbers<kInputs>([&](auto input) {
@@ -191,8 +204,7 @@ class Team {
             using Stored = Packed<kSlot.dtype, kWidth>;
             char* const to = Staged<kInput>(stage, at.slot);
             const void* const from = In(kSlot, row, at);
-            // The array's last vector may reach past its end.
-            if (at(kWidth - 1) || (kLayer.rows - int64_t{row}) * kColumns >= at.column + kWidth) {
+            if (row < kInnerRows || at(kWidth - 1)) {
               CopyAsync<sizeof(Stored)>(to, from, true);
             } else {
               Stored::LoadSome(from, at).Store(to);

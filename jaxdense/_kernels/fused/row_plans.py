@@ -13,8 +13,18 @@ _REGISTERS, _THREADS = 65536, 2048
 _RESERVED_BYTES = 1024
 # With this much of a row each, six blocks share one of Hopper's multiprocessors.
 _BLOCK_BYTES = 36 << 10
-# What an H100 gets done in these kernels while memory moves a byte.
-_INSTRUCTIONS_PER_BYTE = 6
+# In microseconds: a least-squares fit to some 450 plans for 23 shapes, timed on an H200.
+_COSTS = {
+    "byte": 3.1e-5,  # of a multiprocessor's share of the memory's bandwidth
+    "own byte": 1.7e-5,  # of a multiprocessor, where others are idle
+    "short of a line": 0.34,  # as a share of the bytes' cost
+    "held number": 0.0056,
+    "masks": 0.065,
+    "sum of warps": 0.11,
+    "sum of a cluster": 0.47,
+    "wave": 0.25,
+    "number of a part": 4.8e-7,
+}
 
 
 class RowProblem(NamedTuple):
@@ -25,6 +35,7 @@ class RowProblem(NamedTuple):
     input_bytes: int  # for each element, in all inputs together
     column_operands: int = 0
     column_sums: int = 0
+    is_loss: bool = False
 
     @property
     def period(self) -> int:
@@ -63,9 +74,8 @@ class RowPlan(NamedTuple):
     @property
     def _mail_at(self) -> int:
         p = self.problem
-        rows = self.stages * self.slots * self.threads * p.width * p.input_bytes
-        adds_up_teams = p.column_sums and self.holds_columns and self.teams > 1
-        return round_up(max(rows, 4 * self.teams * p.columns if adds_up_teams else 0), 16)
+        each = max(self.stages * p.input_bytes, 4 * self.holds_columns)  # or a sum
+        return round_up(self.slots * self.threads * p.width * each, 16)
 
     @property
     def launch(self) -> Launch:
@@ -131,49 +141,58 @@ def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     sizes = [size for size in (1, 2, 4, 8, WIDE_CLUSTER) if gpu.clusters_of(size)]
     row_bytes = p.vectors * p.width * p.input_bytes
     cluster = next((size for size in sizes if row_bytes <= size * _BLOCK_BYTES), sizes[-1])
-    threads = 256 if row_bytes <= cluster * _BLOCK_BYTES else 512
+    threads = 256 if row_bytes <= 2 * cluster * _BLOCK_BYTES else 512
     # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
     least = 1 if p.vectors <= 8 else 2 if p.vectors <= 64 else 3 if p.column_operands else 4
     least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
+    # Masks and a loss cost each thread as much as a few vectors of one input.
+    is_light = p.input_bytes * p.width <= 16 and not p.column_operands
+    if p.vectors <= 64 and is_light and (p.period > 1 or p.is_loss):
+        least = 4 if p.period > 1 else min(4, ceil_div(p.vectors, 2))
     slots = max(least, ceil_div(p.vectors, cluster * threads))
     staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)
     return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
 
 
-def _cost(gpu: Gpu, plan: RowPlan) -> float:
-    """Of a plan that holds its columns, as a share of the time that memory needs."""
-    p = plan.problem
-    fill = p.vectors / (plan.slots * plan.team * plan.cluster)
-    at_once = plan.blocks_at_once * gpu.clusters_of(plan.cluster)
-    waves = ceil_div(p.groups * plan.clusters, at_once)
-    busy = (
-        p.groups * plan.clusters * plan.cluster / waves / plan.blocks_at_once / gpu.multiprocessors
+def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
+    """Of a plan that holds its columns."""
+    p, at_once = plan.problem, gpu.clusters_of(plan.cluster)
+    clusters, held = p.groups * plan.clusters, p.column_operands + p.column_sums
+    waves = ceil_div(clusters, plan.blocks_at_once * at_once)
+    together = ceil_div(clusters, waves * at_once)  # blocks on the busiest multiprocessor
+    turns = waves * ceil_div(p.rows, plan.clusters * plan.teams)
+    # In a turn, a scheduler's warps work one after the other, and wait for their sums together.
+    work = _COSTS["held number"] * plan.slots * p.width * held + _COSTS["masks"] * (p.period > 1)
+    wait = _COSTS["sum of warps"] * (plan.team > WARP)
+    wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
+    sums = 1 + (held > 1 + bool(p.column_sums))  # a LayerNorm has two, and also a second vector
+    turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + sums * wait)
+    row_bytes = p.columns * (p.input_bytes + 16 / p.width)
+    scattered = 1 + _COSTS["short of a line"] * max(0, min(8, p.vectors) / plan.team - 1)
+    limits = (
+        turns * turn,
+        _COSTS["byte"] * scattered * p.groups * p.rows * row_bytes / gpu.multiprocessors,
+        _COSTS["own byte"] * turns * together * plan.teams * row_bytes / plan.cluster,
     )
-    warps = plan.blocks_at_once * plan.threads / WARP
-    # Instructions for each element: its own, and a share of those of the row's sums.
-    own = (10 + 6 * (p.column_operands + p.column_sums)) / fill / min(1, warps / 8)
-    shared = (100 + 60 * (plan.team > WARP) + 100 * (plan.cluster > 1)) / (plan.slots * p.width)
-    arithmetic = (own + shared) / busy / (_INSTRUCTIONS_PER_BYTE * (p.input_bytes + 16 / p.width))
     # Each block loads its columns and stores its sums once, and those are read again.
-    once = plan.clusters * 4 * (p.column_operands + 3 * p.column_sums) / p.rows / p.input_bytes
-    scattered = 0.1 * max(0, min(8, p.vectors) / plan.team - 1)  # less than a line of the cache
-    spills = 0.08 * (_registers(plan) > 224)
-    return max(1, arithmetic) + arithmetic / 10 + once + scattered + spills
+    once = _COSTS["number of a part"] * clusters * p.columns * (held + p.column_sums)
+    return sum(limit**3 for limit in limits) ** (1 / 3) + _COSTS["wave"] * waves + once
 
 
 def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
-    if not p.column_sums and (p.period == 1 or not p.column_operands):
+    if not p.column_sums and (p.period == 1 or not p.column_operands or p.input_bytes > 2):
         return _one_row_each(gpu, p)
     sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
     holding = (
-        arranged(gpu, p, slots, 256, cluster, 2, True, waves)
+        arranged(gpu, p, slots, threads, cluster, 2, True, waves)
         for cluster in sizes
         for slots in range(1, 9)
+        for threads in (128, 256)
         for waves in (1, 2, 4)
-        if cluster == 1 or p.vectors >= 128 * slots * cluster
+        if cluster == 1 or p.vectors >= 96 * slots * cluster
     )
-    best = min(filter(None, holding), key=lambda plan: _cost(gpu, plan), default=None)
+    best = min(filter(None, holding), key=lambda plan: _microseconds(gpu, plan), default=None)
     slots = ceil_div(p.vectors, sizes[-1] * 512)
     unheld = (arranged(gpu, p, slots, 0, sizes[-1], stages, False, 1) for stages in (2, 1, 0))
     return best or next(filter(None, unheld), None)

@@ -51,9 +51,8 @@ class RowKernel:
         width, input_bytes = 16 // widest, sum(matrix.dtype.itemsize for matrix in read)
         if call.groups > 1 and rows * columns % width:  # each group must start on a vector
             return None
-        problem = RowProblem(
-            rows, columns, site.groups, width, input_bytes, column_operands, column_sums
-        )
+        sizes = rows, columns, site.groups, width, input_bytes, column_operands, column_sums
+        problem = RowProblem(*sizes, is_loss=name == "loss")
         plan = row_plans.plan_rows(call.device.gpu, problem)
         return plan and cls(call, name, plan, outputs)
 
