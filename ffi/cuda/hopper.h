@@ -113,9 +113,10 @@ JAXDENSE_FORMULA void WaitForWarpgroupProducts() {
 // Tells a warpgroup product where in shared memory a factor is.
 class Descriptor {
  public:
-  // It starts `offset` bytes into `panels` (see fused/panels.h).
-  static JAXDENSE_FORMULA Descriptor OfPanels(const char* panels, int offset) {
-    return {panels, offset, 16, 1024, /*is_swizzled=*/true};
+  // It starts `offset` bytes into `panels` (see fused/panels.h). Only a factor whose rows run
+  // along its extent can span several, which lie `gap` bytes apart.
+  static JAXDENSE_FORMULA Descriptor OfPanels(const char* panels, int offset, int gap = 16) {
+    return {panels, offset, gap, 1024, /*is_swizzled=*/true};
   }
 
   // It is a grid of 8 x 8 matrices of 128 bytes, with these gaps along its depth and its extent.
@@ -181,6 +182,30 @@ JAXDENSE_FORMULA void MultiplyInWarpgroup(float (*c)[4], Descriptor a, Descripto
                                           bool adds = true) {
   static_assert(kType != DType::kF32, "TF32 factors cannot be transposed");
   JAXDENSE_WGMMA_16_BIT("%33, %34, adds, 1, 1, 1, 1", "l"(a.bits), "l"(b.bits))
+}
+
+// That form for 256 columns. It reads `a` once, and so takes less power than four of the others.
+template <DType kType>
+JAXDENSE_FORMULA void MultiplyWideInWarpgroup(float (*c)[4], Descriptor a, Descriptor b) {
+  static_assert(kType != DType::kF32, "TF32 factors cannot be transposed");
+#define JAXDENSE_4(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
+#define JAXDENSE_16(j) JAXDENSE_4(j), JAXDENSE_4(j + 1), JAXDENSE_4(j + 2), JAXDENSE_4(j + 3)
+#define JAXDENSE_64(j) JAXDENSE_16(j), JAXDENSE_16(j + 4), JAXDENSE_16(j + 8), JAXDENSE_16(j + 12)
+#define JAXDENSE_WIDE(types)                                                                  \
+  asm volatile(                                                                               \
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {" JAXDENSE_SUMS_64              \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "    \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, " \
+      "%65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+      "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, " \
+      "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, "   \
+      "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, "  \
+      "%127 "                                                                                 \
+      "}, %128, %129, 1, 1, 1, 1, 1;"                                                         \
+      : JAXDENSE_64(0), JAXDENSE_64(16)                                                       \
+      : "l"(a.bits), "l"(b.bits))
+  if constexpr (kType == DType::kF16) JAXDENSE_WIDE("f16.f16");
+  if constexpr (kType == DType::kBF16) JAXDENSE_WIDE("bf16.bf16");
 }
 
 }  // namespace jaxdense::cuda

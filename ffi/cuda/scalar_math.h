@@ -36,6 +36,7 @@ JAXDENSE_FORMULA double Fma(double a, double b, double c) { return fma(a, b, c);
 #if defined(__CUDACC_RTC__) && !defined(JAXDENSE_FULL_PRECISION)
 // Most generated kernels round their factors or results to 11 bits, so the hardware's 21 are
 // plenty.
+#define JAXDENSE_QUICK_MATH
 JAXDENSE_FORMULA float Exp(float x) { return __expf(x); }
 JAXDENSE_FORMULA float Expm1(float x) {
   const float series =

@@ -211,6 +211,16 @@ class TileProduct {
         pieces + part * (kBackward ? Columns::kBytes / kTiling.parts : kSlabRows);
     char* const of_rows =
         pieces + Columns::kBytes + part * (kWeights ? kSlabRows : Rows::kPanelBytes);
+    if constexpr (kWarpgroups && kWeights && kRows == 256) {
+      const char* const own = of_columns + Uniform(Warp() / 4) * Columns::kPanelBytes;
+      BeginWarpgroupProducts();
+      JAXDENSE_FOR(step, 4) {
+        const int first = 16 * step * kPanelRowBytes;
+        MultiplyWideInWarpgroup<kType>(sums, Descriptor::OfPanels(own, first),
+                                       Descriptor::OfPanels(of_rows, first, Rows::kPanelBytes));
+      }
+      return CommitWarpgroupProducts();
+    }
     uint32_t columns[4][4];
     JAXDENSE_FOR(step, 4) LoadColumns(of_columns, step, columns[step]);
     if constexpr (kWarpgroups) {

@@ -34,6 +34,17 @@ JAXDENSE_FORMULA Curve<V> Sigmoid(V x) {
   return {x < 0 ? e * r : r, e * r * r};
 }
 
+// The sigmoid as a factor of x. Where it nears 1, its slope is lost beside it and needs no digits.
+template <class V>
+JAXDENSE_FORMULA Curve<V> Gate(V x) {
+#ifdef JAXDENSE_QUICK_MATH
+  const V share = Quotient(1, 1 + Exp(-x));  // an overflow gives 0
+  return {share, share - share * share};
+#else
+  return Sigmoid(x);
+#endif
+}
+
 template <class V>
 JAXDENSE_FORMULA V Tanh(V x) {
   const V e = Expm1(-2 * Abs(x)), minus_tanh = e / (e + 2);
@@ -47,7 +58,7 @@ JAXDENSE_FORMULA V TanhSlope(V x) {
 
 template <class V>
 JAXDENSE_FORMULA Curve<V> Silu(V x) {
-  const Curve<V> gate = Sigmoid(x);
+  const Curve<V> gate = Gate(x);
   return {x * gate.value, gate.value + x * gate.slope};
 }
 
@@ -64,8 +75,9 @@ template <class V>
 JAXDENSE_FORMULA Curve<V> Gelu(V x) {
   using Real = ScalarOf<V>;
   constexpr Real kLinear = 2 * 0.7978845608028654, kCubic = kLinear * 0.044715;
-  const V square = Abs(x) > 100 ? Splat<V>(1e4) : x * x;  // saturated; the cube must not overflow
-  const Curve<V> gate = Sigmoid(x * (kLinear + kCubic * square));
+  const V square =
+      x * x < Real(1e4) ? x * x : Splat<V>(1e4);  // saturated; the cube must not overflow
+  const Curve<V> gate = Gate(x * (kLinear + kCubic * square));
   return {x * gate.value, gate.value + x * gate.slope * (kLinear + 3 * kCubic * square)};
 }
 

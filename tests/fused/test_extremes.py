@@ -12,7 +12,7 @@ import jaxdense as jd
 from jaxdense._kernels.fused import narrow
 from jaxdense._train.state import moments_of
 
-from ..support import KEY, assert_same
+from ..support import KEY, assert_same, reference
 from .support import ADAM, Case, fused
 from .test_narrow import emulated_if, force
 
@@ -75,3 +75,21 @@ def test_batch_norm_on_a_constant_column():
     x, targets = np.full((301, 9), 100.1, np.float32), np.zeros((301, 3), np.float32)
     (after, value), _ = fused(step, jd.init_state(blocks, ADAM), x, targets)
     assert value == after.params[0].running_var.max() == 0
+
+
+@pytest.mark.hardware
+@pytest.mark.usefixtures("layer_by_layer")
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_the_quick_gates_keep_their_tails(activation):
+    """Only a GPU has the quick forms. A product in TF32 leaves these values as they are."""
+    sizes = np.float32([2**-20, 0.25, 3, 5, 8, 40, 96, 2**20, 2**100])
+    x = np.stack([sizes, -sizes])
+    block = jd.DenseBlock.from_arrays(np.eye(len(sizes), dtype=np.float32), activation=activation)
+
+    def both(block, x):
+        y, pull_back = jax.vjp(lambda x: jd.forward(block, x), x)
+        return y, pull_back(jnp.ones_like(y))[0]
+
+    pairs = zip(fused(both, block, x)[0], reference(both, block, x), strict=True)
+    for actual, expected in pairs:
+        np.testing.assert_allclose(actual, expected, rtol=2**-9, atol=1e-30)

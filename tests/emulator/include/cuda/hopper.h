@@ -80,7 +80,8 @@ inline void CommitWarpgroupProducts() {}
 inline void WaitForWarpgroupProducts() {}
 
 struct Descriptor {
-  static Descriptor OfPanels(const char* panels, int offset);  // only discarded statements name it
+  // Only discarded statements name it.
+  static Descriptor OfPanels(const char* panels, int offset, int gap = 16);
   static Descriptor OfGrid(const char* grid, int offset, int deep, int wide) {
     emulator::CheckAligned(grid + offset, 16);
     return {grid + offset, deep, wide};
@@ -120,5 +121,8 @@ void MultiplyInWarpgroup(float (*c)[4], Descriptor a, Descriptor b, bool adds = 
   }
   MultiplyInWarpgroup<kType, kN, false>(c, words, b, adds);
 }
+
+template <DType kType>
+void MultiplyWideInWarpgroup(float (*c)[4], Descriptor a, Descriptor b);  // it reads panels
 
 }  // namespace jaxdense::cuda
