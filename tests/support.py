@@ -126,6 +126,7 @@ def kernels_in(hlo):
     return [
         "fused_" + re.search(r'entry = "jaxdense_(\w+)"', rest)[1] if name == "generated" else name
         for name, rest in calls
+        if name != "idle"
     ]
 
 

@@ -10,21 +10,24 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/generated/idle.h"
+
 namespace jaxdense::cuda {
 namespace {
 
 // The module must import without a driver, so it cannot link to one.
-void* DriverSymbol(const char* name) {
+template <class Function>
+Function DriverSymbol(const char* name) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
   void* const symbol = driver ? dlsym(driver, name) : nullptr;
   if (!symbol) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
-  return symbol;
+  return reinterpret_cast<Function>(symbol);
 }
 
-#define JAXDENSE_DRIVER(name)                                                            \
-  [] {                                                                                   \
-    static const auto function = reinterpret_cast<decltype(&name)>(DriverSymbol(#name)); \
-    return function;                                                                     \
+#define JAXDENSE_DRIVER(name)                                          \
+  [] {                                                                 \
+    static const auto function = DriverSymbol<decltype(&name)>(#name); \
+    return function;                                                   \
   }()
 
 void Check(CUresult status) {
@@ -126,6 +129,26 @@ void Run(const GeneratedArgs& args, cudaStream_t stream) {
   std::vector<TensorMap> argument = args.Argument(Encode);
   void* arguments[] = {argument.data()};
   Check(JAXDENSE_DRIVER(cuLaunchKernelEx)(&launch.config, Loaded(args.code), arguments, nullptr));
+}
+
+// XLA may refuse a call that adds nothing to a graph, so this one adds a node that does nothing.
+void Run(const IdleArgs&, cudaStream_t stream) {
+  // The forms that every driver has. CUDA 13's headers declare only later ones.
+  static const auto describe =
+      DriverSymbol<CUresult (*)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                const CUgraphNode**, size_t*)>("cuStreamGetCaptureInfo_v2");
+  static const auto go_on_from =
+      DriverSymbol<CUresult (*)(CUstream, CUgraphNode*, size_t, unsigned)>(
+          "cuStreamUpdateCaptureDependencies");
+  CUstreamCaptureStatus status;
+  CUgraph graph;
+  const CUgraphNode* before;
+  size_t count;
+  Check(describe(stream, &status, nullptr, &graph, &before, &count));
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+  CUgraphNode node;
+  Check(JAXDENSE_DRIVER(cuGraphAddEmptyNode)(&node, graph, before, count));
+  Check(go_on_from(stream, &node, 1, CU_STREAM_SET_CAPTURE_DEPENDENCIES));
 }
 
 }  // namespace jaxdense::cuda

@@ -7,6 +7,7 @@
 #include "ops/finite/op.h"
 #include "ops/frequencies/op.h"
 #include "ops/gate/op.h"
+#include "ops/generated/idle.h"
 #include "ops/generated/op.h"
 #include "ops/hash_grid/op.h"
 #include "ops/loss/op.h"
@@ -49,7 +50,8 @@
 
 #define JAXDENSE_CUDA_TARGETS(X) \
   JAXDENSE_TARGETS(X)            \
-  X(generated, GeneratedArgs)
+  X(generated, GeneratedArgs)    \
+  X(idle, IdleArgs)
 
 #define JAXDENSE_CPU_TARGETS(X)      \
   JAXDENSE_TARGETS(X)                \

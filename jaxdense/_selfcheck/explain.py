@@ -21,7 +21,7 @@ def _described(name: str, results: str) -> str:
 
 def _kernels(computations: Mapping[str, str], name: str) -> Iterator[str]:
     for line in computations[name].splitlines()[1:]:
-        if ours := _OURS.search(line):
+        if (ours := _OURS.search(line)) and ours[2] != "idle":
             entry = re.search(r'entry = "jaxdense_(\w+)"', line)
             yield _described(f"fused {entry[1]}" if entry else ours[2], ours[1])
         elif product := _PRODUCT.search(line):

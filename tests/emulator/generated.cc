@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/generated/idle.h"
 #include "ops/generated/op.h"
 
 namespace jaxdense::cuda {
@@ -26,5 +27,7 @@ void Run(const GeneratedArgs& args, cudaStream_t) {
   if (!error) error = emulator::Launch(config, kernel, thread, args.cluster);
   if (error) throw std::runtime_error(std::string("CUDA: ") + error);
 }
+
+void Run(const IdleArgs&, cudaStream_t) {}
 
 }  // namespace jaxdense::cuda

@@ -21,15 +21,24 @@ from jaxdense._primitive import modules
 from jaxdense._train.gpu_step import TrainStep
 
 from ..recording import calls_of
-from ..support import KEY, assert_same, kernels_in, moved_shapes, require
-from .support import A100, H100, RTX_5090, Case
+from ..support import (
+    KEY,
+    assert_close,
+    assert_same,
+    compiled_text,
+    kernels_in,
+    moved_shapes,
+    reference,
+    require,
+)
+from .support import A100, H100, RTX_5090, Case, fused
 
 ONE_LAYER = Case(4, (8, 8))
 
 
 @pytest.mark.usefixtures("layer_by_layer")
 def test_the_handler_refuses_buffers_that_its_kernel_was_not_compiled_for():
-    (good,) = calls_of([(jd.forward, (ONE_LAYER.blocks(), ONE_LAYER.batch()[0]))])
+    good, *_ = calls_of([(jd.forward, (ONE_LAYER.blocks(), ONE_LAYER.batch()[0]))])
     operands = [np.ones(*spec) for spec in good.shapes]
     assert np.array_equal(good.run(operands)[0], np.full((4, 8), 9))
     for position, operand in enumerate(operands):
@@ -41,6 +50,18 @@ def test_the_handler_refuses_buffers_that_its_kernel_was_not_compiled_for():
                 jax.errors.JaxRuntimeError, match=f"'{good.names[position]}' has .*{problem}"
             ):
                 good.run([*operands[:position], bad, *operands[position + 1 :]])
+
+
+@pytest.mark.usefixtures("layer_by_layer")
+def test_a_loop_of_one_short_forward_has_enough_calls_for_a_graph():
+    def roll_out(blocks, x):
+        return jax.lax.scan(lambda x, _: (jd.forward(blocks, x),) * 2, x, length=3)[1]
+
+    args = ONE_LAYER.blocks(), ONE_LAYER.batch()[0]
+    calls = re.findall(r'target="jaxdense_(?:emulated_)?(\w+)"', compiled_text(roll_out, *args))
+    assert sorted(calls) == ["generated", "idle", "idle", "idle"]
+    assert_close(fused(roll_out, *args)[0], reference(roll_out, *args), ONE_LAYER.tolerance)
+    assert "idle" not in jd.explain(roll_out, *args)
 
 
 def test_an_exported_program_has_no_code_for_one_gpu():
@@ -109,6 +130,7 @@ def sources_of(workload, device, monkeypatch):
     ("architecture", "device", "name", "instructions"),
     [
         ("sm_90a", H100, "tabular", ["HGMMA.64x64x16.F32.BF16", "STAS", "UTMALDG.3D"]),
+        ("sm_90a", H100, "large", ["HGMMA.64x256x16.F32.BF16"]),
         ("sm_90a", H100, "wide", ["HGMMA.64x64x8.F32.TF32", "HMMA.1688.F32.TF32"]),
         ("sm_90a", H100, "field", ["HMMA.1688.F32.TF32", "LDS.128"]),
         ("sm_90a", H100, "field-large", ["HGMMA.64x64x16.F32", "STSM.16.M88.4"]),

@@ -1,16 +1,21 @@
 """Inference: a launch for each layer, or for a few rows one for each large layer."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from ..._primitive import Arrays, Op
 from ..layers import FusedLayer
 from . import narrow, passes, plans
 from .call import Caller, Launch, Result, type_code
 from .layers import as_first_factor, coupling_of, problems_of
 from .tiles import ceil_div, round_up, shared_layout
+
+# The default of XLA's flag ``xla_gpu_graph_min_graph_size``.
+_LEAST_IN_A_GRAPH = 5
 
 
 def _some_rows(
@@ -42,25 +47,46 @@ def _leaves_sums(layer: FusedLayer, width: int) -> bool:
     return width < layer.w.shape[1] and coupling_of(layer) == "rows"
 
 
-def _by_rows(call: Caller, layers: Sequence[FusedLayer], x: Array, widths: Sequence[int]) -> Array:
-    dtype, first, given = x.dtype, 0, False
+def _by_rows(
+    call: Caller, layers: Sequence[FusedLayer], x: Array, widths: Sequence[int]
+) -> tuple[Array, int]:
+    """The outputs, and how many launches they take."""
+    dtype, first, given, launches = x.dtype, 0, False, 0
     for position, (layer, width) in enumerate(zip(layers, widths, strict=True)):
         if width < layer.w.shape[1] or position == len(layers) - 1:
             x = _some_rows(call, layers[first : position + 1], x, dtype, width, given)
             given = _leaves_sums(layer, width)
-            first = position + (not given)
-    return _some_rows(call, layers[-1:], x, dtype, x.shape[1], True) if given else x
+            first, launches = position + (not given), launches + 1
+    y = _some_rows(call, layers[-1:], x, dtype, x.shape[1], True) if given else x
+    return y, launches + given
+
+
+@dataclasses.dataclass(frozen=True)
+class _Idle(Op):
+    target = "idle"
+    overwrites = ("y",)
+
+    def reference(self, y: Array) -> Arrays:
+        return {"new_y": y}
+
+
+def _enough_for_a_graph(y: Array, launches: int) -> Array:
+    """Without a CUDA graph, a loop waits for the host, which takes longer than these kernels."""
+    for _ in range(_LEAST_IN_A_GRAPH - launches - 1):  # the loop's counter is one
+        y = _Idle()(y=y)["new_y"]
+    return y
 
 
 def infer(call: Caller, layers: Sequence[FusedLayer], x: Array) -> Array:
     rows, gpu = x.reshape(-1, x.shape[-1]), call.device.gpu
     problems = problems_of(call, layers, len(rows))
     if narrow.infers_sooner(call, layers, x):
-        return narrow.forward(call, layers, x, {})
+        return _enough_for_a_graph(narrow.forward(call, layers, x, {}), 1)
     rows = rows.astype(layers[0].dtype)
     if narrow.may_take_rows(layers) and plans.takes_whole_rows(gpu, problems):
-        y = _by_rows(call, layers, rows, plans.slices_of_rows(gpu, problems))
+        y, launches = _by_rows(call, layers, rows, plans.slices_of_rows(gpu, problems))
     else:
         a = as_first_factor(rows, rows.dtype)
         y = passes.there(call, layers, len(layers), a, {}, saves=False)[-1]["y"]
-    return y.reshape(*x.shape[:-1], -1)
+        launches = sum(not layer.link.is_side for layer in layers)
+    return _enough_for_a_graph(y, launches).reshape(*x.shape[:-1], -1)
