@@ -95,7 +95,9 @@ class RowPlan(NamedTuple):
 def _registers(plan: RowPlan) -> int:
     p = plan.problem
     held = plan.slots * p.width * (p.column_operands + p.column_sums) * plan.holds_columns
-    return held + (56 if p.column_sums else 40) + 16 * (held > 0 and p.period > 1)
+    if p.is_loss and p.vectors <= 2 * WARP:  # a short row's exponentials stay for its gradient
+        held = plan.slots * p.width
+    return held + (56 if p.column_sums else 40) + 16 * (plan.holds_columns and p.period > 1)
 
 
 def arranged(
