@@ -41,5 +41,5 @@ def draw(section: str, title: str, file: str) -> None:
 
 if __name__ == "__main__":
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "jaxdense"}
-    draw("On a GPU", "A training step on an H200", "gpu.svg")
+    draw("On a GPU", "A training step on an H100", "gpu.svg")
     draw("On a CPU", "A training step on two EPYC cores with AVX2", "cpu.svg")

@@ -100,8 +100,8 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Run `train_step` over every row, ``epochs`` times. ``state`` stays usable.
 
-    Data that fits is copied to the device once, and shuffled there. Larger data is read in pieces,
-    with the same result. Ctrl-C returns what has been trained so far, with a warning.
+    Data that fits is copied to the device once, unless it is there, and shuffled there. Larger data
+    is read in pieces, with the same result. Ctrl-C returns what has been trained so far, and warns.
 
     Args:
         x: ``[rows, ...]``, as a NumPy or JAX array, a memory map, an h5py data set, a tensor or a
