@@ -38,7 +38,7 @@ ONE_LAYER = Case(4, (8, 8))
 
 @pytest.mark.usefixtures("layer_by_layer")
 def test_the_handler_refuses_buffers_that_its_kernel_was_not_compiled_for():
-    good, *_ = calls_of([(jd.forward, (ONE_LAYER.blocks(), ONE_LAYER.batch()[0]))])
+    good, _idle = calls_of([(jd.forward, (ONE_LAYER.blocks(), ONE_LAYER.batch()[0]))])
     operands = [np.ones(*spec) for spec in good.shapes]
     assert np.array_equal(good.run(operands)[0], np.full((4, 8), 9))
     for position, operand in enumerate(operands):

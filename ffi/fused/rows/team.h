@@ -116,7 +116,7 @@ class Team {
     return (at.IsInside() ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
 
-  // Or else minus infinity, which leaves no trace in a maximum or a sum of exponentials.
+  // Get, with minus infinity outside the row, which no maximum or sum of exponentials notices.
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector GetLogits(At at) const {
     Vector x = Get<kInput>(at);

@@ -47,6 +47,11 @@ class RowProblem(NamedTuple):
         """The most that a row touches."""
         return ceil_div(self.columns + self.width - self.width // self.period, self.width)
 
+    @property
+    def is_short(self) -> bool:
+        """Whether a row leaves a warp at most two vectors for each lane."""
+        return self.vectors <= 2 * WARP
+
 
 class RowPlan(NamedTuple):
     problem: RowProblem
@@ -74,8 +79,7 @@ class RowPlan(NamedTuple):
     @property
     def _mail_at(self) -> int:
         p = self.problem
-        each = max(self.stages * p.input_bytes, 4 * self.holds_columns)  # or a sum
-        return round_up(self.slots * self.threads * p.width * each, 16)
+        return round_up(self.stages * self.slots * self.threads * p.width * p.input_bytes, 16)
 
     @property
     def launch(self) -> Launch:
@@ -95,7 +99,7 @@ class RowPlan(NamedTuple):
 def _registers(plan: RowPlan) -> int:
     p = plan.problem
     held = plan.slots * p.width * (p.column_operands + p.column_sums) * plan.holds_columns
-    if p.is_loss and p.vectors <= 2 * WARP:  # a short row's exponentials stay for its gradient
+    if p.is_loss and p.is_short:  # a short row's exponentials stay for its gradient
         held = plan.slots * p.width
     return held + (56 if p.column_sums else 40) + 16 * (plan.holds_columns and p.period > 1)
 
@@ -145,11 +149,11 @@ def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     cluster = next((size for size in sizes if row_bytes <= size * _BLOCK_BYTES), sizes[-1])
     threads = 256 if row_bytes <= 2 * cluster * _BLOCK_BYTES else 512
     # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
-    least = 1 if p.vectors <= 8 else 2 if p.vectors <= 64 else 3 if p.column_operands else 4
+    least = 1 if p.vectors <= 8 else 2 if p.is_short else 3 if p.column_operands else 4
     least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
     # Masks and a loss cost each thread as much as a few vectors of one input.
     is_light = p.input_bytes * p.width <= 16 and not p.column_operands
-    if p.vectors <= 64 and is_light and (p.period > 1 or p.is_loss):
+    if p.is_short and is_light and (p.period > 1 or p.is_loss):
         least = 4 if p.period > 1 else min(4, ceil_div(p.vectors, 2))
     slots = max(least, ceil_div(p.vectors, cluster * threads))
     staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)

@@ -40,6 +40,10 @@ def _fields_in(name: str, tree: Any) -> Any:
     )
 
 
+def _row_bytes(fields: list[Field]) -> int:
+    return max(1, sum(field.row_bytes for field in fields))
+
+
 @functools.lru_cache(maxsize=64)  # a stream asks again for each of its calls
 def _check_shapes(loss: Loss, outputs: Shaped, *given: Any) -> None:
     jax.eval_shape(
@@ -66,7 +70,7 @@ class Dataset:
 
     @property
     def row_bytes(self) -> int:
-        return max(1, sum(field.row_bytes for field in self._fields))
+        return _row_bytes(self._fields)
 
     @property
     def arrays(self) -> list[Any]:
@@ -128,7 +132,7 @@ class Dataset:
         )
 
     def _pieces(self, fields: list[Field]) -> Iterator[slice]:
-        step = max(1, PIECE_BYTES // max(1, sum(field.row_bytes for field in fields)))
+        step = max(1, PIECE_BYTES // _row_bytes(fields))
         return (slice(first, first + step) for first in range(0, self.rows, step))
 
     def take(self, rows: np.ndarray | slice) -> tuple[Any, Any, Any]:
