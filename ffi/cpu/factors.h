@@ -36,6 +36,13 @@ struct MatrixFactors {
   Matrix a, b;
 
   Rows<Real> LoadA(Range rows, Range depth, Real* buffer) const {
+    // Beside narrow panels of B, a strip's half-used lines would be half of a tile's traffic.
+    // Packing them repays itself over some panels.
+    if (a.transposed && kTileVectors == 2 && b.stride > 4 * kTileColumns<Real>) {
+      const int64_t tile_stride = kTileRows * StripStride<Real>(depth.size());
+      PackTiles(a, depth, rows, buffer, tile_stride);
+      return {buffer, 1, kTileRows, tile_stride};
+    }
     if (a.transposed) {
       CopyBlock(a, depth, rows, buffer, kStripRows);
       return {buffer, 1, kStripRows, kTileRows};

@@ -62,6 +62,29 @@ void CopyBlock(const Matrix matrix, Range rows, Range columns, Real* to, int64_t
 // A is loaded for this many rows at a time: whole tiles, and whole vectors if it is transposed.
 inline constexpr int kStripRows = 48;
 
+// Packs a transposed A as a row of tiles, each [depth, kTileRows] and contiguous. Stores of whole
+// vectors run on into the next step of the depth, and past the last.
+template <class Real>
+void PackTiles(const Matrix a, Range depth, Range rows, Real* tiles, int64_t tile_stride) {
+  constexpr int kWidth = kLanes<Real>, kRead = RoundUp(kTileRows, kWidth);
+  WithReader<Real>(a, [&](const auto read) JAXDENSE_INLINE_LAMBDA {
+    // Several steps at once, so that their misses overlap.
+    for (int64_t first = depth.begin; first < depth.end; first += 8) {
+      const int64_t end = Min(depth.end, first + 8);
+      Real* tile = tiles + (first - depth.begin) * kTileRows;
+      for (int64_t row = rows.begin; row < rows.end; row += kTileRows, tile += tile_stride) {
+        Real* to = tile;
+        for (int64_t k = first; k < end; ++k, to += kTileRows) {
+          ForVectors<Real>({row, Min(rows.end, row + kRead)},
+                           [&](int64_t i, auto count) JAXDENSE_INLINE_LAMBDA {
+                             Store(to + (i - row), read(k, i, count));
+                           });
+        }
+      }
+    }
+  });
+}
+
 // Packed B is a row of panels, each [depth, kTileColumns] and contiguous.
 template <class Real>
 JAXDENSE_INLINE int64_t PanelOffset(int64_t depth, int64_t column) {

@@ -15,7 +15,9 @@ Blocking ChooseBlocking(const ProductShape& shape, int64_t element_bytes, int th
   const int64_t tile_columns = kTileVectors * kVectorBytes / element_bytes;
   const int64_t depth = CeilDiv(shape.k, shape.splits);
   // Packed B takes half of the second-level cache, and the unfinished sums may take as much.
-  const int64_t budget = SecondLevelCacheBytes() / element_bytes / 2;
+  // A costly A is loaded again for each block of columns, so its B may outgrow a small cache.
+  const int64_t budget =
+      Max<int64_t>(SecondLevelCacheBytes() / 2, shape.a_is_costly ? 512 << 10 : 0) / element_bytes;
 
   Blocking blocking{};
   // Packing repays itself over a few rows of tiles. With fewer, B streams from where it lies.
