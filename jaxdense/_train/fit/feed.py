@@ -95,13 +95,10 @@ def _extremes(array: Array) -> tuple[Array, Array, Array]:
     return array.min(), array.max(), jnp.isnan(array).any()
 
 
-def _is_sound(field: Field, sent: Array) -> bool:
+def _repays_screening(field: Field, sent: Array) -> bool:
     """A GPU reads an array far sooner than the host, but must first compile that."""
     is_worth_it = isinstance(field.array, DeviceRows) or sent.nbytes > THREADS * PIECE_BYTES
-    if not (is_worth_it and field.bounds and sent.size and sent.dtype == field.array.dtype):
-        return False
-    low, high, has_nan = jax.device_get(_extremes(sent))
-    return not has_nan and field.admits(low.item(), high.item())
+    return bool(is_worth_it and field.bounds and sent.size and sent.dtype == field.array.dtype)
 
 
 class Source:
@@ -124,7 +121,8 @@ class Source:
 class Feed(Source):
     """Data that fits stays on the device and is gathered there. Other data goes piece by piece.
 
-    The rows after the whole batches are one more batch. With `joins_last_row`, one is too few.
+    The rows after the whole batches are one more batch. If it `joins_last_row`, they are a single
+    row, which goes into the batch before.
     """
 
     def __init__(
@@ -145,8 +143,7 @@ class Feed(Source):
         row_bytes = 0 if self._is_resident else data.row_bytes
         self._most = most_batches(state, batch_size, row_bytes, has_apply)
         self._order = functools.lru_cache(maxsize=1)(functools.partial(_order, data.rows))
-        full, rest = divmod(data.rows, batch_size)
-        full -= joins_last_row and rest == 1 and full > 0
+        full = max(0, data.rows // batch_size - joins_last_row)
         self.steps = min(full + (full * batch_size < data.rows), steps or data.rows)
         self._full = min(full, self.steps)
 
@@ -156,23 +153,24 @@ class Feed(Source):
     def forget(self) -> None:
         self._resident = None
 
-    def _send(self) -> None:
-        if self._resident is None:
+    def send(self) -> None:
+        """Start to copy any data that is to stay on the device."""
+        if self._is_resident and self._resident is None:
             with jax.default_device(self._device):
                 self._resident = jax.tree.map(lambda f: _sent(f, self._device), self.sample.parts)
 
-    def send_and_screen(self) -> list[Field]:
-        """Start to copy any data that is to stay on the device. Gives what a GPU finds sound."""
-        if not self._is_resident:
+    def screen(self) -> list[Field]:
+        """What a GPU finds sound among the data that was sent."""
+        if not self._is_resident or _kind_of(self._device) != "gpu":
             return []
-        self._send()
         pairs = zip(*map(jax.tree.leaves, (self.sample.parts, self._resident)), strict=True)
-        is_gpu = _kind_of(self._device) == "gpu"
-        return [field for field, sent in pairs if is_gpu and _is_sound(field, sent)]
+        asked = {field: _extremes(sent) for field, sent in pairs if _repays_screening(field, sent)}
+        found = zip(asked, jax.device_get(list(asked.values())), strict=True)
+        return [f for f, (low, high, nan) in found if not nan and f.admits(low.item(), high.item())]
 
     def _batches(self, rows: np.ndarray, count: int | None) -> Batches:
         if self._is_resident:
-            self._send()
+            self.send()
             return Batches(self._resident, rows.astype(np.int32), count)
         with jax.default_device(self._device):
             return Batches(self._placement.batches(self.sample.take(rows)), None, count)

@@ -140,7 +140,7 @@ def fit(
     given = {"weights": weights, "batch_size": batch_size}
     _check_data(x, is_streamed, given, steps_per_epoch)
     placement = Placement(state, None if is_streamed else x)
-    run = Run(copy_of(placement.state(state)), placement, loss, apply)
+    run = Run(copy_of(placement.state(state)), placement, loss, apply, shuffle)
     if batch_size is None:
         training = run.stream(x, steps_per_epoch)
     else:
@@ -173,7 +173,7 @@ def fit(
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
             with placement.context():
-                trained = run.train(training, shuffle, epoch == epochs, bar, record)
+                trained = run.train(training, epoch == epochs, bar, record)
                 if not trained.steps:
                     record()
                     message = f"jaxdense: x has no batches for epoch {epoch}, so fit returns early."

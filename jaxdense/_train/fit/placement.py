@@ -48,7 +48,7 @@ class Placement:
     def state(self, state: TrainState) -> TrainState:
         def place(leaf: Any) -> jax.Array:
             if self._mesh is None:
-                return jax.numpy.asarray(leaf)
+                return leaf if isinstance(leaf, jax.Array) else jax.numpy.asarray(leaf)
             on_mesh = (
                 spans_processes(leaf)
                 or getattr(getattr(leaf, "sharding", None), "mesh", None) == self._mesh

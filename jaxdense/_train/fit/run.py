@@ -66,6 +66,7 @@ class Run:
     placement: Placement
     loss: Any
     apply: Apply | None
+    shuffles: bool
 
     def __post_init__(self) -> None:
         state = self.state
@@ -99,9 +100,12 @@ class Run:
             raise ValueError(f"{data.prefix}x has no rows, but fit needs at least one.")
         self._suit(data, batch_size)
         has_apply = self.apply is not None  # which may hold a BatchNorm
-        joins = trains and (has_apply or self._has_batch_norm)
+        joins = trains and data.rows % batch_size == 1 and (has_apply or self._has_batch_norm)
         feed = Feed(data, self.state, self.placement, batch_size, has_apply, count, joins)
-        data.check_values(sound=feed.send_and_screen())
+        feed.send()
+        if trains:
+            feed.prepare(self._order_seed)  # while the data is on its way
+        data.check_values(sound=feed.screen())
         self.placement.check_same_everywhere(data)
         return feed
 
@@ -131,16 +135,17 @@ class Run:
         layers = [] if self.apply else Chain(self.state.params, True).numbered
         return any(layer.after.norm == "columns" for layer in layers)
 
-    def _order_seed(self, shuffle: bool) -> Seed:
-        return (self._step, *self._seed) if shuffle else None
+    @property
+    def _order_seed(self) -> Seed:
+        return (self._step, *self._seed) if self.shuffles else None
 
     def train(
-        self, source: Source, shuffle: bool, is_last: bool, bar: tqdm, meanwhile: Callable[[], Any]
+        self, source: Source, is_last: bool, bar: tqdm, meanwhile: Callable[[], Any]
     ) -> Epoch:
         """Calls `meanwhile` whenever the device has been given work."""
         first_step = self._step
         results: list[Any] = []
-        for batches, count in source.calls(self._order_seed(shuffle)):
+        for batches, count in source.calls(self._order_seed):
             jax.block_until_ready(results[-1:])  # read one call ahead, and no further
             with _uninterrupted():
                 self.state, result, _ = steps.train_batches(
@@ -155,7 +160,7 @@ class Run:
         state, rates = self.state, [rule.stored_rate for rule in self.rules]
         counters = *copy_of((state.step, state.skipped, state.loss_scale, state.lr_scale)), rates
         if not is_last:
-            source.prepare(self._order_seed(shuffle))
+            source.prepare(self._order_seed)
         return Epoch(results, self._step - first_step, counters)
 
     def measure(self, epoch: Epoch) -> dict[str, float]:
