@@ -1,6 +1,7 @@
 """Hands a data set to compiled calls, many batches to each."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,28 @@ _MOST_BATCHES_WITH_APPLY = 16
 Seed = tuple[int, ...] | None
 
 
+class Resident(NamedTuple):
+    """An array on the device, in the parts that it came in. Joining them would copy it."""
+
+    parts: list[Array]  # only the last may be shorter
+
+    def take(self, rows: Array) -> Array:
+        first, *others = self.parts
+        if not others:
+            return first.at[rows].get(mode="promise_in_bounds")
+        size = np.int32(len(first))
+        which, row = jax.lax.div(rows, size), jax.lax.rem(rows, size)
+        taken = [
+            part.at[jnp.where(which == i, row, 0)].get(mode="promise_in_bounds")
+            for i, part in enumerate(self.parts)
+        ]
+        return jax.lax.select_n(jax.lax.broadcast_in_dim(which, taken[0].shape, [0]), *taken)
+
+
+def _is_resident(node: Any) -> bool:
+    return isinstance(node, Resident)
+
+
 class Batches(NamedTuple):
     """``(x, targets, weights)`` for one call."""
 
@@ -44,7 +67,7 @@ class Batches(NamedTuple):
         if self.rows is None:
             return jax.tree.map(lambda stacked: stacked[index], self.arrays)
         rows = self.rows[index]
-        return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), self.arrays)
+        return jax.tree.map(lambda array: array.take(rows), self.arrays, is_leaf=_is_resident)
 
 
 def _kind_of(device: Any) -> str:
@@ -79,26 +102,30 @@ def _order(rows: int, seed: Seed) -> np.ndarray:
     return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
 
 
-def _sent(field: Field, device: Any) -> Array:
+def _sent(field: Field, device: Any) -> Resident:
     """JAX gives each array on its way to a GPU one thread, so a large one goes in parts."""
     rows = field.array
     if isinstance(rows, DeviceRows) and rows.source.devices() == {device}:
-        return rows.source.reshape(rows.shape).astype(field.dtype)
+        return Resident([rows.source.reshape(rows.shape).astype(field.dtype)])
     array = field.take(slice(None))
-    if _kind_of(device) == "cpu" or array.nbytes < THREADS * PIECE_BYTES:
-        return jax.device_put(array)
-    return jnp.concatenate(jax.device_put(np.array_split(array, THREADS)))
+    is_large = _kind_of(device) == "gpu" and array.nbytes >= THREADS * PIECE_BYTES
+    size = math.ceil(len(array) / (THREADS if is_large else 1))
+    return Resident(jax.device_put(np.split(array, range(size, len(array), size))))
 
 
 @jax.jit
-def _extremes(array: Array) -> tuple[Array, Array, Array]:
-    return array.min(), array.max(), jnp.isnan(array).any()
+def _extremes(array: Resident) -> tuple[Array, Array, Array]:
+    """The least and the largest value, and whether there is a NaN."""
+    of_parts = [(part.min(), part.max(), jnp.isnan(part).any()) for part in array.parts]
+    low, high, has_nan = zip(*of_parts, strict=True)
+    return jnp.stack(low).min(), jnp.stack(high).max(), jnp.stack(has_nan).any()
 
 
-def _repays_screening(field: Field, sent: Array) -> bool:
+def _repays_screening(field: Field, sent: Resident) -> bool:
     """A GPU reads an array far sooner than the host, but must first compile that."""
-    is_worth_it = isinstance(field.array, DeviceRows) or sent.nbytes > THREADS * PIECE_BYTES
-    return bool(is_worth_it and field.bounds and sent.size and sent.dtype == field.array.dtype)
+    first = sent.parts[0]
+    is_worth_it = isinstance(field.array, DeviceRows) or len(sent.parts) > 1
+    return bool(is_worth_it and field.bounds and first.size and first.dtype == field.array.dtype)
 
 
 class Source:
@@ -163,7 +190,8 @@ class Feed(Source):
         """What a GPU finds sound among the data that was sent."""
         if not self._is_resident or _kind_of(self._device) != "gpu":
             return []
-        pairs = zip(*map(jax.tree.leaves, (self.sample.parts, self._resident)), strict=True)
+        arrays = jax.tree.leaves(self._resident, _is_resident)
+        pairs = zip(jax.tree.leaves(self.sample.parts), arrays, strict=True)
         asked = {field: _extremes(sent) for field, sent in pairs if _repays_screening(field, sent)}
         found = zip(asked, jax.device_get(list(asked.values())), strict=True)
         return [f for f, (low, high, nan) in found if not nan and f.admits(low.item(), high.item())]
