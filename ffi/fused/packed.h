@@ -17,14 +17,15 @@ struct Floats {
 template <DType kStored, int kCount>
 struct Packed {
   static constexpr bool kHalves = Is16Bit(kStored);
-  static constexpr int kWords = kHalves ? kCount / 2 : kCount;
+  static constexpr bool kIsHalfWord = kHalves && kCount == 1;
+  static constexpr int kWords = kHalves ? CeilDiv(kCount, 2) : kCount;
 
   uint32_t words[kWords];
 
   static JAXDENSE_FORMULA Packed Of(const Floats<kCount>& floats) {
     Packed packed;
     JAXDENSE_FOR(i, kWords) {
-      packed.words[i] = kHalves ? NarrowPair(kStored, floats[2 * i], floats[2 * i + 1])
+      packed.words[i] = kHalves ? NarrowPair(kStored, floats[2 * i], floats[(2 * i + 1) % kCount])
                                 : BitCast<uint32_t>(floats[i]);
     }
     return packed;
@@ -34,7 +35,9 @@ struct Packed {
     Floats<kCount> floats;
     JAXDENSE_FOR(i, kWords) {
       if (kHalves) {
-        WidenPair(kStored, words[i], floats[2 * i], floats[2 * i + 1]);
+        float second;
+        WidenPair(kStored, words[i], floats[2 * i], second);
+        if (!kIsHalfWord) floats[2 * i + 1] = second;
       } else {
         floats[i] = BitCast<float>(words[i]);
       }
@@ -44,6 +47,7 @@ struct Packed {
 
   // Load and Store need an address that is a multiple of the size, or of 16.
   static JAXDENSE_FORMULA Packed Load(const void* from) {
+    if (kIsHalfWord) return {{*static_cast<const uint16_t*>(from)}};
     Packed packed;
     JAXDENSE_FOR(i, kWords / kPieceWords) {
       const Piece piece = static_cast<const Piece*>(from)[i];
@@ -53,6 +57,7 @@ struct Packed {
   }
 
   JAXDENSE_FORMULA void Store(void* to) const {
+    if (kIsHalfWord) return StoreSome(to, [](int) { return true; });
     JAXDENSE_FOR(i, kWords / kPieceWords) {
       Piece piece;
       JAXDENSE_FOR(j, kPieceWords) piece.words[j] = words[i * kPieceWords + j];

@@ -194,12 +194,13 @@ struct NarrowSpec {
 
 // How a row-wise op goes over `Spec::layer`, which has its sizes and most options; see rows/team.h.
 struct RowsSpec {
-  Slot inputs[3], outputs[2];  // [rows, columns], with no padding
+  Slot inputs[3], outputs[3];  // [rows, columns], with no padding
   int width;                   // the elements of a vector
   int team, cluster;           // a row's threads in each block, and its blocks
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
+  bool is_short;               // a warp's lanes have few vectors of a row, or it lies in a sheet
   bool log;
   Slot first_row;
 };

@@ -198,7 +198,7 @@ class NormalizeBackward(Op):
             x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
         ) -> Any:
             made = kernel([x, dy, dpre_norm], forward.options | rest, sums, first_row=first_row)
-            return made | {name: made[name].sum(0) for name in sums}
+            return made | kernel.totals({name: made[name] for name in sums})
 
         return run
 

@@ -111,7 +111,14 @@ def test_a_residual_in_another_type():
     check(*problem("add_rms_norm", (21, 130), "bfloat16", "float32"), dtype="bfloat16")
 
 
-# The arguments of `arranged`: slots, threads, cluster, stages, holds_columns, waves.
+def arrange(monkeypatch, knobs, **changes):
+    """The `knobs` are `arranged`'s arguments, from `slots` on. The `changes` are the problem's."""
+    few = H100._replace(clusters=(1,) * 8, shared_bytes=99 << 10)  # so that teams take many rows
+    monkeypatch.setattr(
+        row_plans, "plan_rows", lambda _, p: row_plans.arranged(few, p._replace(**changes), *knobs)
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "knobs"),
     [
@@ -119,14 +126,29 @@ def test_a_residual_in_another_type():
         emulated_if(True, "add_layer_norm", (45, 1027), (2, 192, 1, 2, True, 1)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1)),
         emulated_if(True, "layer_norm", (150, 523), (12, 32, 1, 0, False, 1)),
+        emulated_if(True, "add_layer_norm", (21, 1027), (2, 96, 1, 2, True, 1, True)),
+        emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1, True)),
         emulated_if(True, "softmax", (3, 9001), (12, 0, 3, 1, False, 0)),
         emulated_if(True, "smoothed", (3, 3072), (1, 64, 1, 1, False, 0)),
     ],
 )
 def test_each_arrangement(monkeypatch, name, shape, knobs):
-    few = H100._replace(clusters=(1,) * 8, shared_bytes=99 << 10)  # so that teams take many rows
-    monkeypatch.setattr(row_plans, "plan_rows", lambda _, p: row_plans.arranged(few, p, *knobs))
+    arrange(monkeypatch, knobs)
     check(*problem(name, shape, "float16"), dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "knobs"),
+    [
+        emulated_if(True, "add_layer_norm", (301, 7), "bfloat16", (4, 64, 1, 2, True, 1)),
+        emulated_if(True, "hidden_layer", (77, 131), "float32", (9, 128, 1, 2, True, 1)),
+        emulated_if(True, "log_softmax", (33, 47), "float16", (12, 128, 1, 1, False, 0)),
+        emulated_if(True, "soft_targets", (70, 10), "bfloat16", (12, 64, 1, 1, False, 0)),
+    ],
+)
+def test_short_rows_in_sheets(monkeypatch, name, shape, dtype, knobs):
+    arrange(monkeypatch, knobs, width=1)
+    check(*problem(name, shape, dtype), dtype=dtype)
 
 
 @pytest.mark.parametrize("name", [emulated_if(True, "log_softmax"), emulated_if(True, "smoothed")])
@@ -139,12 +161,22 @@ def test_values_that_are_not_finite_stay_in_their_rows(name):
     assert np.isnan(actual[0][2]).all()
 
 
-@pytest.mark.extended
-def test_a_large_mean_costs_a_norm_no_digits():
-    x = np.float32(1000 + normal(3, 1001) / 100)
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        emulated_if(True, (32, 64, 1, 1, False, 0)),  # teams share a warp
+        emulated_if(True, (4, 192, 1, 1, False, 0)),  # or a block
+        emulated_if(True, (2, 0, 4, 2, True, 1)),
+    ],
+)
+def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
+    """Only some rows need their second measurement, beside others that must not notice it."""
+    arrange(monkeypatch, knobs)
+    means = np.array([1000, 0, 0.009, 0.011, -0.1, 0, 1e20])[:, None]
+    x = np.float32(means + normal(7, 1001) / 100)
     wide = x.astype(np.float64)
     expected = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-6)
-    dy = 1 + normal(3, 1001, seed=1)
+    dy = 1 + normal(7, 1001, seed=1)
     y, (dx,) = fused(both_passes(jd.ops.layer_norm), [x], dy)[0]
     assert_close(y, expected)
     centred = dy - dy.mean(-1, keepdims=True) - expected * (dy * expected).mean(-1, keepdims=True)
@@ -174,7 +206,8 @@ def kind_of(plan):
     """What chooses among the kernels' branches."""
     members = plan.team * plan.cluster
     scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
-    return scope, plan.stages, plan.holds_columns, plan.problem.period > 1
+    ends = "sheets" if plan.problem.width == 1 else "sorted" if plan.sorts_rows else "masks"
+    return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1
 
 
 def drawn_shapes(count, elements):
@@ -200,9 +233,20 @@ def test_every_plan_fits_its_device(device):
             plan = row_plans.plan_rows(device, each)
             assert plan.launch.shared_bytes <= device.shared_bytes
             assert device.clusters_of(plan.cluster)
-            assert plan.slots * plan.team * plan.cluster * each.width >= each.columns
-            teams = plan.clusters * plan.teams
-            assert teams >= each.rows or teams % each.period == 0
+            assert plan.slots * plan.team * plan.cluster * plan.problem.width >= each.columns
+            assert plan.teams == 1 or not plan.sorts_rows
+
+
+@pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
+def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
+    sheets = 0
+    for columns, size, inputs, sums in itertools.product(range(1, 600), (2, 4), (1, 2, 3), (0, 3)):
+        each = RowProblem(1 << 20, columns, 1, 16 // size, size * inputs, sums, sums)
+        if plan := row_plans._in_sheets(device, each):
+            sheets += 1
+            assert plan.teams * columns * size % 16 == 0
+            assert plan.launch.shared_bytes <= device.shared_bytes
+    assert sheets > 1000
 
 
 def cases_of_every_kind():

@@ -8,14 +8,13 @@ namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   constexpr bool kHasTargets = static_cast<bool>(kRows.inputs[1]);
-  // Then most of a warp's slots have some row's label, and would take both branches.
-  constexpr bool kIsShort = kMembers * kSlots <= 2 * kWarp;
   const LossOptions options = LossOptionsFrom(buffers);
   Team team(buffers);
-  team.ForRows([&] {
+  team.ForAllRows([&] {
     const RowLoss<float> row(options, 0, team.has_row() ? team.row() : 0, kColumns);
     const bool is_ignored = kLayer.weights && row.ignored;
-    // Calls visit(at, outputs, targets). Away from a label, the targets are a constant.
+    // Calls visit(at, outputs, targets). Away from a label, the targets are a constant. In short
+    // rows most of a warp's slots have some row's label, and would take both branches.
     const auto pass = [&](const auto& visit) {
       team.Pass([&](auto at) {
         const auto with = [&](Vector targets) {
@@ -24,7 +23,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
         };
         if constexpr (kHasTargets) {
           with(team.Get<1>(at));
-        } else if (const uint32_t place = row.label - at.column; kIsShort || place < kWidth) {
+        } else if (const uint32_t place = row.label - at.column; kRows.is_short || place < kWidth) {
           Vector hot;
           JAXDENSE_FOR_VECTOR(i) hot[i] = i == int(place);
           with(hot);
@@ -42,8 +41,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     if constexpr (kLayer.loss == LossKind::kCrossEntropy) {
       const float largest = team.LargestOf<0>();
       float sums[4] = {};  // two of the exponentials, the targets, and the shifted outputs by them
-      pass([&](auto at, const Vector&, const Vector& t) {
-        const Vector logits = team.GetLogits<0>(at);
+      pass([&](auto at, const Vector& z, const Vector& t) {
+        const Vector logits = AsLogits(z, at);
         JAXDENSE_FOR_VECTOR(i) {
           AddExpTerms(logits[i] - largest, sums[0], sums[1]);
           if (kHasTargets) sums[2] += at(i) ? t[i] : 0;

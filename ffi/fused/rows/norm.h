@@ -36,10 +36,10 @@ JAXDENSE_FORMULA void StoreColumns(float* array, At at, const Vector& values) {
 // An operand [columns], which may be absent.
 class ColumnOperand {
  public:
-  JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, Slot slot)
+  JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, const Team& team, Slot slot)
       : array_(buffers.As<float>(slot)), is_given_(slot) {
     if (kRows.holds_columns && is_given_)
-      Team::ForColumns([&](auto at) { held_[at.slot] = LoadColumns(array_, at); });
+      team.ForColumns([&](auto at) { held_[at.slot] = LoadColumns(array_, at); });
   }
 
   template <class At>
@@ -86,58 +86,58 @@ JAXDENSE_FORMULA RowCorrection<float> CorrectionFrom(const float* sums) {
   return {kCentres ? sums[kCentres] / kColumns : 0, sums[0] / kColumns};
 }
 
-struct NoGradient {};
-template <class Gradient>
-inline constexpr bool kIsGradient = true;
-template <>
-inline constexpr bool kIsGradient<NoGradient> = false;
-
 class RowNorm {
  public:
-  JAXDENSE_FORMULA explicit RowNorm(const Buffers& buffers)
-      : bias(buffers, kLayer.bias),
-        norm_w(buffers, kLayer.norm_w),
-        norm_b(buffers, kLayer.norm_b),
+  JAXDENSE_FORMULA RowNorm(const Buffers& buffers, const Team& team)
+      : bias(buffers, team, kLayer.bias),
+        norm_w(buffers, team, kLayer.norm_w),
+        norm_b(buffers, team, kLayer.norm_b),
         dropout_({buffers.AsBuffer(kLayer.seed), buffers.AsBuffer(kRows.first_row), kLayer.stream,
                   kLayer.dropout},
                  0) {}
 
-  // x(at) gives the current row, with the bias. If g(at) gives the gradient of the normalized row,
-  // the same pass finds its correction, which saves the team a wait.
-  template <class Row, class Gradient = NoGradient>
-  JAXDENSE_FORMULA RowCorrection<float> Measure(Team& team, const Row& x, const Gradient& g = {}) {
+  // x(at) gives the current row, with the bias. With kCorrects, g(at) gives the gradient of the
+  // normalized row, and the same pass finds its correction, which saves the team a wait.
+  template <bool kCorrects, class Row, class Gradient>
+  JAXDENSE_FORMULA RowCorrection<float> Measure(Team& team, const Row& x, const Gradient& g) {
     constexpr int kEach = 1 + kCentres;
-    constexpr bool kCorrects = kIsGradient<Gradient>;
     key_ = dropout_.Row(team.row());
-    if (kCentres) {
-      float total[] = {0};
-      team.Pass([&](auto at) {
-        const Vector values = x(at);
-        JAXDENSE_FOR_VECTOR(i) total[0] += at(i) ? values[i] : 0;
-      });
-      team.Reduce(total);
-      mean_ = total[0] / kColumns;
-    }
-    // The squared gaps, and the gaps: the norm would magnify the mean's rounding error where a row
-    // is almost constant. The same two for g follow.
-    float sums[kEach << kCorrects] = {};
+    // The squared gaps from the pivot, and the gaps. The same two for g follow.
+    float sums[kEach << kCorrects];
     float* const of_g = sums + kEach * kCorrects;
-    team.Pass([&](auto at) {
-      Vector gaps = x(at);
-      JAXDENSE_FOR_VECTOR(i) gaps[i] -= mean_;
-      AddTerms(sums, at, gaps, gaps);
-      if constexpr (kCorrects) AddTerms(of_g, at, g(at), gaps);
-    });
-    team.Reduce(sums);
-    if (kCentres) error_ = sums[kCentres] / kColumns, sums[0] -= sums[kCentres] * error_;
+    // A pivot of 0 costs at most one bit if the mean lies within a deviation of it. Any other row
+    // is measured again, from the mean just found.
+    pivot_ = 0;
+#pragma unroll 1
+    for (int attempt = 0; attempt < kEach; ++attempt) {
+      for (float& sum : sums) sum = 0;
+      team.Pass([&](auto at) {
+        Vector gaps = x(at);
+        JAXDENSE_FOR_VECTOR(i) gaps[i] -= pivot_;
+        AddTerms(sums, at, gaps, gaps);
+        if constexpr (kCorrects) AddTerms(of_g, at, g(at), gaps);
+      });
+      team.Reduce(sums);
+      if (!kCentres) break;
+      offset_ = sums[kCentres] / kColumns;
+      const bool is_near = 2 * sums[kCentres] * offset_ <= sums[0] && sums[0] < kInfinity<float>;
+      if (attempt == 1 || !Team::AnyInStep(!is_near)) break;
+      if (!is_near) pivot_ = offset_;
+    }
+    if (kCentres) sums[0] -= sums[kCentres] * offset_;
     inverse = InverseDeviation(Abs(sums[0]) / kColumns, kLayer.eps);
     if (!kCorrects) return {};
-    of_g[0] = (of_g[0] - (kCentres ? of_g[kCentres] * error_ : 0)) * inverse;
+    of_g[0] = (of_g[0] - (kCentres ? of_g[kCentres] * offset_ : 0)) * inverse;
     return CorrectionFrom(of_g);
   }
 
+  template <class Row>
+  JAXDENSE_FORMULA void Measure(Team& team, const Row& x) {
+    Measure<false>(team, x, nullptr);
+  }
+
   JAXDENSE_FORMULA Vector Normalized(Vector x) const {
-    JAXDENSE_FOR_VECTOR(i) x[i] = (x[i] - mean_ - error_) * inverse;
+    JAXDENSE_FOR_VECTOR(i) x[i] = (x[i] - pivot_ - offset_) * inverse;
     return x;
   }
 
@@ -159,7 +159,9 @@ class RowNorm {
  private:
   const Dropout<float> dropout_;
   Dropout<float>::RowKey key_{};
-  float mean_ = 0, error_ = 0;
+  // The row's mean is their sum, whose rounding the norm would magnify if the row is almost
+  // constant.
+  float pivot_ = 0, offset_ = 0;
 };
 
 }  // namespace jaxdense::cuda

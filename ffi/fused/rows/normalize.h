@@ -7,9 +7,8 @@ namespace jaxdense::cuda {
 
 inline constexpr Slot kResidual = kRows.inputs[1];
 
-JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  Team team(buffers);
-  RowNorm norm(buffers);
+JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team) {
+  RowNorm norm(buffers, team);
   const auto pre_norm = [&](auto at) {
     Vector sum = team.Get<0>(at);
     if constexpr (kResidual) {
@@ -30,6 +29,11 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       team.Set<1>(at, sum);
     });
   });
+}
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Team team(buffers);
+  team.ForRuns([&](int) { NormalizeRun(buffers, team); });
 }
 
 }  // namespace jaxdense::cuda

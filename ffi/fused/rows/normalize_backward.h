@@ -7,14 +7,16 @@
 namespace jaxdense::cuda {
 
 // A sum over rows, for a result [parts, columns] that may be absent. Members hold their columns'
-// sums in registers, and each block gives one part. Failing that, each team adds to its own part.
+// sums in registers, and each block gives one part for each run. Failing that, each team adds to
+// its own.
 class ColumnSums {
  public:
-  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, Slot parts) : is_wanted_(parts) {
+  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, const Team& team, int run, Slot parts)
+      : is_wanted_(parts) {
     if (!is_wanted_) return;
-    const int part = Team::Index() / (kRows.holds_columns ? kTeamsInBlock : 1);
+    const int part = run / (kRows.holds_columns ? kTeamsInBlock : 1);
     part_ = buffers.As<float>(parts) + int64_t{part} * kColumns;
-    if (!kRows.holds_columns) Team::ForColumns([&](auto at) { StoreColumns(part_, at, {}); });
+    if (!kRows.holds_columns) team.ForColumns([&](auto at) { StoreColumns(part_, at, {}); });
   }
 
   template <class At>
@@ -30,7 +32,7 @@ class ColumnSums {
   }
 
   // The teams' sums take the place of their rows, from where neighbours store neighbouring columns.
-  JAXDENSE_FORMULA void Finish() const {
+  JAXDENSE_FORMULA void Finish(const Team& own_team) const {
     if (!is_wanted_ || !kRows.holds_columns) return;
     constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
     static_assert(!kRows.holds_columns || 4 * kTeamsInBlock * kOfTeam <= kSpec.mail_at);
@@ -38,7 +40,7 @@ class ColumnSums {
     __syncthreads();
     JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
     __syncthreads();
-    const int first = Team::Index() / kTeamsInBlock * kTeamsInBlock, lead = Team::LeadOf(first);
+    const int first = own_team.first_row() - Thread() / kRows.team, lead = Team::LeadOf(first);
     for (int place = Thread(); place < kOfTeam; place += kThreads) {
       const int turn = place / kInSlot * kRows.cluster + Block() % kRows.cluster;
       const uint32_t column = turn * kInSlot + place % kInSlot - lead;
@@ -56,11 +58,10 @@ class ColumnSums {
   Vector held_[kRows.holds_columns ? kSlots : 1] = {};
 };
 
-JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  Team team(buffers);
-  RowNorm norm(buffers);
-  ColumnSums dbias(buffers, kLayer.dbias), dnorm_w(buffers, kLayer.dnorm_w),
-      dnorm_b(buffers, kLayer.dnorm_b);
+JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, int run) {
+  RowNorm norm(buffers, team);
+  ColumnSums dbias(buffers, team, run, kLayer.dbias), dnorm_w(buffers, team, run, kLayer.dnorm_w),
+      dnorm_b(buffers, team, run, kLayer.dnorm_b);
   const auto x = [&](auto at) { return norm.bias.Plus(team.Get<0>(at), at); };
   const auto before_activation = [&](auto at, const Vector& normalized) {
     const Vector affine = norm.Affine(normalized, at);
@@ -76,7 +77,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   };
   const auto measure = [&] {
     // Only an activation makes that gradient wait for the row's statistics.
-    if (kLayer.activation == Activation::kIdentity) return norm.Measure(team, x, of_normalized);
+    if (kLayer.activation == Activation::kIdentity)
+      return norm.Measure<true>(team, x, of_normalized);
     norm.Measure(team, x);
     float sums[1 + kCentres] = {};
     team.Pass([&](auto at) { AddTerms(sums, at, of_normalized(at), norm.Normalized(x(at))); });
@@ -100,7 +102,12 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
       team.Set<0>(at, g), team.Set<1>(at, g);
     });
   });
-  dbias.Finish(), dnorm_w.Finish(), dnorm_b.Finish();
+  dbias.Finish(team), dnorm_w.Finish(team), dnorm_b.Finish(team);
+}
+
+JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  Team team(buffers);
+  team.ForRuns([&](int run) { DifferentiateRun(buffers, team, run); });
 }
 
 }  // namespace jaxdense::cuda

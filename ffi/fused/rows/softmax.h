@@ -8,11 +8,11 @@ namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Team team(buffers);
-  team.ForRows([&] {
+  team.ForAllRows([&] {
     const float largest = team.LargestOf<0>();
     float sums[2] = {};
     team.Pass([&](auto at) {
-      const Vector x = team.GetLogits<0>(at);
+      const Vector x = AsLogits(team.Get<0>(at), at);
       JAXDENSE_FOR_VECTOR(i) AddExpTerms(x[i] - largest, sums[0], sums[1]);
     });
     team.Reduce(sums);

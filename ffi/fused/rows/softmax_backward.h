@@ -17,7 +17,7 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     team.Reduce(sum);
     return sum[0];
   };
-  team.ForRows([&] {
+  team.ForAllRows([&] {
     const float pivot =
         kRows.log ? 0 : sum_of([](float y, float dy) { return DominantTerm(y, dy); });
     const float sum =

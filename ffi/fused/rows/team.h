@@ -6,12 +6,13 @@
 // Meanwhile the team's next rows can be on their way. A row too long for that is read in each pass.
 //
 // Vectors start at aligned addresses, even where rows do not. The first and the last then reach
-// into the neighbouring rows, and only those are masked. A team's rows all start equally far into a
-// vector, so a member keeps its columns.
+// into the neighbouring rows, and only those are masked. A team takes its rows in runs, whose rows
+// all start equally far into a vector, so that a member keeps its columns. Short unaligned rows go
+// another way, in sheets.
 #pragma once
 
-#include "fused/packed.h"
 #include "fused/rounds.h"
+#include "fused/rows/sheet.h"
 
 namespace jaxdense::cuda {
 
@@ -21,7 +22,15 @@ inline constexpr int kColumns = kLayer.columns, kWidth = kRows.width, kSlots = k
 inline constexpr int kMembers = kRows.team * kRows.cluster;
 inline constexpr int kTeamsInBlock = kThreads / kRows.team;
 inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
-inline constexpr bool kIsAligned = kColumns % kWidth == 0;
+// Rows that are this far apart start equally far into a vector.
+inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
+inline constexpr bool kIsAligned = kPeriod == 1;
+// In a sheet, a vector is a single element; see sheet.h.
+inline constexpr bool kHasSheets = kWidth == 1;
+// Mostly the teams take the rows in turn, which gives each a single run. Where that would mix a
+// team's starts, the rows are sorted by their start, and each team takes an equal share of them.
+inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
+static_assert(!kSortsRows || kTeamsInBlock == 1);
 
 using Vector = Floats<kWidth>;
 
@@ -39,28 +48,51 @@ struct Stretch {
   JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
 };
 
+// With minus infinity outside the row, which no maximum or sum of exponentials notices.
+template <class At>
+JAXDENSE_FORMULA Vector AsLogits(Vector x, At at) {
+  JAXDENSE_FOR_VECTOR(i) x[i] = at(i) ? x[i] : -kInfinity<float>;
+  return x;
+}
+
 class Team {
  public:
-  JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {
-    JAXDENSE_FOR(ahead, kAhead) Fetch(Index() + ahead * kTeams, ahead);
-  }
+  JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}
 
-  // Among all teams. It is also the first of this one's rows.
-  static JAXDENSE_FORMULA uint32_t Index() {
-    return Block() / kRows.cluster * kTeamsInBlock + Thread() / kRows.team;
-  }
   static JAXDENSE_FORMULA uint32_t Member() {
     return Block() % kRows.cluster * kRows.team + Thread() % kRows.team;
   }
 
-  // How far into a vector a team's rows start.
-  static JAXDENSE_FORMULA int LeadOf(uint32_t team) { return team * (kColumns % kWidth) % kWidth; }
+  // How far into a vector a row starts.
+  static JAXDENSE_FORMULA int LeadOf(uint32_t row) { return row * (kColumns % kWidth) % kWidth; }
 
-  // Calls visit(stretch) for each of this member's vectors, in any row.
+  // Calls body(number) at each of the team's runs. All teams' runs are numbered without a gap, so
+  // one may be empty.
+  template <class Body>
+  JAXDENSE_FORMULA void ForRuns(const Body& body) {
+    if constexpr (kSortsRows) {
+      constexpr int kAlike = CeilDiv(kLayer.rows, kPeriod);
+      const int begin = uint64_t{Index()} * kAlike * kPeriod / kTeams,
+                end = uint64_t{Index() + 1} * kAlike * kPeriod / kTeams;
+      rounds_.Open();
+#pragma unroll 1
+      for (int start = begin / kAlike; start <= Min(end / kAlike, kPeriod - 1); ++start) {
+        end_ = Min(kLayer.rows, start + kPeriod * Min(end - start * kAlike, kAlike));
+        BeginRun(start + kPeriod * Max(begin - start * kAlike, 0));
+        body(Index() + start);
+        __syncthreads();  // the body may have lent the rows' places to others
+      }
+    } else {
+      BeginRun(Index());
+      body(Index());
+    }
+  }
+
+  // Calls visit(stretch) for each of this member's vectors, in any row of the run.
   template <class Visit>
-  static JAXDENSE_FORMULA void ForColumns(const Visit& visit) {
+  JAXDENSE_FORMULA void ForColumns(const Visit& visit) const {
     constexpr int kFirstWhole = !kIsAligned, kEndWhole = kColumns / (kMembers * kWidth);
-    const int lead = LeadOf(Index());
+    const int lead = LeadOf(first_);
     const auto column = [&](int slot) { return int(slot * kMembers + Member()) * kWidth - lead; };
     const auto at_an_end = [&](int slot) {
       const Stretch<!kIsAligned> at{slot, column(slot)};
@@ -74,7 +106,8 @@ class Team {
     };
     if (kFirstWhole) at_an_end(0);
     // Registers can only be indexed by constants.
-    [[maybe_unused]] constexpr int kUnrolled = kRows.holds_columns || kSlots <= 8 ? kSlots : 4;
+    [[maybe_unused]] constexpr int kUnrolled =
+        kRows.holds_columns || kHasSheets || kSlots <= 8 ? kSlots : 4;
 #pragma unroll kUnrolled
     for (int slot = kFirstWhole; slot < kEndWhole; ++slot)
       visit(Stretch<false>{slot, column(slot)});
@@ -82,23 +115,40 @@ class Team {
       at_an_end(Max(kFirstWhole, kEndWhole) + i);
   }
 
-  // Calls body() at each of the team's rows. A block's teams go in step, so the last time some may
+  // Calls body() at each of the run's rows. A block's teams go in step, so the last time some may
   // have none; they take part in sums, but their passes are empty.
   template <class Body>
   JAXDENSE_FORMULA void ForRows(const Body& body) {
-    constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kTeams);
+    constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kTeams) {
-      if (kTurns > 1 && row_ - Thread() / kRows.team >= kLayer.rows) break;
-      Fetch(row_ + kAhead * kTeams, (turn + kAhead) % kStages);
-      if (turn == 0) rounds_.Open();
+    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kStep) {
+      if ((kSortsRows || kTurns > 1) && row_ - Thread() / kRows.team >= end_) break;
+      Fetch(row_ + kAhead * kStep, (turn + kAhead) % kStages);
+      if (!kSortsRows && turn == 0) rounds_.Open();
       stage_ = turn % kStages;
+      if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
       body();
+      if (kHasSheets) FlushSheets();
     }
   }
 
+  // For a kernel that keeps nothing about its columns.
+  template <class Body>
+  JAXDENSE_FORMULA void ForAllRows(const Body& body) {
+    ForRuns([&](int) { ForRows(body); });
+  }
+
   JAXDENSE_FORMULA uint32_t row() const { return row_; }
-  JAXDENSE_FORMULA bool has_row() const { return kLayer.rows % kTeams == 0 || row_ < kLayer.rows; }
+  JAXDENSE_FORMULA uint32_t first_row() const { return first_; }
+  JAXDENSE_FORMULA bool has_row() const {
+    return kSortsRows || kLayer.rows % kTeams == 0 || row_ < kLayer.rows;
+  }
+
+  // Whether a flag that a team's members agree on is set in any team that goes in step with it.
+  static JAXDENSE_FORMULA bool AnyInStep(bool flag) {
+    if (kTeamsInBlock == 1 || kMembers == kWarp) return flag;
+    return kMembers < kWarp ? __any_sync(~0u, flag) : __syncthreads_or(flag);
+  }
 
   // ForColumns, in the current row.
   template <class Visit>
@@ -111,24 +161,16 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector Get(At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    if (kRows.stages) return Stored::Load(Staged<kInput>(stage_, at.slot)).Widened();
+    if (kRows.stages) return Stored::Load(Staged<kInput>(stage_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], row_, at);
     return (at.IsInside() ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
-  }
-
-  // Get, with minus infinity outside the row, which no maximum or sum of exponentials notices.
-  template <int kInput, class At>
-  JAXDENSE_FORMULA Vector GetLogits(At at) const {
-    Vector x = Get<kInput>(at);
-    JAXDENSE_FOR_VECTOR(i) x[i] = at(i) ? x[i] : -kInfinity<float>;
-    return x;
   }
 
   template <int kOutput, class At>
   JAXDENSE_FORMULA void Set(At at, const Vector& values) const {
     if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kSlot) {
       const auto packed = Packed<kSlot.dtype, kWidth>::Of(values);
-      void* const to = In(kSlot, row_, at);
+      void* const to = kHasSheets ? Staged<kOutput>(stage_, at) : In(kSlot, row_, at);
       at.IsInside() ? packed.Store(to) : packed.StoreSome(to, at);
     }
   }
@@ -161,7 +203,7 @@ class Team {
   JAXDENSE_FORMULA float LargestOf() {
     float largest[] = {-kInfinity<float>};
     Pass([&](auto at) {
-      const Vector x = GetLogits<kInput>(at);
+      const Vector x = AsLogits(Get<kInput>(at), at);
       JAXDENSE_FOR_VECTOR(i) largest[0] = MaxOrNan(largest[0], x[i]);
     });
     Reduce(largest, Largest{}, -kInfinity<float>);
@@ -170,6 +212,17 @@ class Team {
 
  private:
   static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
+  static constexpr int kStep = kSortsRows ? kPeriod : kTeams;  // between a run's rows
+
+  // Among all teams.
+  static JAXDENSE_FORMULA uint32_t Index() {
+    return Block() / kRows.cluster * kTeamsInBlock + Thread() / kRows.team;
+  }
+
+  JAXDENSE_FORMULA void BeginRun(uint32_t row) {
+    row_ = first_ = row;
+    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * kStep, ahead);
+  }
 
   // A member's bytes in one slot of the inputs before `input`.
   static JAXDENSE_INLINE constexpr int BytesBefore(int input) {
@@ -179,12 +232,37 @@ class Team {
   }
 
   template <int kInput>
-  static JAXDENSE_FORMULA char* Staged(int stage, int slot) {
-    constexpr int kBefore = BytesBefore(kInput), kOwn = BytesBefore(kInput + 1) - kBefore;
-    constexpr int kAll = BytesBefore(kInputs);
+  static JAXDENSE_FORMULA char* StageOf(int stage) {
+    constexpr int kBefore = BytesBefore(kInput), kAll = BytesBefore(kInputs);
     static_assert(kRows.stages * kAll * kSlots * kThreads <= kSpec.mail_at);
-    return SharedMemory() + (stage * kAll + kBefore) * kSlots * kThreads +
-           (slot * kThreads + Thread()) * kOwn;
+    return SharedMemory() + (stage * kAll + kBefore) * kSlots * kThreads;
+  }
+
+  template <int kInput, class At>
+  static JAXDENSE_FORMULA char* Staged(int stage, At at) {
+    constexpr int kOwn = BytesBefore(kInput + 1) - BytesBefore(kInput);
+    const uint32_t place =
+        kHasSheets ? Thread() / kRows.team * kColumns + at.column : at.slot * kThreads + Thread();
+    return StageOf<kInput>(stage) + place * kOwn;
+  }
+
+  // Of the block's rows in `matrix`, among which this team has `row`.
+  template <int kInput>
+  JAXDENSE_FORMULA auto SheetOf(Slot matrix, uint32_t row, int stage) const {
+    return Sheet<kRows.inputs[kInput].dtype, kTeamsInBlock * kColumns,
+                 int64_t{kLayer.rows} * kColumns>(StageOf<kInput>(stage), buffers_[matrix],
+                                                  int64_t{row - Thread() / kRows.team} * kColumns);
+  }
+
+  JAXDENSE_FORMULA void FlushSheets() const {
+    __syncthreads();
+    ForNumbers<kInputs>([&](auto output) {
+      constexpr int kOutput = decltype(output)::kValue;
+      if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kHasSheets && kSlot) {
+        static_assert(kSlot.dtype == kRows.inputs[kOutput].dtype);
+        SheetOf<kOutput>(kSlot, row_, stage_).Flush();
+      }
+    });
   }
 
   template <class At>
@@ -194,15 +272,20 @@ class Team {
 
   JAXDENSE_FORMULA void Fetch(uint32_t row, int stage) const {
     if (!kRows.stages) return;
+    ForNumbers<kInputs>([&](auto input) {
+      constexpr int kInput = decltype(input)::kValue;
+      if constexpr (kHasSheets && kRows.inputs[kInput])
+        SheetOf<kInput>(kRows.inputs[kInput], row, stage).Fetch();
+    });
     // The vectors of the rows after these may reach past the array's end.
     constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
-    if (row < kLayer.rows) {
+    if (!kHasSheets && row < end_) {
       ForColumns([&](auto at) {
         ForNumbers<kInputs>([&](auto input) {
           constexpr int kInput = decltype(input)::kValue;
-          if constexpr (constexpr Slot kSlot = kRows.inputs[kInput]; kSlot) {
+          if constexpr (constexpr Slot kSlot = kRows.inputs[kInput]; !kHasSheets && kSlot) {
             using Stored = Packed<kSlot.dtype, kWidth>;
-            char* const to = Staged<kInput>(stage, at.slot);
+            char* const to = Staged<kInput>(stage, at);
             const void* const from = In(kSlot, row, at);
             if (row < kInnerRows || at(kWidth - 1)) {
               CopyAsync<sizeof(Stored)>(to, from, true);
@@ -218,7 +301,7 @@ class Team {
 
   const Buffers& buffers_;
   Rounds<kRows.cluster, 4 * kThreads / kWarp * kRows.cluster> rounds_;
-  uint32_t row_ = Index();
+  uint32_t first_ = 0, row_ = 0, end_ = kLayer.rows;  // of the run
   int stage_ = 0;
 };
 

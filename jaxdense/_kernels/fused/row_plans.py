@@ -13,6 +13,8 @@ _REGISTERS, _THREADS = 65536, 2048
 _RESERVED_BYTES = 1024
 # With this much of a row each, six blocks share one of Hopper's multiprocessors.
 _BLOCK_BYTES = 36 << 10
+# Larger per-column operands are quicker to hold in registers than to load for each row.
+_COLUMN_BYTES = 64 << 10
 # In microseconds: a least-squares fit to some 450 plans for 23 shapes, timed on an H200.
 _COSTS = {
     "byte": 3.1e-5,  # of a multiprocessor's share of the memory's bandwidth
@@ -23,6 +25,7 @@ _COSTS = {
     "sum of warps": 0.11,
     "sum of a cluster": 0.47,
     "wave": 0.25,
+    "further run": 8.0,  # set by hand, so that rows are sorted only where that gains
     "number of a part": 4.8e-7,
 }
 
@@ -31,11 +34,12 @@ class RowProblem(NamedTuple):
     rows: int
     columns: int
     groups: int
-    width: int  # the elements of a vector
+    width: int  # the elements of a vector; 1 in sheets
     input_bytes: int  # for each element, in all inputs together
     column_operands: int = 0
     column_sums: int = 0
     is_loss: bool = False
+    has_one_type: bool = True
 
     @property
     def period(self) -> int:
@@ -49,8 +53,8 @@ class RowProblem(NamedTuple):
 
     @property
     def is_short(self) -> bool:
-        """Whether a row leaves a warp at most two vectors for each lane."""
-        return self.vectors <= 2 * WARP
+        """Whether a row lies in a sheet, or leaves a warp at most two vectors for each lane."""
+        return self.vectors <= 2 * WARP or self.width == 1
 
 
 class RowPlan(NamedTuple):
@@ -72,9 +76,15 @@ class RowPlan(NamedTuple):
         return self.team * self.teams
 
     @property
+    def sorts_rows(self) -> bool:
+        teams = self.clusters * self.teams
+        return teams % self.problem.period != 0 and teams < self.problem.rows
+
+    @property
     def parts(self) -> int:
         """Of each sum over rows."""
-        return self.clusters * (1 if self.holds_columns else self.teams)
+        further_runs = (self.problem.period - 1) * self.sorts_rows
+        return self.clusters * (1 if self.holds_columns else self.teams) + further_runs
 
     @property
     def _mail_at(self) -> int:
@@ -92,7 +102,9 @@ class RowPlan(NamedTuple):
         return {
             "mail_at": self._mail_at,
             "layer": layer | {"rows": p.rows, "columns": p.columns},
-            "rows": rows | {name: getattr(self, name) for name in own} | {"width": p.width},
+            "rows": rows
+            | {name: getattr(self, name) for name in own}
+            | {"width": p.width, "is_short": p.is_short},
         }
 
 
@@ -113,8 +125,12 @@ def arranged(
     stages: int,
     holds_columns: bool,
     waves: int,
+    may_sort: bool = False,
 ) -> RowPlan | None:
-    """With at most `slots`, and about `threads` in a block. No `waves` gives each team one row."""
+    """With at most `slots`, and about `threads` in a block. No `waves` gives each team one row.
+
+    Unless it `may_sort` the rows, the number of teams is a multiple of their period.
+    """
     members = ceil_div(p.vectors, slots * cluster)
     team = (
         round_up(members, WARP)
@@ -137,7 +153,7 @@ def arranged(
         return None
     if waves:
         resident = waves * at_once * gpu.clusters_of(cluster) // p.groups
-        step = p.period // math.gcd(p.period, teams)
+        step = 1 if may_sort and teams == 1 else p.period // math.gcd(p.period, teams)
         plan = plan._replace(clusters=min(plan.clusters, max(step, resident // step * step)))
     return plan._replace(blocks_at_once=at_once)
 
@@ -160,6 +176,22 @@ def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
 
 
+def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    """Single elements cost more than vectors, and repay that while a row's ends are much of it."""
+    if p.width == 8:
+        longest, held_slots = 20 if p.column_sums or p.is_loss else 64, 24
+    else:
+        longest, held_slots = 64 if p.is_loss else 128, 16
+    if p.period == 1 or p.columns > longest * p.period or not p.has_one_type:
+        return None
+    single = p._replace(width=1)
+    if p.column_sums:
+        plan = arranged(gpu, single, held_slots, 256, 1, 2, True, 1)
+    else:
+        plan = arranged(gpu, single, min(24, 72 // p.input_bytes), 256, 1, 1, False, 0)
+    return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
+
+
 def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
     """Of a plan that holds its columns."""
     p, at_once = plan.problem, gpu.clusters_of(plan.cluster)
@@ -171,8 +203,7 @@ def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
     work = _COSTS["held number"] * plan.slots * p.width * held + _COSTS["masks"] * (p.period > 1)
     wait = _COSTS["sum of warps"] * (plan.team > WARP)
     wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
-    sums = 1 + (held > 1 + bool(p.column_sums))  # a LayerNorm has two, and also a second vector
-    turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + sums * wait)
+    turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + wait)
     row_bytes = p.columns * (p.input_bytes + 16 / p.width)
     scattered = 1 + _COSTS["short of a line"] * max(0, min(8, p.vectors) / plan.team - 1)
     limits = (
@@ -182,23 +213,31 @@ def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
     )
     # Each block loads its columns and stores its sums once, and those are read again.
     once = _COSTS["number of a part"] * clusters * p.columns * (held + p.column_sums)
+    once += _COSTS["further run"] * plan.sorts_rows
     return sum(limit**3 for limit in limits) ** (1 / 3) + _COSTS["wave"] * waves + once
 
 
 def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
-    if not p.column_sums and (p.period == 1 or not p.column_operands or p.input_bytes > 2):
+    if in_sheets := _in_sheets(gpu, p):
+        return in_sheets
+    outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
+    is_slow = outgrows_cache or (p.period > 1 and p.column_operands and p.input_bytes == 2)
+    if not (p.column_sums or is_slow):
         return _one_row_each(gpu, p)
     sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
     holding = (
-        arranged(gpu, p, slots, threads, cluster, 2, True, waves)
+        arranged(gpu, p, slots, threads, cluster, 2, True, waves, may_sort)
         for cluster in sizes
         for slots in range(1, 9)
         for threads in (128, 256)
         for waves in (1, 2, 4)
+        for may_sort in (False, True)
         if cluster == 1 or p.vectors >= 96 * slots * cluster
     )
     best = min(filter(None, holding), key=lambda plan: _microseconds(gpu, plan), default=None)
+    if best or not p.column_sums:
+        return best or _one_row_each(gpu, p)
     slots = ceil_div(p.vectors, sizes[-1] * 512)
     unheld = (arranged(gpu, p, slots, 0, sizes[-1], stages, False, 1) for stages in (2, 1, 0))
-    return best or next(filter(None, unheld), None)
+    return next(filter(None, unheld), None)

@@ -10,8 +10,9 @@ from jax import Array
 
 from ..._primitive import Arrays, Shaped, Site, Spec, nominal
 from . import row_plans
-from .call import Caller, Operand, Result
+from .call import Caller, Launch, Operand, Result
 from .row_plans import RowPlan, RowProblem
+from .tiles import WARP, ceil_div, round_up
 
 # Below this, a launch takes longer than the work, and no kernel repays its compilation.
 LEAST_ELEMENTS = 1 << 15
@@ -23,6 +24,7 @@ class RowKernel:
     name: str
     plan: RowPlan
     outputs: Mapping[str, Spec | None]
+    is_precise: bool
 
     @classmethod
     def at(
@@ -39,7 +41,8 @@ class RowKernel:
         if site.kernels != "cuda":
             return None
         read = [matrix for matrix in inputs if matrix is not None]
-        widest = max(np.dtype(each.dtype).itemsize for each in (*read, *outputs.values()) if each)
+        types = {np.dtype(each.dtype) for each in (*read, *outputs.values()) if each}
+        widest = max(dtype.itemsize for dtype in types)
         *lead, columns = shape = read[0].shape
         if widest > 4 or any(nominal(size) is not size for size in shape):
             return None
@@ -52,9 +55,9 @@ class RowKernel:
         if call.groups > 1 and rows * columns % width:  # each group must start on a vector
             return None
         sizes = rows, columns, site.groups, width, input_bytes, column_operands, column_sums
-        problem = RowProblem(*sizes, is_loss=name == "loss")
+        problem = RowProblem(*sizes, is_loss=name == "loss", has_one_type=len(types) == 1)
         plan = row_plans.plan_rows(call.device.gpu, problem)
-        return plan and cls(call, name, plan, outputs)
+        return plan and cls(call, name, plan, outputs, widest == 4)
 
     def __call__(
         self,
@@ -70,6 +73,19 @@ class RowKernel:
             "outputs": list(outputs.values()),
         }
         spec = self.plan.spec(layer | dict(results), matrices | options)
-        is_precise = self.plan.problem.width == 4
-        made = self.call(f"rows/{self.name}", spec, self.plan.launch, is_precise)
+        made = self.call(f"rows/{self.name}", spec, self.plan.launch, self.is_precise)
         return {name: made[result] for name, result in {**outputs, **results}.items() if result}
+
+    def totals(self, parts: Arrays) -> Arrays:
+        """Adds up each of the sums ``[parts, columns]``, all in one launch."""
+        if not parts:
+            return {}
+        rows, columns = self.plan.parts, self.plan.problem.columns
+        across = 32 if columns * len(parts) >= 2048 else 8
+        threads = min(1024, round_up(ceil_div(rows, 8) * across, WARP))
+        blocks = len(parts) * ceil_div(columns, across)
+        totals = {name: Result((columns,)) for name in parts}
+        slots = {"inputs": list(parts.values()), "outputs": list(totals.values()), "team": across}
+        spec = {"layer": {"rows": rows, "columns": columns}, "rows": slots}
+        made = self.call("rows/totals", spec, Launch(blocks, threads, 4 * threads, 1))
+        return {name: made[total] for name, total in totals.items()}

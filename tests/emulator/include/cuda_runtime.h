@@ -106,6 +106,13 @@ T __shfl_sync(unsigned mask, T value, int lane) {
   return emulator::Exchange(value)[lane];
 }
 
+inline bool __any_sync(unsigned mask, bool flag) {
+  int any = flag;
+  for (int distance = 1; distance < 32; distance *= 2)
+    any |= __shfl_sync(mask, any, (threadIdx.x % 32) ^ distance);
+  return any;
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ distance);
