@@ -164,6 +164,7 @@ def test_values_that_are_not_finite_stay_in_their_rows(name):
 @pytest.mark.parametrize(
     "knobs",
     [
+        emulated_if(True, None),  # the shape's own plan
         emulated_if(True, (32, 64, 1, 1, False, 0)),  # teams share a warp
         emulated_if(True, (4, 192, 1, 1, False, 0)),  # or a block
         emulated_if(True, (2, 0, 4, 2, True, 1)),
@@ -171,7 +172,8 @@ def test_values_that_are_not_finite_stay_in_their_rows(name):
 )
 def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
     """Only some rows need their second measurement, beside others that must not notice it."""
-    arrange(monkeypatch, knobs)
+    if knobs:
+        arrange(monkeypatch, knobs)
     means = np.array([1000, 0, 0.009, 0.011, -0.1, 0, 1e20])[:, None]
     x = np.float32(means + normal(7, 1001) / 100)
     wide = x.astype(np.float64)

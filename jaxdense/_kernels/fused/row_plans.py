@@ -25,7 +25,7 @@ _COSTS = {
     "sum of warps": 0.11,
     "sum of a cluster": 0.47,
     "wave": 0.25,
-    "further run": 8.0,  # set by hand, so that rows are sorted only where that gains
+    "further run": 8.0,  # not fitted: so large that rows are sorted only where that gains
     "number of a part": 4.8e-7,
 }
 

@@ -47,9 +47,9 @@ class Resident(NamedTuple):
         ]
         return jax.lax.select_n(jax.lax.broadcast_in_dim(which, taken[0].shape, [0]), *taken)
 
-
-def _is_resident(node: Any) -> bool:
-    return isinstance(node, Resident)
+    @staticmethod
+    def is_one(node: Any) -> bool:
+        return isinstance(node, Resident)
 
 
 class Batches(NamedTuple):
@@ -67,7 +67,7 @@ class Batches(NamedTuple):
         if self.rows is None:
             return jax.tree.map(lambda stacked: stacked[index], self.arrays)
         rows = self.rows[index]
-        return jax.tree.map(lambda array: array.take(rows), self.arrays, is_leaf=_is_resident)
+        return jax.tree.map(lambda array: array.take(rows), self.arrays, is_leaf=Resident.is_one)
 
 
 def _kind_of(device: Any) -> str:
@@ -190,7 +190,7 @@ class Feed(Source):
         """What a GPU finds sound among the data that was sent."""
         if not self._is_resident or _kind_of(self._device) != "gpu":
             return []
-        arrays = jax.tree.leaves(self._resident, _is_resident)
+        arrays = jax.tree.leaves(self._resident, Resident.is_one)
         pairs = zip(jax.tree.leaves(self.sample.parts), arrays, strict=True)
         asked = {field: _extremes(sent) for field, sent in pairs if _repays_screening(field, sent)}
         found = zip(asked, jax.device_get(list(asked.values())), strict=True)
