@@ -21,10 +21,15 @@ struct alignas(4 * kCount) AlignedWords {
 };
 
 // Starts copying kBytes (4, 8 or 16) from global to shared memory, or writing zeros unless `reads`.
-template <int kBytes>
+// With kWholeLine, the second-level cache takes in all 128 bytes around them.
+template <int kBytes, bool kWholeLine = false>
 JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
   const int bytes = reads ? kBytes : 0;
-  if constexpr (kBytes == 16) {
+  if constexpr (kBytes == 16 && kWholeLine) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(bytes)
+                 : "memory");
+  } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
                  "l"(from), "r"(bytes)
                  : "memory");

@@ -200,7 +200,7 @@ struct RowsSpec {
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
-  bool is_short;               // a warp's lanes have few vectors of a row, or it lies in a sheet
+  bool descends;               // the first blocks take the last rows
   bool log;
   Slot first_row;
 };

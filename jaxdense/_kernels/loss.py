@@ -124,11 +124,11 @@ class RowLosses(Op):
         specs = self.results(outputs)
         losses = {"losses": Result(*specs.pop("losses"))}
         kernel = RowKernel.at(site, "loss", [outputs, targets], specs)
+        # A loss's backward pass follows its forward pass, whose last rows are still in the cache.
+        descends = self.recomputes and self.returns_gradient
         return kernel and (
             lambda outputs, targets=None, **rest: kernel(
-                [outputs, targets],
-                self.options | rest,
-                losses,
+                [outputs, targets], self.options | rest, losses, descends=descends
             )
         )
 

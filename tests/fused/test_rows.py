@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxdense as jd
+from jaxdense._kernels import loss as loss_kernels
 from jaxdense._kernels.fused import row_plans, rows
 from jaxdense._kernels.fused.row_plans import RowProblem
 from jaxdense._kernels.normalize import Normalize
@@ -185,6 +186,41 @@ def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
     assert_close(dx, centred / np.sqrt(wide.var(-1, keepdims=True) + 1e-6))
 
 
+@pytest.mark.parametrize(
+    ("targets", "smoothing", "knobs"),
+    [
+        emulated_if(True, "labels", 0, None),  # streamed forward, and staged backward
+        emulated_if(True, "labels", 0, (3, 0, 2, 0, False, 0)),
+        emulated_if(True, "labels", 0.25, (12, 64, 1, 0, False, 0)),
+        emulated_if(True, "one_hot", 0, (3, 0, 2, 0, False, 0)),
+    ],
+)
+def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs):
+    if knobs:
+        arrange(monkeypatch, knobs)
+    z, labels = normal(8, 1001), np.array([0, 1000, 500, 3, 1000, 0, 777, 5])
+    z[[0, 1, 2, 3], labels[:4]] = 30  # tiny losses,
+    z[3, 900] = 30  # unless another output is as large
+    z[4], z[5] = np.linspace(-500, 500, 1001), np.linspace(-90, 200, 1001)  # ever new maxima
+    z[6, :700] = -1e9 if smoothing else -np.inf  # masked classes come first
+    z[7] -= 1e4
+    hot = np.eye(1001, dtype=np.float32)[labels]
+
+    def loss(z):
+        given = labels if targets == "labels" else hot
+        return jd.loss(z, given, "cross_entropy", label_smoothing=smoothing, reduction="none")
+
+    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
+    losses, (gradient,) = fused(both_passes(loss), [z], np.ones(8, np.float32))[0]
+    shifted = z - z.max(-1, keepdims=True).astype(np.float64)
+    excess = np.sort(np.exp(shifted))[:, :-1].sum(-1, keepdims=True)
+    smooth = (1 - smoothing) * hot + smoothing / 1001
+    terms = smooth * (np.log1p(excess) - np.where(smooth > 0, shifted, 0))
+    np.testing.assert_allclose(losses, terms.sum(-1), 2e-5)
+    slopes = (np.exp(shifted) - smooth - smooth * excess) / (1 + excess)
+    np.testing.assert_allclose(gradient, slopes, 2e-5, 1e-9 if smoothing else 1e-37)
+
+
 @pytest.mark.extended
 def test_members_with_their_own_scale():
     _, (x, scale, bias), _ = problem("layer_norm", (12, 21), "float32")
@@ -220,17 +256,19 @@ def drawn_shapes(count, elements):
 
 
 def drawn_problems(elements):
-    """With the problem of each kind of kernel in `softmax` and `add_layer_norm`."""
+    """With the problem of each kind of kernel in `softmax`, `add_layer_norm` and a loss."""
     for i, shape in enumerate(drawn_shapes(600, elements)):
         size = jnp.dtype(dtype := TYPES[i % 3]).itemsize
         base = functools.partial(RowProblem, *shape, 1, 16 // size)
         yield ("softmax", shape, dtype), [base(size), base(2 * size)]
         yield ("add_layer_norm", shape, dtype), [base(2 * size, 2), base(3 * size, 1, 2)]
+        losses = [base(size, is_loss=True, only_reads=only_reads) for only_reads in (True, False)]
+        yield ("cross_entropy", shape, dtype), losses
 
 
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
 def test_every_plan_fits_its_device(device):
-    for _, problems in itertools.islice(drawn_problems(1 << 24), 200):
+    for _, problems in itertools.islice(drawn_problems(1 << 24), 300):
         for each in problems:
             plan = row_plans.plan_rows(device, each)
             assert plan.launch.shared_bytes <= device.shared_bytes
@@ -261,7 +299,8 @@ def cases_of_every_kind():
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("part", range(12))
-def test_every_kind_of_plan_repeats_to_the_bit(part):
+def test_every_kind_of_plan_repeats_to_the_bit(monkeypatch, part):
+    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
     for name, shape, dtype in cases_of_every_kind()[part::12]:
         run, *args = problem(name, shape, dtype)
         first = check(run, *args, dtype=dtype)

@@ -9,6 +9,9 @@ namespace jaxdense::cuda {
 
 using ColumnWords = Packed<DType::kF32, kWidth>;
 
+// Whether a quad of columns follows every member's vector in that slot.
+JAXDENSE_FORMULA bool EndsEarly(int slot) { return (slot + 1) * kMembers * kWidth + 4 <= kColumns; }
+
 // Where rows are not aligned, neither are a member's columns. It then picks them from the aligned
 // quads around them, which takes the cache fewer turns than loading them one by one.
 template <class At>
@@ -16,7 +19,7 @@ JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
   const float* const from = array + at.column;
   if (kIsAligned) return ColumnWords::Load(from).Widened();
   // A test that the compiler can settle leaves it free to start all slots' loads together.
-  const bool is_inner = At::kIsWhole && (at.slot + 1) * kMembers * kWidth + 4 <= kColumns;
+  const bool is_inner = At::kIsWhole && EndsEarly(at.slot);
   if (!is_inner && (at.column < 0 || at.column + kWidth + 4 > kColumns))
     return ColumnWords::LoadSome(from, at).Widened();
   const uint32_t lead = reinterpret_cast<uint64_t>(from) / 4 % 4;
@@ -38,8 +41,18 @@ class ColumnOperand {
  public:
   JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, const Team& team, Slot slot)
       : array_(buffers.As<float>(slot)), is_given_(slot) {
-    if (kRows.holds_columns && is_given_)
-      team.ForColumns([&](auto at) { held_[at.slot] = LoadColumns(array_, at); });
+    if (!kRows.holds_columns || !is_given_) return;
+    // Without a branch between them, the slots' loads are all on their way together.
+    JAXDENSE_FOR(slot, kSlots) {
+      const Stretch<true> at{slot, team.ColumnOf(slot)};
+      if (kIsAligned) {
+        if (at.column < kColumns) held_[slot] = LoadColumns(array_, at);
+      } else if (slot > 0 && EndsEarly(slot)) {
+        held_[slot] = LoadColumns(array_, Stretch<false>{slot, at.column});
+      } else {
+        held_[slot] = ColumnWords::LoadSome(array_ + at.column, at).Widened();
+      }
+    }
   }
 
   template <class At>

@@ -40,8 +40,10 @@ class ColumnSums {
     __syncthreads();
     JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
     __syncthreads();
-    const int first = own_team.first_row() - Thread() / kRows.team, lead = Team::LeadOf(first);
-    for (int place = Thread(); place < kOfTeam; place += kThreads) {
+    const int first = own_team.first_row() - Team::InBlock(), lead = Team::LeadOf(first);
+    JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
+      const uint32_t place = step * kThreads + Thread();
+      if (place >= kOfTeam) break;
       const int turn = place / kInSlot * kRows.cluster + Block() % kRows.cluster;
       const uint32_t column = turn * kInSlot + place % kInSlot - lead;
       if (column >= kColumns) continue;

@@ -3,7 +3,8 @@
 // A row belongs to a team: part of a warp, some warps, or a cluster of blocks. Its members take the
 // row's vectors in turn, so a member has one in each `slot`. It copies them to a place of its own
 // in shared memory, which needs no barrier and no registers, and makes its passes over them there.
-// Meanwhile the team's next rows can be on their way. A row too long for that is read in each pass.
+// Meanwhile the team's next rows can be on their way. Without stages, a row is read in each pass:
+// that suits one that is too long, or needs only one pass.
 //
 // Vectors start at aligned addresses, even where rows do not. The first and the last then reach
 // into the neighbouring rows, and only those are masked. A team takes its rows in runs, whose rows
@@ -45,6 +46,9 @@ struct Stretch {
   JAXDENSE_FORMULA bool operator()(int i) const {
     return kIsWhole || static_cast<uint32_t>(column + i) < kColumns;
   }
+  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
+    return wanted - column == uint32_t(i);
+  }
   JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
 };
 
@@ -55,12 +59,32 @@ JAXDENSE_FORMULA Vector AsLogits(Vector x, At at) {
   return x;
 }
 
+JAXDENSE_FORMULA float LargestIn(const Vector& x, float largest) {
+  JAXDENSE_FOR_VECTOR(i) largest = MaxOrNan(largest, x[i]);
+  return largest;
+}
+
 class Team {
  public:
   JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}
 
   static JAXDENSE_FORMULA uint32_t Member() {
     return Block() % kRows.cluster * kRows.team + Thread() % kRows.team;
+  }
+
+  // Among the block's teams, in the order of their rows. In a sheet a warp's teams take rows that
+  // lie some way apart, so that their elements are in different banks.
+  static JAXDENSE_FORMULA uint32_t InBlock() {
+    const uint32_t own = Thread() / kRows.team;
+    if constexpr (kHasSheets && kRows.team < kWarp) {
+      constexpr int kInWarp = kWarp / kRows.team, kWarps = kThreads / kWarp;
+      constexpr int kInWord = 4 / ByteWidth(kRows.inputs[0].dtype);
+      constexpr int kApart =
+          Max(1, Min(kWarps & -kWarps, kRows.team * kInWord / (kColumns & -kColumns)));
+      const uint32_t warp = own / kInWarp;
+      return (warp / kApart * kInWarp + own % kInWarp) * kApart + warp % kApart;
+    }
+    return own;
   }
 
   // How far into a vector a row starts.
@@ -88,14 +112,17 @@ class Team {
     }
   }
 
+  // Where this member's vector in a slot starts, in any row of the run.
+  JAXDENSE_FORMULA int ColumnOf(int slot) const {
+    return int(slot * kMembers + Member()) * kWidth - LeadOf(first_);
+  }
+
   // Calls visit(stretch) for each of this member's vectors, in any row of the run.
   template <class Visit>
   JAXDENSE_FORMULA void ForColumns(const Visit& visit) const {
     constexpr int kFirstWhole = !kIsAligned, kEndWhole = kColumns / (kMembers * kWidth);
-    const int lead = LeadOf(first_);
-    const auto column = [&](int slot) { return int(slot * kMembers + Member()) * kWidth - lead; };
     const auto at_an_end = [&](int slot) {
-      const Stretch<!kIsAligned> at{slot, column(slot)};
+      const Stretch<!kIsAligned> at{slot, ColumnOf(slot)};
       if (at.column >= kColumns) return;
       // In a large team, most warps need no masks even here.
       if (!kIsAligned && kMembers > 4 * kWarp && at.IsInside()) {
@@ -110,7 +137,7 @@ class Team {
         kRows.holds_columns || kHasSheets || kSlots <= 8 ? kSlots : 4;
 #pragma unroll kUnrolled
     for (int slot = kFirstWhole; slot < kEndWhole; ++slot)
-      visit(Stretch<false>{slot, column(slot)});
+      visit(Stretch<false>{slot, ColumnOf(slot)});
     JAXDENSE_FOR(i, kSlots - Max(kFirstWhole, kEndWhole))
       at_an_end(Max(kFirstWhole, kEndWhole) + i);
   }
@@ -122,7 +149,7 @@ class Team {
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kStep) {
-      if ((kSortsRows || kTurns > 1) && row_ - Thread() / kRows.team >= end_) break;
+      if ((kSortsRows || kTurns > 1) && row_ - InBlock() >= end_) break;
       Fetch(row_ + kAhead * kStep, (turn + kAhead) % kStages);
       if (!kSortsRows && turn == 0) rounds_.Open();
       stage_ = turn % kStages;
@@ -198,16 +225,18 @@ class Team {
     }
   }
 
+  JAXDENSE_FORMULA float LargestAmong(float own) {
+    float largest[] = {own};
+    Reduce(largest, Largest{}, -kInfinity<float>);
+    return largest[0];
+  }
+
   // The largest element of an input's row.
   template <int kInput>
   JAXDENSE_FORMULA float LargestOf() {
-    float largest[] = {-kInfinity<float>};
-    Pass([&](auto at) {
-      const Vector x = AsLogits(Get<kInput>(at), at);
-      JAXDENSE_FOR_VECTOR(i) largest[0] = MaxOrNan(largest[0], x[i]);
-    });
-    Reduce(largest, Largest{}, -kInfinity<float>);
-    return largest[0];
+    float largest = -kInfinity<float>;
+    Pass([&](auto at) { largest = LargestIn(AsLogits(Get<kInput>(at), at), largest); });
+    return LargestAmong(largest);
   }
 
  private:
@@ -216,7 +245,8 @@ class Team {
 
   // Among all teams.
   static JAXDENSE_FORMULA uint32_t Index() {
-    return Block() / kRows.cluster * kTeamsInBlock + Thread() / kRows.team;
+    const uint32_t block = kRows.descends ? kSpec.blocks - 1 - Block() : Block();
+    return block / kRows.cluster * kTeamsInBlock + InBlock();
   }
 
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
@@ -242,7 +272,7 @@ class Team {
   static JAXDENSE_FORMULA char* Staged(int stage, At at) {
     constexpr int kOwn = BytesBefore(kInput + 1) - BytesBefore(kInput);
     const uint32_t place =
-        kHasSheets ? Thread() / kRows.team * kColumns + at.column : at.slot * kThreads + Thread();
+        kHasSheets ? InBlock() * kColumns + at.column : at.slot * kThreads + Thread();
     return StageOf<kInput>(stage) + place * kOwn;
   }
 
@@ -251,7 +281,7 @@ class Team {
   JAXDENSE_FORMULA auto SheetOf(Slot matrix, uint32_t row, int stage) const {
     return Sheet<kRows.inputs[kInput].dtype, kTeamsInBlock * kColumns,
                  int64_t{kLayer.rows} * kColumns>(StageOf<kInput>(stage), buffers_[matrix],
-                                                  int64_t{row - Thread() / kRows.team} * kColumns);
+                                                  int64_t{row - InBlock()} * kColumns);
   }
 
   JAXDENSE_FORMULA void FlushSheets() const {
@@ -270,33 +300,41 @@ class Team {
     return (buffers_[matrix] + int64_t{row} * kColumns + at.column).data;
   }
 
+  // Calls visit(Number<i>) for each input i that is given.
+  template <class Visit>
+  static JAXDENSE_FORMULA void ForInputs(const Visit& visit) {
+    ForNumbers<kInputs>([&](auto input) {
+      if constexpr (kRows.inputs[decltype(input)::kValue]) visit(input);
+    });
+  }
+
   JAXDENSE_FORMULA void Fetch(uint32_t row, int stage) const {
     if (!kRows.stages) return;
-    ForNumbers<kInputs>([&](auto input) {
-      constexpr int kInput = decltype(input)::kValue;
-      if constexpr (kHasSheets && kRows.inputs[kInput])
+    if constexpr (kHasSheets) {
+      ForInputs([&](auto input) {
+        constexpr int kInput = decltype(input)::kValue;
         SheetOf<kInput>(kRows.inputs[kInput], row, stage).Fetch();
-    });
-    // The vectors of the rows after these may reach past the array's end.
-    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
-    if (!kHasSheets && row < end_) {
+      });
+    } else if (row < end_) {
       ForColumns([&](auto at) {
-        ForNumbers<kInputs>([&](auto input) {
-          constexpr int kInput = decltype(input)::kValue;
-          if constexpr (constexpr Slot kSlot = kRows.inputs[kInput]; !kHasSheets && kSlot) {
-            using Stored = Packed<kSlot.dtype, kWidth>;
-            char* const to = Staged<kInput>(stage, at);
-            const void* const from = In(kSlot, row, at);
-            if (row < kInnerRows || at(kWidth - 1)) {
-              CopyAsync<sizeof(Stored)>(to, from, true);
-            } else {
-              Stored::LoadSome(from, at).Store(to);
-            }
-          }
-        });
+        ForInputs([&](auto input) { FetchVector<decltype(input)::kValue>(row, stage, at); });
       });
     }
     CommitCopies();
+  }
+
+  template <int kInput, class At>
+  JAXDENSE_FORMULA void FetchVector(uint32_t row, int stage, At at) const {
+    using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
+    // The vectors of the rows after these may reach past the array's end.
+    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
+    char* const to = Staged<kInput>(stage, at);
+    const void* const from = In(kRows.inputs[kInput], row, at);
+    if (row < kInnerRows || at(kWidth - 1)) {
+      CopyAsync<sizeof(Stored), /*kWholeLine=*/true>(to, from, true);
+    } else {
+      Stored::LoadSome(from, at).Store(to);
+    }
   }
 
   const Buffers& buffers_;

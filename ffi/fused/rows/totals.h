@@ -1,5 +1,7 @@
 // Adds up the parts [rows, columns] of one to three sums over rows, in a fixed order. A block takes
-// a strip of `team` columns of one of them.
+// a strip of `team` columns of one of them. The update can add parts too, but gives a run of
+// columns at most a block's eight warps, and so takes up to 6 microseconds longer for hundreds of
+// parts.
 #pragma once
 
 #include "fused/kernel.h"

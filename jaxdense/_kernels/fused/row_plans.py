@@ -15,18 +15,20 @@ _RESERVED_BYTES = 1024
 _BLOCK_BYTES = 36 << 10
 # Larger per-column operands are quicker to hold in registers than to load for each row.
 _COLUMN_BYTES = 64 << 10
-# In microseconds: a least-squares fit to some 450 plans for 23 shapes, timed on an H200.
+# In microseconds: a least-squares fit to 1,100 plans of 63 kernels, timed on an H100 and an H200.
 _COSTS = {
-    "byte": 3.1e-5,  # of a multiprocessor's share of the memory's bandwidth
+    "byte": 3.9e-5,  # of a multiprocessor's share of the memory's bandwidth
     "own byte": 1.7e-5,  # of a multiprocessor, where others are idle
     "short of a line": 0.34,  # as a share of the bytes' cost
-    "held number": 0.0056,
-    "masks": 0.065,
-    "sum of warps": 0.11,
-    "sum of a cluster": 0.47,
-    "wave": 0.25,
-    "further run": 8.0,  # not fitted: so large that rows are sorted only where that gains
-    "number of a part": 4.8e-7,
+    "lone unaligned block": 0.063,  # likewise
+    "held number": 0.004,
+    "masks": 0.052,
+    "sum of warps": 0.28,
+    "sum of a cluster": 0.35,
+    "thread of a block": 0.0018,  # in each wave
+    "wide cluster": 0.6,
+    "further run": 0.8,
+    "number of a part": 5.7e-7,
 }
 
 
@@ -40,6 +42,7 @@ class RowProblem(NamedTuple):
     column_sums: int = 0
     is_loss: bool = False
     has_one_type: bool = True
+    only_reads: bool = False  # one input, of which it gives a number for each row
 
     @property
     def period(self) -> int:
@@ -50,6 +53,14 @@ class RowProblem(NamedTuple):
     def vectors(self) -> int:
         """The most that a row touches."""
         return ceil_div(self.columns + self.width - self.width // self.period, self.width)
+
+    @property
+    def all_vectors(self) -> int:
+        return self.groups * self.rows * self.vectors
+
+    @property
+    def blocks_for_a_row(self) -> int:
+        return ceil_div(self.vectors * self.width * self.input_bytes, _BLOCK_BYTES)
 
     @property
     def is_short(self) -> bool:
@@ -102,9 +113,7 @@ class RowPlan(NamedTuple):
         return {
             "mail_at": self._mail_at,
             "layer": layer | {"rows": p.rows, "columns": p.columns},
-            "rows": rows
-            | {name: getattr(self, name) for name in own}
-            | {"width": p.width, "is_short": p.is_short},
+            "rows": rows | {name: getattr(self, name) for name in own} | {"width": p.width},
         }
 
 
@@ -158,37 +167,53 @@ def arranged(
     return plan._replace(blocks_at_once=at_once)
 
 
+def _least_cluster(gpu: Gpu, blocks: int, most: int = WIDE_CLUSTER) -> int:
+    """The least power of two from `blocks` on, or the largest that the GPU has."""
+    sizes = [size for size in (1, 2, 4, 8, 16) if size <= most and gpu.clusters_of(size)]
+    return next((size for size in sizes if size >= blocks), sizes[-1])
+
+
 def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Many small blocks hide each other's waits, and the GPU deals them out evenly."""
-    sizes = [size for size in (1, 2, 4, 8, WIDE_CLUSTER) if gpu.clusters_of(size)]
-    row_bytes = p.vectors * p.width * p.input_bytes
-    cluster = next((size for size in sizes if row_bytes <= size * _BLOCK_BYTES), sizes[-1])
-    threads = 256 if row_bytes <= 2 * cluster * _BLOCK_BYTES else 512
+    cluster = _least_cluster(gpu, p.blocks_for_a_row)
+    threads = 256 if p.blocks_for_a_row <= cluster * (1 if p.is_loss else 2) else 512
     # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
     least = 1 if p.vectors <= 8 else 2 if p.is_short else 3 if p.column_operands else 4
     least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
     # Masks and a loss cost each thread as much as a few vectors of one input.
     is_light = p.input_bytes * p.width <= 16 and not p.column_operands
     if p.is_short and is_light and (p.period > 1 or p.is_loss):
-        least = 4 if p.period > 1 else min(4, ceil_div(p.vectors, 2))
+        least = 4 if p.period > 1 else min(4, math.isqrt(p.vectors))
+    elif is_light and p.is_loss and p.width == 8:  # fewer threads have the registers that it needs
+        for_each_thread = p.all_vectors // (512 * gpu.multiprocessors)
+        least = max(least, min(16, ceil_div(p.vectors, 16), for_each_thread))
     slots = max(least, ceil_div(p.vectors, cluster * threads))
     staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)
     return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
 
 
+def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    """A loss without its gradient needs one pass, so it takes its rows straight from memory."""
+    # All blocks run at once, or in so many waves that the last one is a small part.
+    slots = ceil_div(p.all_vectors, 1024 * gpu.multiprocessors)
+    slots = slots if slots <= 32 else max(16, slots // 4)
+    slots = max(8, min(32, slots, ceil_div(p.vectors, 128)))
+    cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
+    slots = max(slots, ceil_div(p.vectors, 512 * cluster))
+    return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
+
+
 def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Single elements cost more than vectors, and repay that while a row's ends are much of it."""
-    if p.width == 8:
-        longest, held_slots = 20 if p.column_sums or p.is_loss else 64, 24
-    else:
-        longest, held_slots = 64 if p.is_loss else 128, 16
+    longest = 128 if p.width == 4 else 20 if p.column_sums else 64
+    longest = 20 if p.is_loss else longest
     if p.period == 1 or p.columns > longest * p.period or not p.has_one_type:
         return None
-    single = p._replace(width=1)
+    single, slots = p._replace(width=1), min(24, 80 // p.input_bytes)
     if p.column_sums:
-        plan = arranged(gpu, single, held_slots, 256, 1, 2, True, 1)
+        plan = arranged(gpu, single, max(slots, ceil_div(p.columns, WARP)), 256, 1, 2, True, 1)
     else:
-        plan = arranged(gpu, single, min(24, 72 // p.input_bytes), 256, 1, 1, False, 0)
+        plan = arranged(gpu, single, slots, 256, 1, 1, False, 0)
     return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
 
 
@@ -205,25 +230,38 @@ def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
     wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
     turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + wait)
     row_bytes = p.columns * (p.input_bytes + 16 / p.width)
-    scattered = 1 + _COSTS["short of a line"] * max(0, min(8, p.vectors) / plan.team - 1)
+    waste = 1 + _COSTS["short of a line"] * max(0, min(8, p.vectors) / plan.team - 1)
+    # Some multiprocessors get less bandwidth and end late, the more so with few blocks each.
+    waste *= 1 + _COSTS["lone unaligned block"] * (p.period > 1) / (together * waves)
     limits = (
         turns * turn,
-        _COSTS["byte"] * scattered * p.groups * p.rows * row_bytes / gpu.multiprocessors,
+        _COSTS["byte"] * waste * p.groups * p.rows * row_bytes / gpu.multiprocessors,
         _COSTS["own byte"] * turns * together * plan.teams * row_bytes / plan.cluster,
     )
     # Each block loads its columns and stores its sums once, and those are read again.
     once = _COSTS["number of a part"] * clusters * p.columns * (held + p.column_sums)
     once += _COSTS["further run"] * plan.sorts_rows
-    return sum(limit**3 for limit in limits) ** (1 / 3) + _COSTS["wave"] * waves + once
+    once += _COSTS["wide cluster"] * (plan.cluster > MAX_CLUSTER)
+    once += _COSTS["thread of a block"] * plan.threads * waves
+    return sum(limit**3 for limit in limits) ** (1 / 3) + once
+
+
+def _has_slow_columns(gpu: Gpu, p: RowProblem) -> bool:
+    """Whether loading the per-column operands for each row costs more than holding them."""
+    outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
+    if p.period > 1:
+        return outgrows_cache or (p.column_operands > 0 and p.input_bytes == 2)
+    has_small_blocks = p.blocks_for_a_row <= _least_cluster(gpu, p.blocks_for_a_row)
+    return outgrows_cache and (2 * p.column_operands > p.input_bytes or not has_small_blocks)
 
 
 def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
+    if p.only_reads:
+        return _streamed(gpu, p)
     if in_sheets := _in_sheets(gpu, p):
         return in_sheets
-    outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
-    is_slow = outgrows_cache or (p.period > 1 and p.column_operands and p.input_bytes == 2)
-    if not (p.column_sums or is_slow):
+    if not (p.column_sums or _has_slow_columns(gpu, p)):
         return _one_row_each(gpu, p)
     sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
     holding = (
@@ -232,7 +270,7 @@ def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         for slots in range(1, 9)
         for threads in (128, 256)
         for waves in (1, 2, 4)
-        for may_sort in (False, True)
+        for may_sort in (False, p.column_sums > 0)  # without sums, more waves do as well
         if cluster == 1 or p.vectors >= 96 * slots * cluster
     )
     best = min(filter(None, holding), key=lambda plan: _microseconds(gpu, plan), default=None)

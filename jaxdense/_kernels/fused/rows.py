@@ -55,7 +55,8 @@ class RowKernel:
         if call.groups > 1 and rows * columns % width:  # each group must start on a vector
             return None
         sizes = rows, columns, site.groups, width, input_bytes, column_operands, column_sums
-        problem = RowProblem(*sizes, is_loss=name == "loss", has_one_type=len(types) == 1)
+        only_reads = len(read) == 1 and not any(outputs.values())
+        problem = RowProblem(*sizes, name == "loss", len(types) == 1, only_reads)
         plan = row_plans.plan_rows(call.device.gpu, problem)
         return plan and cls(call, name, plan, outputs, widest == 4)
 

@@ -15,7 +15,7 @@ struct AlignedWords : emulator::Aligned<4 * kCount> {
   alignas(4 * kCount) uint32_t words[kCount];
 };
 
-template <int kBytes>
+template <int kBytes, bool kWholeLine = false>
 void CopyAsync(void* to, const void* from, bool reads) {
   emulator::StartCopy(to, from, kBytes, reads);
 }
