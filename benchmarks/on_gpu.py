@@ -122,4 +122,6 @@ class GpuTables(Tables):
 
     def odd(self) -> None:
         self._ops("Row-wise ops on odd widths", op_rows.random_row_wise(14))
+        untuned = [row for seed in (11, 12) for row in op_rows.random_row_wise(14, seed)]
+        self._ops("The same on shapes that the plans were not tuned on", untuned)
         self._ops("Recurrent layers of odd sizes", op_rows.random_recurrent(8))
