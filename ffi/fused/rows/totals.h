@@ -1,7 +1,6 @@
 // Adds up the parts [rows, columns] of one to three sums over rows, in a fixed order. A block takes
-// a strip of `team` columns of one of them. The update can add parts too, but gives a run of
-// columns at most a block's eight warps, and so takes up to 6 microseconds longer for hundreds of
-// parts.
+// a strip of `team` columns of one of them. The update's kernel can add parts too, but on an H200
+// takes up to 6 microseconds longer for hundreds of them.
 #pragma once
 
 #include "fused/kernel.h"

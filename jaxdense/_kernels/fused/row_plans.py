@@ -15,7 +15,7 @@ _RESERVED_BYTES = 1024
 _BLOCK_BYTES = 36 << 10
 # Larger per-column operands are quicker to hold in registers than to load for each row.
 _COLUMN_BYTES = 64 << 10
-# In microseconds: a least-squares fit to 1,100 plans of 63 kernels, timed on an H100 and an H200.
+# In microseconds: least-squares fits to over 1,000 plans, timed on an H100 and an H200.
 _COSTS = {
     "byte": 3.9e-5,  # of a multiprocessor's share of the memory's bandwidth
     "own byte": 1.7e-5,  # of a multiprocessor, where others are idle
@@ -169,7 +169,7 @@ def arranged(
 
 def _least_cluster(gpu: Gpu, blocks: int, most: int = WIDE_CLUSTER) -> int:
     """The least power of two from `blocks` on, or the largest that the GPU has."""
-    sizes = [size for size in (1, 2, 4, 8, 16) if size <= most and gpu.clusters_of(size)]
+    sizes = [size for size in (1, 2, 4, 8, WIDE_CLUSTER) if size <= most and gpu.clusters_of(size)]
     return next((size for size in sizes if size >= blocks), sizes[-1])
 
 
@@ -264,13 +264,14 @@ def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     if not (p.column_sums or _has_slow_columns(gpu, p)):
         return _one_row_each(gpu, p)
     sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
+    sorts = (False, True) if p.column_sums else (False,)  # without sums, more waves do as well
     holding = (
         arranged(gpu, p, slots, threads, cluster, 2, True, waves, may_sort)
         for cluster in sizes
         for slots in range(1, 9)
         for threads in (128, 256)
         for waves in (1, 2, 4)
-        for may_sort in (False, p.column_sums > 0)  # without sums, more waves do as well
+        for may_sort in sorts
         if cluster == 1 or p.vectors >= 96 * slots * cluster
     )
     best = min(filter(None, holding), key=lambda plan: _microseconds(gpu, plan), default=None)

@@ -56,7 +56,9 @@ class RowKernel:
             return None
         sizes = rows, columns, site.groups, width, input_bytes, column_operands, column_sums
         only_reads = len(read) == 1 and not any(outputs.values())
-        problem = RowProblem(*sizes, name == "loss", len(types) == 1, only_reads)
+        problem = RowProblem(
+            *sizes, is_loss=name == "loss", has_one_type=len(types) == 1, only_reads=only_reads
+        )
         plan = row_plans.plan_rows(call.device.gpu, problem)
         return plan and cls(call, name, plan, outputs, widest == 4)
 
