@@ -200,7 +200,7 @@ struct RowsSpec {
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
-  bool descends;               // the first blocks take the last rows
+  bool descends;               // from the last rows, which the kernel before has left in cache
   bool log;
   Slot first_row;
 };

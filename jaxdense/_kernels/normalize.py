@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, like
+from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, like, nominal
 from .._primitive.derivatives import pull_back
 from . import masks
 from .activations import activate
@@ -18,6 +18,7 @@ from .fused.rows import RowKernel
 from .parts import row_parts
 
 _COLUMN_OPERANDS = ("bias", "norm_w", "norm_b", "mean", "var")
+_WIDE_COLUMNS = 8192
 
 
 def rounded(x: Array, dtype: Any) -> Array:
@@ -197,12 +198,17 @@ class NormalizeBackward(Op):
         def run(
             x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
         ) -> Any:
-            made = kernel([x, dy, dpre_norm], forward.options | rest, sums, first_row=first_row)
+            layer = forward.options | rest
+            made = kernel([x, dy, dpre_norm], layer, sums, first_row=first_row, descends=True)
             return made | kernel.totals({name: made[name] for name in sums})
 
         return run
 
     def plain(self, site: Site, **operands: Spec) -> Substitute:
+        """The general kernel is slow on wide rows, and the widest have no other."""
+        is_wide = nominal(operands["x"].shape[-1]) > _WIDE_COLUMNS
+        if self.forward.is_row_norm and is_wide and not self.generated(site, **operands):
+            return self.reference
         return self.forward.plain(site, **operands) and self.reference
 
     def scratch(self, site: Site, x: Spec, dy: Spec, **_: Spec) -> Spec | None:

@@ -57,7 +57,7 @@ class SoftmaxBackward(Op):
 
     def generated(self, site: Site, y: Spec, dy: Spec) -> Substitute:
         kernel = RowKernel.at(site, "softmax_backward", [y, dy], self.results(y, dy))
-        return kernel and (lambda y, dy: kernel([y, dy], {}, log=self.log))
+        return kernel and (lambda y, dy: kernel([y, dy], {}, log=self.log, descends=True))
 
     def reference(self, y: Array, dy: Array) -> Arrays:
         dtype = y.dtype

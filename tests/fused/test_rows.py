@@ -15,7 +15,7 @@ from jaxdense._kernels.fused import row_plans, rows
 from jaxdense._kernels.fused.row_plans import RowProblem
 from jaxdense._kernels.normalize import Normalize
 
-from ..support import assert_close, assert_same, compiled_text, normal, reference
+from ..support import as_on_a_gpu, assert_close, assert_same, compiled_text, normal, reference
 from .support import A100, H100, RTX_5090, TYPES, emulated_if, fused
 
 
@@ -126,11 +126,15 @@ def arrange(monkeypatch, knobs, **changes):
         emulated_if(True, "add_layer_norm", (301, 7), (2, 64, 1, 3, True, 1)),
         emulated_if(True, "add_layer_norm", (45, 1027), (2, 192, 1, 2, True, 1)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1)),
-        emulated_if(True, "layer_norm", (150, 523), (12, 32, 1, 0, False, 1)),
+        emulated_if(True, "log_softmax", (150, 523), (12, 32, 1, 0, False, 1)),
+        emulated_if(True, "add_layer_norm", (45, 1027), (2, 0, 1, 1, True, 1)),
+        emulated_if(True, "add_rms_norm", (29, 3001), (2, 0, 4, 1, True, 1, True)),
         emulated_if(True, "add_layer_norm", (21, 1027), (2, 96, 1, 2, True, 1, True)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1, True)),
         emulated_if(True, "softmax", (3, 9001), (12, 0, 3, 1, False, 0)),
         emulated_if(True, "smoothed", (3, 3072), (1, 64, 1, 1, False, 0)),
+        # NVRTC 13.0 has given this one's gradient wrong addresses.
+        emulated_if(False, "cross_entropy", (8010, 4854), (10, 128, 1, 1, False, 0)),
     ],
 )
 def test_each_arrangement(monkeypatch, name, shape, knobs):
@@ -270,11 +274,31 @@ def drawn_problems(elements):
 def test_every_plan_fits_its_device(device):
     for _, problems in itertools.islice(drawn_problems(1 << 24), 300):
         for each in problems:
-            plan = row_plans.plan_rows(device, each)
+            if not (plan := row_plans.plan_rows(device, each)):
+                assert each.column_sums
+                assert each.columns > 8192
+                continue
             assert plan.launch.shared_bytes <= device.shared_bytes
             assert device.clusters_of(plan.cluster)
             assert plan.slots * plan.team * plan.cluster * plan.problem.width >= each.columns
             assert plan.teams == 1 or not plan.sorts_rows
+
+
+@pytest.mark.parametrize("columns", [150_001, 200_001, 220_723, 255_001, 262_144])
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
+    for inputs, operands, sums in [(1, 2, 0), (2, 2, 0), (2, 1, 1), (3, 1, 2)]:
+        each = RowProblem(300, columns, 1, 16 // size, size * inputs, operands, sums)
+        assert row_plans.plan_rows(H100, each).stages
+
+
+@pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 2_000_001)])
+def test_xla_differentiates_a_norm_that_outgrows_the_gpu(columns):
+    run, *args = problem("layer_norm", (2, columns), "float32")
+    with as_on_a_gpu():
+        actual, kernels = fused(run, *args)
+    assert kernels == ["rows_normalize"]
+    assert_close(actual, reference(run, *args))
 
 
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
@@ -292,8 +316,9 @@ def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
 def cases_of_every_kind():
     cases = {}
     for case, problems in drawn_problems(1 << 21):
-        for position, each in enumerate(problems):
-            cases.setdefault((case[0], position, kind_of(row_plans.plan_rows(H100, each))), case)
+        plans = [row_plans.plan_rows(H100, each) for each in problems]
+        for position, plan in enumerate(plans if all(plans) else []):
+            cases.setdefault((case[0], position, kind_of(plan)), case)
     return list(dict.fromkeys(cases.values()))
 
 

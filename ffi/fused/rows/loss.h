@@ -92,9 +92,12 @@ JAXDENSE_FORMULA float CrossEntropyOfRow(Team& team, const RowLoss<float>& row) 
       const Vector t = TargetsAt(team, row, at);
       JAXDENSE_FOR_VECTOR(i) {
         const float exponential = Exp(z[i] - sums.top);
-        z[i] = kHasTargets                 ? all.Slope(exponential, t[i]) * row.factor
-               : at.IsColumn(i, row.label) ? of_label
-                                           : exponential * of_exponential + of_others;
+        z[i] = kHasTargets ? all.Slope(exponential, t[i]) * row.factor
+                           : exponential * of_exponential + of_others;
+      }
+      // Within the loop above, this choice would become a branch around each exponential.
+      if (!kHasTargets && at.HasColumn(row.label)) {
+        JAXDENSE_FOR_VECTOR(i) z[i] = at.IsColumn(i, row.label) ? of_label : z[i];
       }
       team.Set<0>(at, z);
     });

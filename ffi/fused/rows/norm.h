@@ -10,7 +10,9 @@ namespace jaxdense::cuda {
 using ColumnWords = Packed<DType::kF32, kWidth>;
 
 // Whether a quad of columns follows every member's vector in that slot.
-JAXDENSE_FORMULA bool EndsEarly(int slot) { return (slot + 1) * kMembers * kWidth + 4 <= kColumns; }
+JAXDENSE_FORMULA bool EndsEarly(int slot) {
+  return ((slot + 1) * kMembers + kPutOff) * kWidth + 4 <= kColumns;
+}
 
 // Where rows are not aligned, neither are a member's columns. It then picks them from the aligned
 // quads around them, which takes the cache fewer turns than loading them one by one.
@@ -30,12 +32,6 @@ JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
   return own;
 }
 
-template <class At>
-JAXDENSE_FORMULA void StoreColumns(float* array, At at, const Vector& values) {
-  const ColumnWords packed = ColumnWords::Of(values);
-  kIsAligned ? packed.Store(array + at.column) : packed.StoreSome(array + at.column, at);
-}
-
 // An operand [columns], which may be absent.
 class ColumnOperand {
  public:
@@ -47,7 +43,7 @@ class ColumnOperand {
       const Stretch<true> at{slot, team.ColumnOf(slot)};
       if (kIsAligned) {
         if (at.column < kColumns) held_[slot] = LoadColumns(array_, at);
-      } else if (slot > 0 && EndsEarly(slot)) {
+      } else if (EndsEarly(slot)) {
         held_[slot] = LoadColumns(array_, Stretch<false>{slot, at.column});
       } else {
         held_[slot] = ColumnWords::LoadSome(array_ + at.column, at).Widened();

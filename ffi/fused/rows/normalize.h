@@ -20,7 +20,7 @@ JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team) {
   };
   team.ForRows([&] {
     norm.Measure(team, [&](auto at) { return norm.bias.Plus(pre_norm(at), at); });
-    team.Pass([&](auto at) {
+    team.LastPass([&](auto at) {
       const Vector sum = pre_norm(at);
       Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);
       JAXDENSE_FOR_VECTOR(i)

@@ -6,34 +6,25 @@
 
 namespace jaxdense::cuda {
 
+static_assert(kRows.holds_columns || !(kLayer.dbias || kLayer.dnorm_w || kLayer.dnorm_b));
+
 // A sum over rows, for a result [parts, columns] that may be absent. Members hold their columns'
-// sums in registers, and each block gives one part for each run. Failing that, each team adds to
-// its own.
+// sums in registers, and each block gives one part for each run.
 class ColumnSums {
  public:
-  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, const Team& team, int run, Slot parts)
-      : is_wanted_(parts) {
-    if (!is_wanted_) return;
-    const int part = run / (kRows.holds_columns ? kTeamsInBlock : 1);
-    part_ = buffers.As<float>(parts) + int64_t{part} * kColumns;
-    if (!kRows.holds_columns) team.ForColumns([&](auto at) { StoreColumns(part_, at, {}); });
+  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, int run, Slot parts) : is_wanted_(parts) {
+    if (is_wanted_) part_ = buffers.As<float>(parts) + int64_t{run / kTeamsInBlock} * kColumns;
   }
 
   template <class At>
-  JAXDENSE_FORMULA void Add(At at, Vector terms) {
+  JAXDENSE_FORMULA void Add(At at, const Vector& terms) {
     if (!is_wanted_) return;
-    const Vector before = kRows.holds_columns ? held_[at.slot] : LoadColumns(part_, at);
-    JAXDENSE_FOR_VECTOR(i) terms[i] += before[i];
-    if (kRows.holds_columns) {
-      held_[at.slot] = terms;
-    } else {
-      StoreColumns(part_, at, terms);
-    }
+    JAXDENSE_FOR_VECTOR(i) held_[at.slot][i] += terms[i];
   }
 
   // The teams' sums take the place of their rows, from where neighbours store neighbouring columns.
   JAXDENSE_FORMULA void Finish(const Team& own_team) const {
-    if (!is_wanted_ || !kRows.holds_columns) return;
+    if (!is_wanted_) return;
     constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
     static_assert(!kRows.holds_columns || 4 * kTeamsInBlock * kOfTeam <= kSpec.mail_at);
     float* const own = Shared(0) + Thread() / kRows.team * kOfTeam + Thread() % kRows.team * kWidth;
@@ -41,29 +32,36 @@ class ColumnSums {
     JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
     __syncthreads();
     const int first = own_team.first_row() - Team::InBlock(), lead = Team::LeadOf(first);
+    const int own_column = Block() % kRows.cluster * kInSlot + Thread() + kPutOff * kWidth - lead;
     JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
-      const uint32_t place = step * kThreads + Thread();
+      const int place = step * kThreads + int(Thread());
       if (place >= kOfTeam) break;
-      const int turn = place / kInSlot * kRows.cluster + Block() % kRows.cluster;
-      const uint32_t column = turn * kInSlot + place % kInSlot - lead;
-      if (column >= kColumns) continue;
+      // The row's first vector lies behind its last, which only the steps at the ends notice.
+      const bool may_wrap = kPutOff && (step == 0 || (step + 1) * kThreads + kWidth > kOfTeam);
+      const auto wrapped = [&](int i, int end) { return may_wrap ? (i + end) % end : i; };
+      const int offset = step * kThreads + step / kWidth * (kRows.cluster - 1) * kInSlot;
+      const int column = wrapped(own_column + offset, kOfTeam * kRows.cluster);
+      const bool is_whole = (step + 1) * kThreads <= kWholeSlots * kInSlot;
+      if (!is_whole && column >= kColumns) continue;
       float total = 0;
-      JAXDENSE_FOR(team, kTeamsInBlock)
-        total += Shared(0)[team * kOfTeam + place - lead + Team::LeadOf(first + team)];
-      part_[column] = total;
+      JAXDENSE_FOR(team, kTeamsInBlock) {
+        const int shift = Team::LeadOf(first + team) - lead;
+        total += Shared(0)[team * kOfTeam + wrapped(place + shift, kOfTeam)];
+      }
+      (is_whole ? (part_ + own_column)[offset] : part_[column]) = total;
     }
   }
 
  private:
   bool is_wanted_;
   float* part_ = nullptr;
-  Vector held_[kRows.holds_columns ? kSlots : 1] = {};
+  Vector held_[kSlots] = {};
 };
 
 JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, int run) {
   RowNorm norm(buffers, team);
-  ColumnSums dbias(buffers, team, run, kLayer.dbias), dnorm_w(buffers, team, run, kLayer.dnorm_w),
-      dnorm_b(buffers, team, run, kLayer.dnorm_b);
+  ColumnSums dbias(buffers, run, kLayer.dbias), dnorm_w(buffers, run, kLayer.dnorm_w),
+      dnorm_b(buffers, run, kLayer.dnorm_b);
   const auto x = [&](auto at) { return norm.bias.Plus(team.Get<0>(at), at); };
   const auto before_activation = [&](auto at, const Vector& normalized) {
     const Vector affine = norm.Affine(normalized, at);
@@ -89,7 +87,7 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, int r
   };
   team.ForRows([&] {
     const RowCorrection<float> correction = measure();
-    team.Pass([&](auto at) {
+    team.LastPass([&](auto at) {
       const Vector normalized = norm.Normalized(x(at));
       Vector g = before_activation(at, normalized), product;
       JAXDENSE_FOR_VECTOR(i) product[i] = g[i] * normalized[i];

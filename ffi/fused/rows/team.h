@@ -7,9 +7,9 @@
 // that suits one that is too long, or needs only one pass.
 //
 // Vectors start at aligned addresses, even where rows do not. The first and the last then reach
-// into the neighbouring rows, and only those are masked. A team takes its rows in runs, whose rows
-// all start equally far into a vector, so that a member keeps its columns. Short unaligned rows go
-// another way, in sheets.
+// into the neighbouring rows. The first is therefore dealt out last, so that mostly one slot alone
+// needs masks. A team takes its rows in runs, whose rows all start equally far into a vector, so
+// that a member keeps its columns. Short unaligned rows go another way, in sheets.
 #pragma once
 
 #include "fused/rounds.h"
@@ -26,6 +26,10 @@ inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
 // Rows that are this far apart start equally far into a vector.
 inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
 inline constexpr bool kIsAligned = kPeriod == 1;
+// The vectors at a row's start that are dealt out last.
+inline constexpr int kPutOff = !kIsAligned;
+// The slots in which every member's vector lies inside the row.
+inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMembers;
 // In a sheet, a vector is a single element; see sheet.h.
 inline constexpr bool kHasSheets = kWidth == 1;
 // Mostly the teams take the rows in turn, which gives each a single run. Where that would mix a
@@ -49,6 +53,7 @@ struct Stretch {
   JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
     return wanted - column == uint32_t(i);
   }
+  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
   JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
 };
 
@@ -114,32 +119,28 @@ class Team {
 
   // Where this member's vector in a slot starts, in any row of the run.
   JAXDENSE_FORMULA int ColumnOf(int slot) const {
-    return int(slot * kMembers + Member()) * kWidth - LeadOf(first_);
+    const bool is_first = kPutOff && slot == kSlots - 1 && Member() == kMembers - 1;
+    return (is_first ? 0 : int(slot * kMembers + Member() + kPutOff) * kWidth) - LeadOf(first_);
   }
 
   // Calls visit(stretch) for each of this member's vectors, in any row of the run.
   template <class Visit>
   JAXDENSE_FORMULA void ForColumns(const Visit& visit) const {
-    constexpr int kFirstWhole = !kIsAligned, kEndWhole = kColumns / (kMembers * kWidth);
-    const auto at_an_end = [&](int slot) {
-      const Stretch<!kIsAligned> at{slot, ColumnOf(slot)};
-      if (at.column >= kColumns) return;
-      // In a large team, most warps need no masks even here.
-      if (!kIsAligned && kMembers > 4 * kWarp && at.IsInside()) {
-        visit(Stretch<false>{slot, at.column});
-      } else {
-        visit(at);
-      }
-    };
-    if (kFirstWhole) at_an_end(0);
     // Registers can only be indexed by constants.
     [[maybe_unused]] constexpr int kUnrolled =
         kRows.holds_columns || kHasSheets || kSlots <= 8 ? kSlots : 4;
 #pragma unroll kUnrolled
-    for (int slot = kFirstWhole; slot < kEndWhole; ++slot)
-      visit(Stretch<false>{slot, ColumnOf(slot)});
-    JAXDENSE_FOR(i, kSlots - Max(kFirstWhole, kEndWhole))
-      at_an_end(Max(kFirstWhole, kEndWhole) + i);
+    for (int slot = 0; slot < kWholeSlots; ++slot) visit(Stretch<false>{slot, ColumnOf(slot)});
+    JAXDENSE_FOR(i, kSlots - kWholeSlots) {
+      const Stretch<!kIsAligned> at{kWholeSlots + i, ColumnOf(kWholeSlots + i)};
+      if (at.column >= kColumns) continue;
+      // In a large team, most warps need no masks even here.
+      if (!kIsAligned && kMembers > 4 * kWarp && at.IsInside()) {
+        visit(Stretch<false>{at.slot, at.column});
+      } else {
+        visit(at);
+      }
+    }
   }
 
   // Calls body() at each of the run's rows. A block's teams go in step, so the last time some may
@@ -148,9 +149,9 @@ class Team {
   JAXDENSE_FORMULA void ForRows(const Body& body) {
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kStep) {
+    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kOnward) {
       if ((kSortsRows || kTurns > 1) && row_ - InBlock() >= end_) break;
-      Fetch(row_ + kAhead * kStep, (turn + kAhead) % kStages);
+      if (!kRefills || turn == 0) Fetch(row_ + kAhead * kOnward, (turn + kAhead) % kStages);
       if (!kSortsRows && turn == 0) rounds_.Open();
       stage_ = turn % kStages;
       if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
@@ -182,6 +183,16 @@ class Team {
   JAXDENSE_FORMULA void Pass(const Visit& visit) const {
     if (kRows.stages) WaitForCopies<kAhead>();
     if (has_row()) ForColumns(visit);
+  }
+
+  // A pass after which the row is not read again.
+  template <class Visit>
+  JAXDENSE_FORMULA void LastPass(const Visit& visit) const {
+    Pass([&](auto at) {
+      visit(at);
+      if (kRefills && row_ + kOnward < end_) FetchInputs(row_ + kOnward, 0, at);
+    });
+    if (kRefills) CommitCopies();
   }
 
   // Elements outside the row are arbitrary.
@@ -242,16 +253,27 @@ class Team {
  private:
   static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;  // between a run's rows
+  // Sorted shares start all over the matrix, so they have no end at which to begin.
+  static constexpr bool kDescends = kRows.descends && !kSortsRows;
+  // A row number that falls below 0 wraps around, and so lies past the run's end too.
+  static constexpr uint32_t kOnward = kDescends ? -kStep : kStep;
+  // Where only one row fits, the next takes each of its places as soon as that is free.
+  static constexpr bool kRefills = kRows.holds_columns && kRows.stages == 1;
+  static_assert(!kRefills || (kTeamsInBlock == 1 && !kHasSheets));
 
   // Among all teams.
   static JAXDENSE_FORMULA uint32_t Index() {
-    const uint32_t block = kRows.descends ? kSpec.blocks - 1 - Block() : Block();
+    uint32_t block = Block();
+    // NVRTC 13.0 widens this difference wrongly in some loops' addresses, unless it is hidden.
+    if (kDescends) block = kSpec.blocks - 1 - block, Pin(block);
     return block / kRows.cluster * kTeamsInBlock + InBlock();
   }
 
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
+    if (kDescends && kTeams < kLayer.rows)
+      row += (kLayer.rows - 1 - (row - InBlock())) / kStep * kStep;
     row_ = first_ = row;
-    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * kStep, ahead);
+    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * kOnward, ahead);
   }
 
   // A member's bytes in one slot of the inputs before `input`.
@@ -297,7 +319,10 @@ class Team {
 
   template <class At>
   JAXDENSE_FORMULA void* In(Slot matrix, uint32_t row, At at) const {
-    return (buffers_[matrix] + int64_t{row} * kColumns + at.column).data;
+    // Counted from the first slot, the others are constants, and take no registers.
+    const bool follows_first = at.slot < kSlots - kPutOff;
+    const int64_t start = int64_t{row} * kColumns + (follows_first ? ColumnOf(0) : at.column);
+    return (buffers_[matrix] + start + (follows_first ? at.slot * kMembers * kWidth : 0)).data;
   }
 
   // Calls visit(Number<i>) for each input i that is given.
@@ -316,11 +341,14 @@ class Team {
         SheetOf<kInput>(kRows.inputs[kInput], row, stage).Fetch();
       });
     } else if (row < end_) {
-      ForColumns([&](auto at) {
-        ForInputs([&](auto input) { FetchVector<decltype(input)::kValue>(row, stage, at); });
-      });
+      ForColumns([&](auto at) { FetchInputs(row, stage, at); });
     }
     CommitCopies();
+  }
+
+  template <class At>
+  JAXDENSE_FORMULA void FetchInputs(uint32_t row, int stage, At at) const {
+    ForInputs([&](auto input) { FetchVector<decltype(input)::kValue>(row, stage, at); });
   }
 
   template <int kInput, class At>

@@ -9,12 +9,16 @@ from .tiles import WARP, ceil_div, round_up
 
 # A multiprocessor's.
 _REGISTERS, _THREADS = 65536, 2048
+# A thread has 255 registers, and spills if it holds more numbers of its columns than this.
+_MOST_HELD = 192
 # The driver keeps this much shared memory for each block.
 _RESERVED_BYTES = 1024
 # With this much of a row each, six blocks share one of Hopper's multiprocessors.
 _BLOCK_BYTES = 36 << 10
 # Larger per-column operands are quicker to hold in registers than to load for each row.
 _COLUMN_BYTES = 64 << 10
+# Up to inputs of this size, blocks that stay gain more at their start than they lose at their end.
+_SMALL_BYTES = 48 << 20
 # In microseconds: least-squares fits to over 1,000 plans, timed on an H100 and an H200.
 _COSTS = {
     "byte": 3.9e-5,  # of a multiprocessor's share of the memory's bandwidth
@@ -87,6 +91,12 @@ class RowPlan(NamedTuple):
         return self.team * self.teams
 
     @property
+    def held(self) -> int:
+        """The numbers that a thread keeps of its columns."""
+        p = self.problem
+        return self.slots * p.width * (p.column_operands + p.column_sums) * self.holds_columns
+
+    @property
     def sorts_rows(self) -> bool:
         teams = self.clusters * self.teams
         return teams % self.problem.period != 0 and teams < self.problem.rows
@@ -95,7 +105,7 @@ class RowPlan(NamedTuple):
     def parts(self) -> int:
         """Of each sum over rows."""
         further_runs = (self.problem.period - 1) * self.sorts_rows
-        return self.clusters * (1 if self.holds_columns else self.teams) + further_runs
+        return self.clusters + further_runs
 
     @property
     def _mail_at(self) -> int:
@@ -119,10 +129,11 @@ class RowPlan(NamedTuple):
 
 def _registers(plan: RowPlan) -> int:
     p = plan.problem
-    held = plan.slots * p.width * (p.column_operands + p.column_sums) * plan.holds_columns
-    if p.is_loss and p.is_short:  # a short row's exponentials stay for its gradient
-        held = plan.slots * p.width
-    return held + (56 if p.column_sums else 40) + 16 * (plan.holds_columns and p.period > 1)
+    if plan.holds_columns:
+        return min(255, plan.held + (56 if p.column_sums else 40) + 16 * (p.period > 1))
+    if p.is_loss and p.is_short:  # it is quicker with room for all its slots at once
+        return min(255, 40 + plan.slots * p.width)
+    return 40 + p.width * p.column_operands * (p.period > 1)
 
 
 def arranged(
@@ -153,12 +164,8 @@ def arranged(
         _REGISTERS // (round_up(plan.threads, 4 * WARP) * round_up(_registers(plan), 8)),
         _THREADS // plan.threads,
     )
-    if (
-        at_once == 0
-        or not gpu.clusters_of(cluster)
-        or plan.threads > 1024
-        or _registers(plan) > 255
-    ):
+    is_too_large = plan.threads > 1024 or plan.held > _MOST_HELD
+    if at_once == 0 or is_too_large or not gpu.clusters_of(cluster):
         return None
     if waves:
         resident = waves * at_once * gpu.clusters_of(cluster) // p.groups
@@ -173,21 +180,31 @@ def _least_cluster(gpu: Gpu, blocks: int, most: int = WIDE_CLUSTER) -> int:
     return next((size for size in sizes if size >= blocks), sizes[-1])
 
 
+def _least_slots(gpu: Gpu, p: RowProblem) -> int:
+    """Masks and a loss cost each thread as much as a few vectors, so they ask for more slots."""
+    # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
+    least = 1 if p.vectors <= 8 else 2 if p.is_short else 3 if p.column_operands else 4
+    least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
+    if p.column_operands:
+        return least
+    vector_bytes = p.input_bytes * p.width
+    is_light, plenty = vector_bytes <= 16, (160 if p.is_loss else 128) // vector_bytes
+    on_a_line = min(plenty, ceil_div(p.vectors, 8))
+    if p.period > 1 and p.vectors <= WARP * plenty:
+        least = max(64 // vector_bytes, on_a_line)
+    elif is_light and (p.is_loss or p.is_short):
+        least = max(min(4, math.isqrt(p.vectors - 1) + 1) if p.is_loss else least, on_a_line)
+    if is_light and p.is_loss and p.width == 8:  # fewer threads have the registers that it needs
+        for_each_thread = p.all_vectors // (512 * gpu.multiprocessors)
+        least = max(least, min(16, ceil_div(p.vectors, 16), for_each_thread))
+    return least
+
+
 def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Many small blocks hide each other's waits, and the GPU deals them out evenly."""
     cluster = _least_cluster(gpu, p.blocks_for_a_row)
     threads = 256 if p.blocks_for_a_row <= cluster * (1 if p.is_loss else 2) else 512
-    # Short rows leave little time for a sum's shuffles, but a team must fill a line of the cache.
-    least = 1 if p.vectors <= 8 else 2 if p.is_short else 3 if p.column_operands else 4
-    least += 64 < p.vectors <= 128 and p.vectors > WARP * least  # a warp needs no barrier
-    # Masks and a loss cost each thread as much as a few vectors of one input.
-    is_light = p.input_bytes * p.width <= 16 and not p.column_operands
-    if p.is_short and is_light and (p.period > 1 or p.is_loss):
-        least = 4 if p.period > 1 else min(4, math.isqrt(p.vectors))
-    elif is_light and p.is_loss and p.width == 8:  # fewer threads have the registers that it needs
-        for_each_thread = p.all_vectors // (512 * gpu.multiprocessors)
-        least = max(least, min(16, ceil_div(p.vectors, 16), for_each_thread))
-    slots = max(least, ceil_div(p.vectors, cluster * threads))
+    slots = max(_least_slots(gpu, p), ceil_div(p.vectors, cluster * threads))
     staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)
     return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
 
@@ -197,24 +214,34 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     # All blocks run at once, or in so many waves that the last one is a small part.
     slots = ceil_div(p.all_vectors, 1024 * gpu.multiprocessors)
     slots = slots if slots <= 32 else max(16, slots // 4)
-    slots = max(8, min(32, slots, ceil_div(p.vectors, 128)))
+    least = 12 if 32 < p.vectors <= 384 else 8
+    slots = max(least, min(32, slots, ceil_div(p.vectors, 128)))
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
     slots = max(slots, ceil_div(p.vectors, 512 * cluster))
     return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
 
 
-def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+def _longest_in_sheets(p: RowProblem) -> int:
     """Single elements cost more than vectors, and repay that while a row's ends are much of it."""
-    longest = 128 if p.width == 4 else 20 if p.column_sums else 64
-    longest = 20 if p.is_loss else longest
-    if p.period == 1 or p.columns > longest * p.period or not p.has_one_type:
+    if p.width == 4:
+        return 9 if p.is_loss else 128
+    if p.is_loss or p.column_sums:
+        return 20
+    return 28 if not p.column_operands else 40 if p.input_bytes == 2 else 64
+
+
+def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    if p.period == 1 or p.columns > _longest_in_sheets(p) * p.period or not p.has_one_type:
         return None
-    single, slots = p._replace(width=1), min(24, 80 // p.input_bytes)
+    sums_halves = p.column_sums and p.width == 8
+    slots = min(32, (160 if sums_halves else 80) // p.input_bytes)
     if p.column_sums:
-        plan = arranged(gpu, single, max(slots, ceil_div(p.columns, WARP)), 256, 1, 2, True, 1)
-    else:
-        plan = arranged(gpu, single, slots, 256, 1, 1, False, 0)
-    return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
+        slots = max(slots, ceil_div(p.columns, WARP))
+    turns = (2, True, 1) if p.column_sums else (1, False, 0)
+    sizes = (256,) if p.column_sums and not sums_halves else (128, 256)
+    plans = (arranged(gpu, p._replace(width=1), slots, threads, 1, *turns) for threads in sizes)
+    # A sheet must start aligned.
+    return next((plan for plan in plans if plan and plan.teams % p.period == 0), None)
 
 
 def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
@@ -225,7 +252,7 @@ def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
     together = ceil_div(clusters, waves * at_once)  # blocks on the busiest multiprocessor
     turns = waves * ceil_div(p.rows, plan.clusters * plan.teams)
     # In a turn, a scheduler's warps work one after the other, and wait for their sums together.
-    work = _COSTS["held number"] * plan.slots * p.width * held + _COSTS["masks"] * (p.period > 1)
+    work = _COSTS["held number"] * plan.held + _COSTS["masks"] * (p.period > 1)
     wait = _COSTS["sum of warps"] * (plan.team > WARP)
     wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
     turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + wait)
@@ -250,33 +277,38 @@ def _has_slow_columns(gpu: Gpu, p: RowProblem) -> bool:
     """Whether loading the per-column operands for each row costs more than holding them."""
     outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
     if p.period > 1:
-        return outgrows_cache or (p.column_operands > 0 and p.input_bytes == 2)
+        is_small = p.all_vectors * p.width * p.input_bytes <= _SMALL_BYTES
+        is_dense = p.width == 8 and (p.input_bytes == 2 or p.vectors <= 128)  # in columns
+        return outgrows_cache or (p.column_operands > 0 and (is_small or is_dense))
     has_small_blocks = p.blocks_for_a_row <= _least_cluster(gpu, p.blocks_for_a_row)
     return outgrows_cache and (2 * p.column_operands > p.input_bytes or not has_small_blocks)
 
 
+def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
+    sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
+    sorts = (False, True) if p.column_sums else (False,)  # without sums, more waves do as well
+    plans = (
+        arranged(gpu, p, slots, threads, cluster, stages, True, waves, may_sort)
+        for cluster in sizes
+        for slots in range(1, 17 if cluster == sizes[-1] else 9)
+        for threads in ((128, 256) if stages > 1 else (0,))
+        for waves in (1, 2, 4)
+        for may_sort in sorts
+        if cluster == 1 or p.vectors >= 96 * slots * cluster
+    )
+    return min(filter(None, plans), key=lambda plan: _microseconds(gpu, plan), default=None)
+
+
 def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
-    """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
+    """Teams stay for many rows if they sum over them, or if their columns are slow to load.
+
+    There is no plan for sums over rows that outgrow the largest cluster.
+    """
     if p.only_reads:
         return _streamed(gpu, p)
     if in_sheets := _in_sheets(gpu, p):
         return in_sheets
     if not (p.column_sums or _has_slow_columns(gpu, p)):
         return _one_row_each(gpu, p)
-    sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
-    sorts = (False, True) if p.column_sums else (False,)  # without sums, more waves do as well
-    holding = (
-        arranged(gpu, p, slots, threads, cluster, 2, True, waves, may_sort)
-        for cluster in sizes
-        for slots in range(1, 9)
-        for threads in (128, 256)
-        for waves in (1, 2, 4)
-        for may_sort in sorts
-        if cluster == 1 or p.vectors >= 96 * slots * cluster
-    )
-    best = min(filter(None, holding), key=lambda plan: _microseconds(gpu, plan), default=None)
-    if best or not p.column_sums:
-        return best or _one_row_each(gpu, p)
-    slots = ceil_div(p.vectors, sizes[-1] * 512)
-    unheld = (arranged(gpu, p, slots, 0, sizes[-1], stages, False, 1) for stages in (2, 1, 0))
-    return next(filter(None, unheld), None)
+    holding = _holding(gpu, p, 2) or _holding(gpu, p, 1)
+    return holding or (None if p.column_sums else _one_row_each(gpu, p))
