@@ -121,7 +121,10 @@ class GpuTables(Tables):
         self._ops("Row-wise ops by width", op_rows.BY_WIDTH)
 
     def odd(self) -> None:
-        self._ops("Row-wise ops on odd widths", op_rows.random_row_wise(14))
-        untuned = [row for seed in (11, 12) for row in op_rows.random_row_wise(14, seed)]
+        tuned, untuned = (
+            [row for seed in seeds for row in op_rows.random_row_wise(14, seed)]
+            for seeds in ((0, 11, 12), (13, 14))
+        )
+        self._ops("Row-wise ops on odd widths", tuned)
         self._ops("The same on shapes that the plans were not tuned on", untuned)
         self._ops("Recurrent layers of odd sizes", op_rows.random_recurrent(8))

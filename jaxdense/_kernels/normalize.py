@@ -18,6 +18,7 @@ from .fused.rows import RowKernel
 from .parts import row_parts
 
 _COLUMN_OPERANDS = ("bias", "norm_w", "norm_b", "mean", "var")
+# From about here on, a row can outgrow a GPU without clusters.
 _WIDE_COLUMNS = 8192
 
 

@@ -67,6 +67,10 @@ class RowProblem(NamedTuple):
         return ceil_div(self.vectors * self.width * self.input_bytes, _BLOCK_BYTES)
 
     @property
+    def is_small(self) -> bool:
+        return self.all_vectors * self.width * self.input_bytes <= _SMALL_BYTES
+
+    @property
     def is_short(self) -> bool:
         """Whether a row lies in a sheet, or leaves a warp at most two vectors for each lane."""
         return self.vectors <= 2 * WARP or self.width == 1
@@ -103,9 +107,8 @@ class RowPlan(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """Of each sum over rows."""
-        further_runs = (self.problem.period - 1) * self.sorts_rows
-        return self.clusters + further_runs
+        """Of each sum over rows: one for each run of a cluster."""
+        return self.clusters + (self.problem.period - 1) * self.sorts_rows
 
     @property
     def _mail_at(self) -> int:
@@ -188,10 +191,10 @@ def _least_slots(gpu: Gpu, p: RowProblem) -> int:
     if p.column_operands:
         return least
     vector_bytes = p.input_bytes * p.width
-    is_light, plenty = vector_bytes <= 16, (160 if p.is_loss else 128) // vector_bytes
+    is_light, plenty = vector_bytes <= 16, 128 // vector_bytes
     on_a_line = min(plenty, ceil_div(p.vectors, 8))
     if p.period > 1 and p.vectors <= WARP * plenty:
-        least = max(64 // vector_bytes, on_a_line)
+        least = max(plenty // 2, on_a_line)
     elif is_light and (p.is_loss or p.is_short):
         least = max(min(4, math.isqrt(p.vectors - 1) + 1) if p.is_loss else least, on_a_line)
     if is_light and p.is_loss and p.width == 8:  # fewer threads have the registers that it needs
@@ -214,7 +217,7 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     # All blocks run at once, or in so many waves that the last one is a small part.
     slots = ceil_div(p.all_vectors, 1024 * gpu.multiprocessors)
     slots = slots if slots <= 32 else max(16, slots // 4)
-    least = 12 if 32 < p.vectors <= 384 else 8
+    least = 12 if p.width == 8 and 32 < p.vectors <= 384 else 8
     slots = max(least, min(32, slots, ceil_div(p.vectors, 128)))
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
     slots = max(slots, ceil_div(p.vectors, 512 * cluster))
@@ -222,26 +225,24 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
 
 
 def _longest_in_sheets(p: RowProblem) -> int:
-    """Single elements cost more than vectors, and repay that while a row's ends are much of it."""
+    """In periods. Single elements cost more than vectors, and repay that on rows of mostly ends."""
     if p.width == 4:
-        return 9 if p.is_loss else 128
+        return 10 if p.is_loss else 128
     if p.is_loss or p.column_sums:
         return 20
-    return 28 if not p.column_operands else 40 if p.input_bytes == 2 else 64
+    return 40 if p.column_operands and p.is_small else 64
 
 
 def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     if p.period == 1 or p.columns > _longest_in_sheets(p) * p.period or not p.has_one_type:
         return None
-    sums_halves = p.column_sums and p.width == 8
-    slots = min(32, (160 if sums_halves else 80) // p.input_bytes)
+    single, slots = p._replace(width=1), min(32, 80 // p.input_bytes)
     if p.column_sums:
-        slots = max(slots, ceil_div(p.columns, WARP))
-    turns = (2, True, 1) if p.column_sums else (1, False, 0)
-    sizes = (256,) if p.column_sums and not sums_halves else (128, 256)
-    plans = (arranged(gpu, p._replace(width=1), slots, threads, 1, *turns) for threads in sizes)
-    # A sheet must start aligned.
-    return next((plan for plan in plans if plan and plan.teams % p.period == 0), None)
+        plan = arranged(gpu, single, max(slots, ceil_div(p.columns, WARP)), 256, 1, 2, True, 1)
+    else:
+        threads = 128 if p.columns <= 4 * slots else 256  # fewer than 32 rows waste bandwidth
+        plan = arranged(gpu, single, slots, threads, 1, 1, False, 0)
+    return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
 
 
 def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
@@ -277,9 +278,9 @@ def _has_slow_columns(gpu: Gpu, p: RowProblem) -> bool:
     """Whether loading the per-column operands for each row costs more than holding them."""
     outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
     if p.period > 1:
-        is_small = p.all_vectors * p.width * p.input_bytes <= _SMALL_BYTES
-        is_dense = p.width == 8 and (p.input_bytes == 2 or p.vectors <= 128)  # in columns
-        return outgrows_cache or (p.column_operands > 0 and (is_small or is_dense))
+        # Unaligned columns take many instructions, which few bytes for each element cannot hide.
+        is_light = p.input_bytes == 2 or (p.width == 8 and p.is_short)
+        return outgrows_cache or (p.column_operands > 0 and (p.is_small or is_light))
     has_small_blocks = p.blocks_for_a_row <= _least_cluster(gpu, p.blocks_for_a_row)
     return outgrows_cache and (2 * p.column_operands > p.input_bytes or not has_small_blocks)
 
