@@ -127,6 +127,7 @@ def arrange(monkeypatch, knobs, **changes):
         emulated_if(True, "add_layer_norm", (45, 1027), (2, 192, 1, 2, True, 1)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1)),
         emulated_if(True, "log_softmax", (150, 523), (12, 32, 1, 0, False, 1)),
+        emulated_if(True, "rms_norm", (150, 523), (12, 32, 1, 0, False, 1)),
         emulated_if(True, "add_layer_norm", (45, 1027), (2, 0, 1, 1, True, 1)),
         emulated_if(True, "add_rms_norm", (29, 3001), (2, 0, 4, 1, True, 1, True)),
         emulated_if(True, "add_layer_norm", (21, 1027), (2, 96, 1, 2, True, 1, True)),
@@ -272,11 +273,12 @@ def drawn_problems(elements):
 
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
 def test_every_plan_fits_its_device(device):
+    largest_cluster = max(filter(device.clusters_of, (1, 8, 16)))
     for _, problems in itertools.islice(drawn_problems(1 << 24), 300):
         for each in problems:
             if not (plan := row_plans.plan_rows(device, each)):
                 assert each.column_sums
-                assert each.columns > 8192
+                assert each.columns > 8192 * largest_cluster
                 continue
             assert plan.launch.shared_bytes <= device.shared_bytes
             assert device.clusters_of(plan.cluster)

@@ -1,5 +1,6 @@
 """How the row-wise kernels share out their rows. ``ffi/fused/rows/team.h`` has the terms."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -300,6 +301,7 @@ def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
     return min(filter(None, plans), key=lambda plan: _microseconds(gpu, plan), default=None)
 
 
+@functools.cache
 def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Teams stay for many rows if they sum over them, or if their columns are slow to load.
 
