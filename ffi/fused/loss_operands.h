@@ -38,7 +38,8 @@ JAXDENSE_FORMULA LossOptions LossOptionsFrom(const Buffers& buffers) {
           kLoss.loss_factor,
           buffers.AsBuffer(kLoss.labels),
           buffers.AsBuffer(kLoss.targets),
-          buffers.AsBuffer(kLoss.weights)};
+          buffers.AsBuffer(kLoss.weights),
+          buffers.AsBuffer(kLoss.dtotal)};
 }
 
 JAXDENSE_FORMULA float LossScaleFrom(const Buffers& buffers) {

@@ -91,7 +91,7 @@ struct LayerSpec {
 
   LossKind loss;
   double label_smoothing, delta, loss_factor;
-  Slot labels, targets, weights;
+  Slot labels, targets, weights, dtotal;
   Slot losses;  // [blocks]
   // `counters` is a copy of `step` and the other two, which the update reads as it overwrites them.
   Slot skipped, loss_scale, counters;
@@ -202,7 +202,10 @@ struct RowsSpec {
   bool holds_columns;          // per-column operands and sums stay in registers
   bool descends;               // from the last rows, which the kernel before has left in cache
   bool log;
+  bool adds_up;  // a loss gives a sum for each block, and not one for each row
   Slot first_row;
+  Slot statistics;   // [rows, a few]: what one launch finds out about the rows, for a later one
+  bool is_measured;  // a norm reads them, so any number of blocks can share a row, in no cluster
 };
 
 // A recurrent layer, with the operands of ops/recurrence/op.h; see recurrent/.

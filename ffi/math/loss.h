@@ -18,14 +18,15 @@ struct RowLoss {
   JAXDENSE_FORMULA RowLoss(const LossOptions& options, int64_t group, int64_t row,
                            int64_t columns) {
     const bool categorical = options.kind == LossKind::kCrossEntropy;
-    const Real weight = options.weights ? options.weights[group].as<Real>()[row] : 1;
+    Real weight = options.weights ? options.weights[group].as<Real>()[row] : 1;
+    if (options.dtotal) weight *= *options.dtotal[group].as<Real>();
     const Real smoothing = Real(options.label_smoothing);
     ignored = weight == 0;
     factor = weight * Real(options.factor) / (categorical ? 1 : Real(columns));
     keep = 1 - smoothing;
     lift = smoothing / (categorical ? Real(columns) : 2);
     label = options.labels ? options.labels[group].as<int32_t>()[row] : 0;
-    if (label < 0 || label >= columns) factor = Real(__builtin_nan(""));
+    if (!ignored && (label < 0 || label >= columns)) factor = Real(__builtin_nan(""));
   }
 
   template <class V>
@@ -45,7 +46,17 @@ template <class Real>
 class Categorical {
  public:
   JAXDENSE_FORMULA Categorical(Pair<Real> exp_sums, Real total_target)
-      : excess_(Excess(exp_sums)), inverse_(1 / (1 + excess_)), total_target_(total_target) {}
+      : Categorical(Excess(exp_sums), total_target) {}
+
+  // Writes the row's statistics, from which a backward pass can start.
+  JAXDENSE_FORMULA void Keep(Real* statistics, Real largest, bool has_targets) const {
+    statistics[0] = largest, statistics[1] = excess_;
+    if (has_targets) statistics[2] = total_target_;
+  }
+
+  static JAXDENSE_FORMULA Categorical Kept(const Real* statistics, bool has_targets) {
+    return {statistics[1], has_targets ? statistics[2] : 1};
+  }
 
   // The loss is this plus the classes' terms.
   JAXDENSE_FORMULA Real Shared() const { return total_target_ * Log1p(excess_); }
@@ -61,6 +72,9 @@ class Categorical {
   }
 
  private:
+  JAXDENSE_FORMULA Categorical(Real excess, Real total_target)
+      : excess_(excess), inverse_(1 / (1 + excess)), total_target_(total_target) {}
+
   Real excess_, inverse_, total_target_;
 };
 

@@ -26,11 +26,16 @@ JAXDENSE_FORMULA Real Excess(Pair<Real> sums) {
   return sums.first - 1 + sums.second;
 }
 
+template <class V>
+JAXDENSE_FORMULA auto IsDominant(V y) {
+  return y > ScalarOf<V>(0.75);
+}
+
 // The gradient of a softmax y is the same for any constant taken from dy. Taking the dy of the
 // dominant element, which is the sum of these terms, leaves nothing to cancel.
 template <class V>
 JAXDENSE_FORMULA V DominantTerm(V y, V dy) {
-  return y > ScalarOf<V>(0.75) ? dy : V{};
+  return IsDominant(y) ? dy : V{};
 }
 
 // One element's term of the row's sum.

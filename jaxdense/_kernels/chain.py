@@ -159,4 +159,4 @@ def train_to_loss(
         results = _as_one(NetworkLoss, chain, x, loss, **mask, **given)
         return results["value"], before + _measured(chain, results)
     y, measured = train(chain, x, mask)
-    return loss.of_rows(y, **given).sum(), before + measured
+    return loss.total(y, **given), before + measured

@@ -1,4 +1,4 @@
-"""The losses. One pass gives each row's loss and its gradient."""
+"""The losses, and their gradients."""
 
 import dataclasses
 import math
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Site, Spec, Substitute, like, nominal
+from .._primitive import Arrays, Keeping, Op, Site, Spec, Substitute, like, nominal
 from .fused.call import Result, enumerator
-from .fused.rows import RowKernel
+from .fused.rows import RowKernel, loss_gradient
 from .softmax import softmax
 
 
@@ -47,30 +47,32 @@ OF_LOGITS = ("cross_entropy", "binary_cross_entropy")
 
 # From this many outputs on, no cache holds a kept gradient, and forming it again costs less.
 _KEPT_ELEMENTS = 1 << 22
+# A GPU measures rows again at no cost, unless they are this short or the cache holds them all.
+# Statistics have a price too: a program that wants only the gradient must run the forward pass.
+_SHORT_COLUMNS, _CACHED_BYTES = 128, 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class RowLosses(Op):
-    """Each row's loss, times `factor` and its weight.
+class RowLosses(Keeping):
+    """Each row's loss, times `factor` and its weight, or their "total" if it `adds_up`.
 
-    The forward pass may keep the gradient, in the arithmetic type, since a loss scale is yet to
-    come. One that `recomputes` runs again with the cotangents among its weights, and so can give
-    the gradient in the outputs' type.
+    The forward pass `saves` the "gradient", in the arithmetic type since a loss scale is yet to
+    come. Or it leaves that to `LossBackward`, and saves a cross-entropy's "statistics" or nothing.
     """
 
     kind: str
     label_smoothing: float = 0.0
     delta: float = 1.0
     factor: float = 1.0
-    returns_gradient: bool = False
-    recomputes: bool = False
+    saves: tuple[str, ...] = ("gradient",)
+    adds_up: bool = False
 
     target = "loss"
-    rows = ("outputs", "labels", "targets", "weights", "losses", "gradient")
+    rows = ("outputs", "labels", "targets", "weights", "losses", "gradient", "statistics")
 
     @property
     def keeps(self) -> tuple[str, ...]:
-        return () if self.recomputes else ("gradient",)
+        return self.saves
 
     @property
     def options(self) -> dict[str, Any]:
@@ -78,22 +80,36 @@ class RowLosses(Op):
         numbers = {"label_smoothing": self.label_smoothing, "delta": self.delta}
         return {"loss": enumerator("LossKind", self.kind), "loss_factor": self.factor, **numbers}
 
-    def of_rows(self, outputs: Array, **operands: Array) -> Array:
-        is_large = math.prod(map(nominal, outputs.shape)) >= _KEPT_ELEMENTS
-        op = dataclasses.replace(self, recomputes=is_large or outputs.dtype.itemsize == 2)
-        return op(outputs=outputs, **operands)["losses"]
+    def _for(self, outputs: Array, adds_up: bool) -> "RowLosses":
+        size, itemsize = math.prod(map(nominal, outputs.shape)), outputs.dtype.itemsize
+        is_short = nominal(outputs.shape[-1]) <= _SHORT_COLUMNS
+        if size < _KEPT_ELEMENTS and itemsize > 2:
+            return dataclasses.replace(self, adds_up=adds_up)
+        gains = self.kind == "cross_entropy" and (is_short or size * itemsize <= _CACHED_BYTES)
+        return dataclasses.replace(self, saves=("statistics",) * gains, adds_up=adds_up)
 
-    def results(self, outputs: Spec, **_: Spec) -> dict[str, Spec]:
-        real = arithmetic_type(outputs.dtype)
-        gradient = {"gradient": like(outputs, None if self.recomputes else real)}
-        return {"losses": Spec(outputs.shape[:-1], real)} | (
-            gradient if self.returns_gradient else {}
-        )
+    def of_rows(self, outputs: Array, **operands: Array) -> Array:
+        return self._for(outputs, adds_up=False)(outputs=outputs, **operands)["losses"]
+
+    def total(self, outputs: Array, **operands: Array) -> Array:
+        return self._for(outputs, adds_up=True)(outputs=outputs, **operands)["total"]
+
+    def results(self, outputs: Spec, **given: Spec) -> dict[str, Spec]:
+        real, rows = arithmetic_type(outputs.dtype), outputs.shape[:-1]
+        kept = {
+            "gradient": like(outputs, real),
+            "statistics": Spec((*rows, 2 + ("targets" in given)), real),
+        }
+        own = {"total": Spec((), real)} if self.adds_up else {"losses": Spec(rows, real)}
+        return own | {name: kept[name] for name in self.keeps if self.returns_kept}
+
+    def _smooth(self, targets: Array) -> Array:
+        classes = targets.shape[-1] if self.kind == "cross_entropy" else 2
+        share = self.label_smoothing
+        return (1 - share) * targets + share / classes if share else targets
 
     def _unweighted(self, z: Array, targets: Array) -> Array:
-        classes, share = z.shape[-1] if self.kind == "cross_entropy" else 2, self.label_smoothing
-        smooth = (1 - share) * targets + share / classes if share else targets
-        terms = LOSSES[self.kind](z, smooth, self.delta)
+        terms = LOSSES[self.kind](z, self._smooth(targets), self.delta)
         return terms.sum(-1) if self.kind == "cross_entropy" else terms.mean(-1)
 
     def _losses(self, z: Array, given: Arrays) -> Array:
@@ -110,37 +126,100 @@ class RowLosses(Op):
             z, targets = (jnp.where(unusable[..., None], 0, array) for array in (z, targets))
         return factor * self._unweighted(z, targets)
 
+    def gradient(self, z: Array, given: Arrays) -> Array:
+        return jax.grad(lambda z: self._losses(z, given).sum())(z)
+
+    def _statistics(self, z: Array, given: Arrays) -> Array:
+        """The largest output, the sum of ``exp(z - largest)`` less 1, and any targets' sum."""
+        shifted = z - (largest := z.max(-1))[..., None]
+        excess = (shifted == 0).sum(-1) - 1 + jnp.where(shifted == 0, 0, jnp.exp(shifted)).sum(-1)
+        of_targets = (
+            [self._smooth(given["targets"].astype(z.dtype)).sum(-1)] if "targets" in given else []
+        )
+        return jnp.stack([largest, excess, *of_targets], -1)
+
+    def _finished(self, losses: Array, **kept: Array) -> Arrays:
+        return ({"total": losses.sum()} if self.adds_up else {"losses": losses}) | kept
+
     def reference(self, outputs: Array, **given: Array) -> Arrays:
         z = outputs.astype(arithmetic_type(outputs.dtype))
-        results = {"losses": self._losses(z, given)}
-        if self.returns_gradient:
-            gradient = jax.grad(lambda z: self._losses(z, given).sum())(z)
-            results["gradient"] = gradient.astype(outputs.dtype) if self.recomputes else gradient
-        return results
+        forms = {"gradient": self.gradient, "statistics": self._statistics}
+        kept = {name: forms[name](z, given) for name in self.keeps if self.returns_kept}
+        return self._finished(self._losses(z, given), **kept)
 
-    def generated(
-        self, site: Site, outputs: Spec, targets: Spec | None = None, **_: Spec
-    ) -> Substitute:
-        specs = self.results(outputs)
-        losses = {"losses": Result(*specs.pop("losses"))}
-        kernel = RowKernel.at(site, "loss", [outputs, targets], specs)
-        # A loss's backward pass follows its forward pass, whose last rows are still in the cache.
-        descends = self.recomputes and self.returns_gradient
-        return kernel and (
-            lambda outputs, targets=None, **rest: kernel(
-                [outputs, targets], self.options | rest, losses, descends=descends
-            )
-        )
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
+        """Only a generated kernel adds up."""
+        if not self.adds_up or (site.devices == 1 and self.generated(site, **operands)):
+            return None
+        by_rows = dataclasses.replace(self, adds_up=False)
+        return lambda **operands: self._finished(**by_rows(**operands))
 
-    def for_gradient(self) -> Op:
-        return self if self.recomputes else dataclasses.replace(self, returns_gradient=True)
+    def generated(self, site: Site, outputs: Spec, **given: Spec) -> Substitute:
+        specs = self.results(outputs, **given)
+        gradient = {"gradient": specs.get("gradient")}
+        inputs = [outputs, given.get("targets")]
+        if not (kernel := RowKernel.at(site, "loss", inputs, gradient, is_loss=True)):
+            return None
+        losses = Result((kernel.plan.launch.blocks,) if self.adds_up else outputs.shape[:-1])
+        statistics = Result(*specs["statistics"]) if "statistics" in specs else None
+
+        def run(outputs: Array, targets: Array | None = None, **rest: Array) -> Arrays:
+            layer = self.options | rest | {"losses": losses}
+            made = kernel([outputs, targets], layer, statistics=statistics, adds_up=self.adds_up)
+            return self._finished(**made)
+
+        return run
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
-        if set(wanted) != {"outputs"} or set(cotangents) != {"losses"}:
+        if set(wanted) != {"outputs"} or not cotangents.keys() <= {"losses", "total"}:
             return None
-        if self.recomputes:
-            weights = cotangents["losses"] * saved.get("weights", 1)
-            again = dataclasses.replace(self, returns_gradient=True)
-            return {"outputs": again(**saved | {"weights": weights})["gradient"]}
-        gradient = saved["gradient"] * cotangents["losses"][..., None]
-        return {"outputs": gradient.astype(saved["outputs"].dtype)}
+        (cotangent,) = cotangents.values()
+        if "gradient" in saved:
+            gradient = saved["gradient"] * cotangent[..., None]
+            return {"outputs": gradient.astype(saved["outputs"].dtype)}
+        if self.adds_up:
+            operands = saved | {"dtotal": cotangent}
+        else:
+            operands = saved | {"weights": cotangent * saved.get("weights", 1)}
+        return {"outputs": LossBackward(self)(**operands)["gradient"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class LossBackward(Op):
+    """The gradient of the rows' total, times any `dtotal`, in the outputs' type.
+
+    A cross-entropy's `statistics` only save work, so no derivative passes through them.
+    """
+
+    forward: RowLosses
+
+    target = "loss"
+    rows = RowLosses.rows
+
+    def results(self, outputs: Spec, **_: Spec) -> dict[str, Spec]:
+        return {"gradient": like(outputs)}
+
+    def reference(self, outputs: Array, dtotal: Array | None = None, **given: Array) -> Arrays:
+        if dtotal is not None:
+            given["weights"] = dtotal * given.get("weights", 1)
+        z = outputs.astype(arithmetic_type(outputs.dtype))
+        return {"gradient": self.forward.gradient(z, given).astype(outputs.dtype)}
+
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
+        """The general kernels have no use for statistics, so they need not wait for them."""
+        if "statistics" not in operands or self.generated(site, **operands):
+            return None
+        return lambda statistics, **rest: self(**rest)
+
+    def generated(
+        self, site: Site, outputs: Spec, targets: Spec | None = None, **given: Spec
+    ) -> Substitute:
+        options = self.forward.options
+        if "statistics" in given or self.forward.kind != "cross_entropy":
+            return loss_gradient(site, options, outputs, targets)
+        kernel = RowKernel.at(site, "loss", [outputs, targets], self.results(outputs), is_loss=True)
+        return kernel and (
+            lambda outputs, targets=None, **rest: kernel(
+                [outputs, targets], options | rest, descends=True
+            )
+        )

@@ -18,7 +18,7 @@ from .fused.rows import RowKernel
 from .parts import row_parts
 
 _COLUMN_OPERANDS = ("bias", "norm_w", "norm_b", "mean", "var")
-# From about here on, a row can outgrow a GPU without clusters.
+# Beyond this, XLA differentiates a row norm for which no kernel can be generated.
 _WIDE_COLUMNS = 8192
 
 
@@ -103,7 +103,7 @@ class Normalize(Op):
     ) -> Substitute:
         results, columns = self.results(x, residual), len(given.keys() & _COLUMN_OPERANDS)
         kernel = self.is_row_norm and RowKernel.at(
-            site, "normalize", [x, residual], results, columns
+            site, "normalize", [x, residual], results, column_operands=columns
         )
         if not kernel:
             return None
@@ -189,8 +189,9 @@ class NormalizeBackward(Op):
         matrices = {name: specs.pop(name, None) for name in ("dx", "dresidual")}
         unread = {"norm_b"} if forward.activation == "identity" else set()
         columns = len((given.keys() & _COLUMN_OPERANDS) - unread)
+        counts = {"column_operands": columns, "column_sums": len(specs)}
         kernel = forward.is_row_norm and RowKernel.at(
-            site, "normalize_backward", [x, dy, dpre_norm], matrices, columns, len(specs)
+            site, "normalize_backward", [x, dy, dpre_norm], matrices, **counts
         )
         if not kernel:
             return None
@@ -199,14 +200,14 @@ class NormalizeBackward(Op):
         def run(
             x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
         ) -> Any:
-            layer = forward.options | rest
-            made = kernel([x, dy, dpre_norm], layer, sums, first_row=first_row, descends=True)
+            layer = forward.options | rest | sums
+            made = kernel([x, dy, dpre_norm], layer, first_row=first_row, descends=True)
             return made | kernel.totals({name: made[name] for name in sums})
 
         return run
 
     def plain(self, site: Site, **operands: Spec) -> Substitute:
-        """The general kernel is slow on wide rows, and the widest have no other."""
+        """The general kernel is slow on wide rows."""
         is_wide = nominal(operands["x"].shape[-1]) > _WIDE_COLUMNS
         if self.forward.is_row_norm and is_wide and not self.generated(site, **operands):
             return self.reference

@@ -41,7 +41,7 @@ def mean_loss(
         return jax.lax.pmean(loss(outputs, targets), axes) if axes else loss(outputs, targets)
     outputs = as_floating("the model's outputs", outputs)
     op, operands = averaging(loss, outputs, counted(loss, outputs, targets, weights), axes)
-    return jax.lax.psum(op.of_rows(outputs, **operands).sum(), axes)
+    return jax.lax.psum(op.total(outputs, **operands), axes)
 
 
 @dataclasses.dataclass(frozen=True)

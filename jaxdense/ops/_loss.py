@@ -198,5 +198,4 @@ def loss(
         op, operands = averaging(own, outputs, operands, class_weights=traced)
     else:
         op, operands, _ = weighed(own, outputs, operands, traced)
-    losses = op.of_rows(outputs, **operands)
-    return losses if reduction == "none" else losses.sum()
+    return (op.of_rows if reduction == "none" else op.total)(outputs, **operands)

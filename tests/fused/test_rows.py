@@ -15,7 +15,15 @@ from jaxdense._kernels.fused import row_plans, rows
 from jaxdense._kernels.fused.row_plans import RowProblem
 from jaxdense._kernels.normalize import Normalize
 
-from ..support import as_on_a_gpu, assert_close, assert_same, compiled_text, normal, reference
+from ..support import (
+    as_on_a_gpu,
+    assert_close,
+    assert_same,
+    compiled_text,
+    kernels_in,
+    normal,
+    reference,
+)
 from .support import A100, H100, RTX_5090, TYPES, emulated_if, fused
 
 
@@ -112,6 +120,13 @@ def test_a_residual_in_another_type():
     check(*problem("add_rms_norm", (21, 130), "bfloat16", "float32"), dtype="bfloat16")
 
 
+def save_for_backward(monkeypatch, saved):
+    """What a cross-entropy over float32 keeps, at any size."""
+    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 1 << 40 if saved == "gradient" else 0)
+    monkeypatch.setattr(loss_kernels, "_CACHED_BYTES", 1 << 40 if saved == "statistics" else 0)
+    monkeypatch.setattr(loss_kernels, "_SHORT_COLUMNS", 0)
+
+
 def arrange(monkeypatch, knobs, **changes):
     """The `knobs` are `arranged`'s arguments, from `slots` on. The `changes` are the problem's."""
     few = H100._replace(clusters=(1,) * 8, shared_bytes=99 << 10)  # so that teams take many rows
@@ -140,6 +155,7 @@ def arrange(monkeypatch, knobs, **changes):
 )
 def test_each_arrangement(monkeypatch, name, shape, knobs):
     arrange(monkeypatch, knobs)
+    save_for_backward(monkeypatch, "nothing")
     check(*problem(name, shape, "float16"), dtype="float16")
 
 
@@ -154,17 +170,64 @@ def test_each_arrangement(monkeypatch, name, shape, knobs):
 )
 def test_short_rows_in_sheets(monkeypatch, name, shape, dtype, knobs):
     arrange(monkeypatch, knobs, width=1)
+    save_for_backward(monkeypatch, "nothing")
     check(*problem(name, shape, dtype), dtype=dtype)
 
 
-@pytest.mark.parametrize("name", [emulated_if(True, "log_softmax"), emulated_if(True, "smoothed")])
-def test_values_that_are_not_finite_stay_in_their_rows(name):
+@pytest.mark.parametrize(
+    ("kind", "targets", "shape", "dtype"),
+    [
+        emulated_if(True, "cross_entropy", "labels", (1500, 3), "bfloat16"),
+        emulated_if(True, "cross_entropy", "labels", (2100, 2), "float16"),
+        emulated_if(True, "cross_entropy", "labels", (131, 32), "float32"),
+        emulated_if(True, "cross_entropy", "labels", (71, 85), "float16"),
+        emulated_if(True, "cross_entropy", "labels", (3, 9001), "bfloat16"),
+        emulated_if(True, "cross_entropy", "float32", (301, 10), "bfloat16"),
+        emulated_if(True, "cross_entropy", "float32", (5, 1301), "float32"),
+        emulated_if(True, "huber", "float32", (701, 3), "float32"),
+    ],
+)
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_total_loss_and_its_gradient(monkeypatch, kind, targets, shape, dtype, is_weighted):
+    """The gradient's vectors and blocks take no notice of where rows end."""
+    save_for_backward(monkeypatch, "statistics")
+    numbers = np.arange(shape[0])
+    given = numbers * 2731 % shape[1] if targets == "labels" else abs(normal(*shape, seed=1))
+    options = {"weights": numbers % 3} if is_weighted else {}
+    options |= {"label_smoothing": 0.25} if is_weighted and kind == "cross_entropy" else {}
+    run = both_passes(lambda z: jd.loss(z, given, kind, reduction="sum", **options))
+    args = [normal(*shape, dtype=jnp.dtype(dtype))], np.float32(-3)
+    actual, kernels = fused(run, *args)
+    assert sorted(kernels) == ["rows_loss", "rows_loss_backward"]
+    expected = reference(run, *args)
+    assert_close(actual[0], expected[0])
+    assert_close(actual[1], expected[1], dtype)
+
+
+def test_the_gradient_alone_of_wide_logits_takes_one_pass():
+    gradient = jax.grad(lambda z, labels: jd.loss(z, labels, "cross_entropy"))
+    args = jax.ShapeDtypeStruct((1024, 50257), "bfloat16"), jax.ShapeDtypeStruct((1024,), "int32")
+    assert kernels_in(compiled_text(gradient, *args)) == ["fused_rows_loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        emulated_if(True, "log_softmax", "nothing"),
+        emulated_if(True, "smoothed", "nothing"),
+        emulated_if(True, "smoothed", "statistics"),
+        emulated_if(True, "smoothed", "gradient"),
+    ],
+)
+def test_values_that_are_not_finite_stay_in_their_rows(monkeypatch, name, saved):
+    save_for_backward(monkeypatch, saved)
     run, (x,), cotangents = problem(name, (9, 21), "float32")
     x[2, 0], x[3, -1], x[4, 1:], x[6] = np.nan, np.nan, -np.inf, np.nan  # row 6 has weight 0
     actual, expected = fused(run, [x], cotangents)[0], reference(run, [x], cotangents)
     finite_rows = [0, 1, 5, 7, 8] + [6] * (name == "smoothed")
     assert_close(*jax.tree.map(lambda a: a[finite_rows], (actual, expected)))
     assert np.isnan(actual[0][2]).all()
+    assert np.isnan(actual[1][0][2]).all()
 
 
 @pytest.mark.parametrize(
@@ -194,13 +257,14 @@ def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
 @pytest.mark.parametrize(
     ("targets", "smoothing", "knobs"),
     [
-        emulated_if(True, "labels", 0, None),  # streamed forward, and staged backward
+        emulated_if(True, "labels", 0, None),  # the shape's own plan
         emulated_if(True, "labels", 0, (3, 0, 2, 0, False, 0)),
         emulated_if(True, "labels", 0.25, (12, 64, 1, 0, False, 0)),
         emulated_if(True, "one_hot", 0, (3, 0, 2, 0, False, 0)),
     ],
 )
-def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs):
+@pytest.mark.parametrize("saved", ["nothing", "statistics"])
+def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs, saved):
     if knobs:
         arrange(monkeypatch, knobs)
     z, labels = normal(8, 1001), np.array([0, 1000, 500, 3, 1000, 0, 777, 5])
@@ -215,7 +279,7 @@ def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs):
         given = labels if targets == "labels" else hot
         return jd.loss(z, given, "cross_entropy", label_smoothing=smoothing, reduction="none")
 
-    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
+    save_for_backward(monkeypatch, saved)
     losses, (gradient,) = fused(both_passes(loss), [z], np.ones(8, np.float32))[0]
     shifted = z - z.max(-1, keepdims=True).astype(np.float64)
     excess = np.sort(np.exp(shifted))[:, :-1].sum(-1, keepdims=True)
@@ -234,10 +298,19 @@ def test_members_with_their_own_scale():
 
 
 @pytest.mark.extended
-def test_each_device_takes_its_own_rows():
+def test_members_with_their_own_total(monkeypatch):
+    save_for_backward(monkeypatch, "statistics")
+    run = both_passes(jax.vmap(lambda z: jd.loss(z, np.arange(12), "cross_entropy")))
+    check(run, [normal(3, 12, 21)], normal(3), dtype="float32")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["hidden_layer", "smoothed"])
+def test_each_device_takes_its_own_rows(monkeypatch, name):
     if jax.device_count() == 1:
         pytest.skip("needs several devices")
-    run, arguments, cotangents = problem("hidden_layer", (48, 21), "float32")
+    save_for_backward(monkeypatch, "statistics")
+    run, arguments, cotangents = problem(name, (48, 21), "float32")
     mesh = jax.sharding.Mesh(jax.devices(), "batch")
     by_rows = NamedSharding(mesh, PartitionSpec("batch"))
     arguments[0], cotangents = jax.device_put((arguments[0], cotangents), by_rows)
@@ -250,7 +323,7 @@ def kind_of(plan):
     members = plan.team * plan.cluster
     scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
     ends = "sheets" if plan.problem.width == 1 else "sorted" if plan.sorts_rows else "masks"
-    return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1
+    return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1, not plan.measuring
 
 
 def drawn_shapes(count, elements):
@@ -276,14 +349,14 @@ def test_every_plan_fits_its_device(device):
     largest_cluster = max(filter(device.clusters_of, (1, 8, 16)))
     for _, problems in itertools.islice(drawn_problems(1 << 24), 300):
         for each in problems:
-            if not (plan := row_plans.plan_rows(device, each)):
-                assert each.column_sums
-                assert each.columns > 8192 * largest_cluster
-                continue
-            assert plan.launch.shared_bytes <= device.shared_bytes
-            assert device.clusters_of(plan.cluster)
-            assert plan.slots * plan.team * plan.cluster * plan.problem.width >= each.columns
-            assert plan.teams == 1 or not plan.sorts_rows
+            whole = row_plans.plan_rows(device, each)
+            assert not whole.measuring or each.columns > 8192 * largest_cluster
+            for plan in filter(None, (whole, whole.measuring)):
+                assert plan.launch.shared_bytes <= device.shared_bytes
+                assert plan.launch.blocks_at_once
+                assert device.clusters_of(plan.launch.cluster)
+                assert plan.slots * plan.team * plan.cluster * plan.problem.width >= each.columns
+                assert plan.teams == 1 or not plan.sorts_rows
 
 
 @pytest.mark.parametrize("columns", [150_001, 200_001, 220_723, 255_001, 262_144])
@@ -291,16 +364,32 @@ def test_every_plan_fits_its_device(device):
 def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
     for inputs, operands, sums in [(1, 2, 0), (2, 2, 0), (2, 1, 1), (3, 1, 2)]:
         each = RowProblem(300, columns, 1, 16 // size, size * inputs, operands, sums)
-        assert row_plans.plan_rows(H100, each).stages
+        plan = row_plans.plan_rows(H100, each)
+        assert plan.stages
+        assert not plan.measuring
 
 
 @pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 2_000_001)])
-def test_xla_differentiates_a_norm_that_outgrows_the_gpu(columns):
+def test_a_norm_that_outgrows_the_gpu_stays_on_our_kernels(columns):
     run, *args = problem("layer_norm", (2, columns), "float32")
     with as_on_a_gpu():
         actual, kernels = fused(run, *args)
-    assert kernels == ["rows_normalize"]
+    assert kernels.count("rows_normalize_backward") == 2
     assert_close(actual, reference(run, *args))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        emulated_if(True, "add_layer_norm", (19, 4501), "bfloat16"),
+        emulated_if(True, "hidden_layer", (9, 2302), "float32"),
+        emulated_if(True, "add_rms_norm", (5, 8200), "float16"),  # whose sums have a single part
+    ],
+)
+def test_a_norm_in_two_launches(monkeypatch, name, shape, dtype):
+    few = H100._replace(multiprocessors=1)  # so that teams take several rows
+    monkeypatch.setattr(row_plans, "plan_rows", lambda _, p: row_plans.in_two_launches(few, p))
+    check(*problem(name, shape, dtype), dtype=dtype)
 
 
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
@@ -318,16 +407,15 @@ def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
 def cases_of_every_kind():
     cases = {}
     for case, problems in drawn_problems(1 << 21):
-        plans = [row_plans.plan_rows(H100, each) for each in problems]
-        for position, plan in enumerate(plans if all(plans) else []):
-            cases.setdefault((case[0], position, kind_of(plan)), case)
+        for position, each in enumerate(problems):
+            cases.setdefault((case[0], position, kind_of(row_plans.plan_rows(H100, each))), case)
     return list(dict.fromkeys(cases.values()))
 
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("part", range(12))
 def test_every_kind_of_plan_repeats_to_the_bit(monkeypatch, part):
-    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
+    save_for_backward(monkeypatch, "nothing")
     for name, shape, dtype in cases_of_every_kind()[part::12]:
         run, *args = problem(name, shape, dtype)
         first = check(run, *args, dtype=dtype)
@@ -335,9 +423,12 @@ def test_every_kind_of_plan_repeats_to_the_bit(monkeypatch, part):
 
 
 @pytest.mark.hardware
-@pytest.mark.parametrize("name", ["rms_norm", "softmax", "cross_entropy"])
-def test_more_than_2_to_the_31_elements(name):
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "cross_entropy", "with_statistics"])
+def test_more_than_2_to_the_31_elements(monkeypatch, name):
     """The rows repeat, so the last ones must give what the first ones do."""
+    if name == "with_statistics":
+        save_for_backward(monkeypatch, "statistics")
+        name = "cross_entropy"
     _, (x,), cotangents = problem(name, (7, 50257), "bfloat16")
     labels, copies = np.arange(7) * 7001, 6200
 

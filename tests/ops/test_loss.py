@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import jaxdense as jd
+from jaxdense._kernels import loss as loss_kernels
 
 from ..support import assert_close, assert_kernels_give, normal
 
@@ -81,6 +82,29 @@ def test_a_row_of_weight_zero_counts_for_nothing(kind):
     z[0, 1], targets[0, 1] = np.inf, np.nan
     assert_kernels_give((value, gradient), value_and_grad(targets, kind, weights=WEIGHTS), z)
     assert_kernels_give((0, 0 * LOGITS), value_and_grad(targets, kind, weights=0 * WEIGHTS), z)
+
+
+@pytest.mark.parametrize("targets", [{"labels": LABELS.astype(np.int32)}, {"targets": 2 * SOFT}])
+def test_every_forward_pass_saves_the_same_statistics(targets):
+    """The backward pass may run on other kernels, as when only it is large, under vmap."""
+    op = loss_kernels.RowLosses("cross_entropy", saves=("statistics",), returns_kept=True)
+    largest = LOGITS.max(-1)
+    excess = np.exp(LOGITS - largest[..., None], dtype=np.float64).sum(-1) - 1
+    expected = np.stack([largest, excess, np.full((2, 3), 2)][: 2 + ("targets" in targets)], -1)
+    assert_kernels_give(expected, lambda z: op(outputs=z, **targets)["statistics"], LOGITS)
+
+
+def test_derivatives_of_a_gradient_that_is_not_kept(monkeypatch):
+    def curvature(loss):
+        gradient = jax.grad(lambda z: loss(z) ** 2)
+        return gradient(LOGITS), jax.grad(lambda z: (gradient(z) * SOFT).sum())(LOGITS)
+
+    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
+    of_rows = optax.softmax_cross_entropy_with_integer_labels
+    expected = curvature(lambda z: jax.numpy.average(of_rows(z, LABELS), weights=WEIGHTS))
+    assert_close(
+        curvature(lambda z: jd.loss(z, LABELS, "cross_entropy", weights=WEIGHTS)), expected
+    )
 
 
 def test_gradients_of_targets_and_weights():

@@ -1,20 +1,16 @@
-// The op `loss`: from the outputs and any targets to each row's loss, and any gradient.
+// The op `loss`: from the outputs and any targets to the losses, their gradient or their
+// statistics.
 #pragma once
 
-#include "fused/loss_operands.h"
+#include "fused/rows/slopes.h"
 #include "fused/rows/team.h"
 
 namespace jaxdense::cuda {
 
-inline constexpr bool kHasTargets = static_cast<bool>(kRows.inputs[1]);
-
-// Smoothed. With labels, these are the targets of all other classes.
 template <class At>
-JAXDENSE_FORMULA Vector TargetsAt(const Team& team, const RowLoss<float>& row, At at) {
-  Vector targets;
-  if constexpr (kHasTargets) targets = team.Get<1>(at);
-  JAXDENSE_FOR_VECTOR(i) targets[i] = kHasTargets ? row.Smooth(targets[i]) : row.lift;
-  return targets;
+JAXDENSE_FORMULA Vector TargetsAt(const Team& team, At at) {
+  if constexpr (kHasTargets) return team.Get<1>(at);
+  return {};
 }
 
 // The sums of a cross-entropy, in which `shifted` is an output less `top`.
@@ -44,7 +40,10 @@ struct EntropySums {
     if (kHasTargets) {
       AddExpTerms(shifted, apart, others);
     } else {
-      const float exponential = Exp(shifted);
+      float exponential = Exp(shifted);
+#ifdef JAXDENSE_FULL_PRECISION
+      Pin(exponential);  // or the compiler branches around its many instructions
+#endif
       if (is_label) apart = output;
       if (!is_label) others += exponential;
     }
@@ -66,35 +65,32 @@ JAXDENSE_FORMULA EntropySums SumsOfRow(Team& team, const RowLoss<float>& row) {
   EntropySums sums;
   if (kRows.stages) sums.top = team.LargestOf<0>();
   team.Pass([&](auto at) {
-    const Vector z = AsLogits(team.Get<0>(at), at), t = TargetsAt(team, row, at);
+    const Vector z = AsLogits(team.Get<0>(at), at), t = TargetsAt(team, at);
     if (!kRows.stages) sums.Raise(LargestIn(z, sums.top));
-    JAXDENSE_FOR_VECTOR(i) sums.Include(z[i], at(i) ? t[i] : 0, at.IsColumn(i, row.label));
+    JAXDENSE_FOR_VECTOR(i)
+    sums.Include(z[i], at(i) ? row.Smooth(t[i]) : 0, at.IsColumn(i, row.label));
   });
   if (!kRows.stages) sums.Raise(team.LargestAmong(sums.top));
   sums.AddUp(team);
   return sums;
 }
 
-JAXDENSE_FORMULA float CrossEntropyOfRow(Team& team, const RowLoss<float>& row) {
+JAXDENSE_FORMULA float CrossEntropyOfRow(const Buffers& buffers, Team& team,
+                                         const RowLoss<float>& row) {
   const EntropySums sums = SumsOfRow(team, row);
   const float label_shifted = sums.apart - sums.top, own = Exp(label_shifted);
   const Categorical<float> all({kHasTargets ? sums.apart : own, sums.others},
                                kHasTargets ? sums.total_target : 1);
-  if (kRows.outputs[0] && kLayer.weights && row.ignored) {
-    team.Pass([&](auto at) { team.Set<0>(at, {}); });
-  } else if (kRows.outputs[0]) {
-    // The slope is linear in the exponential and the target.
-    const float of_exponential = all.Slope(1.0f, 0.0f) * row.factor,
-                of_others = all.Slope(0.0f, row.lift) * row.factor,
-                of_label = all.Slope(own, row.Smooth(1.0f)) * row.factor;
+  if (kRows.statistics && team.speaks_for_row())
+    all.Keep(StatisticsOf(buffers, team.row()), sums.top, kHasTargets);
+  if (kRows.outputs[0]) {
+    const EntropySlopes slopes(row, sums.top, all);
+    const float of_label = slopes.At(sums.apart, row.Smooth(1.0f));
     team.Pass([&](auto at) {
       Vector z = team.Get<0>(at);
-      const Vector t = TargetsAt(team, row, at);
-      JAXDENSE_FOR_VECTOR(i) {
-        const float exponential = Exp(z[i] - sums.top);
-        z[i] = kHasTargets ? all.Slope(exponential, t[i]) * row.factor
-                           : exponential * of_exponential + of_others;
-      }
+      const Vector t = TargetsAt(team, at);
+      JAXDENSE_FOR_VECTOR(i)
+      z[i] = kHasTargets ? slopes.At(z[i], row.Smooth(t[i])) : slopes.AtOther(z[i]);
       // Within the loop above, this choice would become a branch around each exponential.
       if (!kHasTargets && at.HasColumn(row.label)) {
         JAXDENSE_FOR_VECTOR(i) z[i] = at.IsColumn(i, row.label) ? of_label : z[i];
@@ -106,32 +102,42 @@ JAXDENSE_FORMULA float CrossEntropyOfRow(Team& team, const RowLoss<float>& row) 
 }
 
 JAXDENSE_FORMULA float ElementLossesOfRow(Team& team, const RowLoss<float>& row) {
-  float sum[] = {0};
+  float sum = 0;
   team.Pass([&](auto at) {
     Vector z = team.Get<0>(at);
-    const Vector t = TargetsAt(team, row, at);
+    const Vector t = TargetsAt(team, at);
     JAXDENSE_FOR_VECTOR(i) {
-      const Curve<float> term = ElementLoss(kLayer.loss, float(kLayer.delta), z[i], t[i]);
-      sum[0] += at(i) ? term.value : 0;
-      z[i] = kLayer.weights && row.ignored ? 0 : term.slope * row.factor;
+      const Curve<float> term = ElementTerm(row, z[i], t[i]);
+      sum += at(i) ? term.value : 0;
+      z[i] = term.slope;
     }
     team.Set<0>(at, z);
   });
-  team.Reduce(sum);
-  return sum[0];
+  return team.SumOf(sum);
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   const LossOptions options = LossOptionsFrom(buffers);
   Team team(buffers);
+  float total = 0;
   team.ForAllRows([&] {
     const RowLoss<float> row(options, 0, team.has_row() ? team.row() : 0, kColumns);
-    const float loss = kLayer.loss == LossKind::kCrossEntropy ? CrossEntropyOfRow(team, row)
-                                                              : ElementLossesOfRow(team, row);
-    if (Team::Member() == 0 && team.has_row())
-      buffers.As<float>(kLayer.losses)[team.row()] =
-          kLayer.weights && row.ignored ? 0 : loss * row.factor;
+    const float sum =
+        kIsCategorical ? CrossEntropyOfRow(buffers, team, row) : ElementLossesOfRow(team, row);
+    if (!kLayer.losses || !team.speaks_for_row()) return;
+    const float loss = Scaled(sum, row.factor);
+    total += loss;
+    if (!kRows.adds_up) buffers.As<float>(kLayer.losses)[team.row()] = loss;
   });
+  if constexpr (kRows.adds_up) {
+    if (kTeamsInBlock > 1) {
+      BeginReduction<0>(total, Add{});
+      __syncthreads();
+      Report<0>(buffers[kLayer.losses], Add{});
+    } else if (Thread() == 0) {
+      buffers.As<float>(kLayer.losses)[Block()] = total;
+    }
+  }
 }
 
 }  // namespace jaxdense::cuda

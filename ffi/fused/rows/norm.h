@@ -101,16 +101,41 @@ class RowNorm {
       : bias(buffers, team, kLayer.bias),
         norm_w(buffers, team, kLayer.norm_w),
         norm_b(buffers, team, kLayer.norm_b),
+        statistics_(buffers.As<float>(kRows.statistics)),
         dropout_({buffers.AsBuffer(kLayer.seed), buffers.AsBuffer(kRows.first_row), kLayer.stream,
                   kLayer.dropout},
                  0) {}
+
+  // Calls measure() and then use(correction) at each row, or only one of them if there are two
+  // launches. The first returns the row's correction.
+  template <class Measuring, class Use>
+  JAXDENSE_FORMULA void ForRows(Team& team, const Measuring& measure, const Use& use) {
+    team.ForRows([&] {
+      key_ = dropout_.Row(team.row());
+      RowCorrection<float> correction;
+      const auto for_statistics = [&](const auto& visit) {
+        float* const kept = statistics_ + int64_t{team.row()} * kStatistics;
+        float* const own[] = {&inverse, &correction.mean_g_normalized, &pivot_, &offset_,
+                              &correction.mean_g};
+        JAXDENSE_FOR(i, kCentres ? kStatistics : 2) visit(*own[i], kept[i]);
+      };
+      if constexpr (kRows.is_measured) {
+        correction = {};
+        if (team.has_row()) for_statistics([](float& own, float kept) { own = kept; });
+        use(correction);
+      } else {
+        correction = measure();
+        if (!kRows.statistics) return use(correction);
+        if (team.speaks_for_row()) for_statistics([](float own, float& kept) { kept = own; });
+      }
+    });
+  }
 
   // x(at) gives the current row, with the bias. With kCorrects, g(at) gives the gradient of the
   // normalized row, and the same pass finds its correction, which saves the team a wait.
   template <bool kCorrects, class Row, class Gradient>
   JAXDENSE_FORMULA RowCorrection<float> Measure(Team& team, const Row& x, const Gradient& g) {
     constexpr int kEach = 1 + kCentres;
-    key_ = dropout_.Row(team.row());
     // The squared gaps from the pivot, and the gaps. The same two for g follow.
     float sums[kEach << kCorrects];
     float* const of_g = sums + kEach * kCorrects;
@@ -141,8 +166,8 @@ class RowNorm {
   }
 
   template <class Row>
-  JAXDENSE_FORMULA void Measure(Team& team, const Row& x) {
-    Measure<false>(team, x, nullptr);
+  JAXDENSE_FORMULA RowCorrection<float> Measure(Team& team, const Row& x) {
+    return Measure<false>(team, x, nullptr);
   }
 
   JAXDENSE_FORMULA Vector Normalized(Vector x) const {
@@ -166,6 +191,9 @@ class RowNorm {
   float inverse = 1;  // of the row's deviation
 
  private:
+  static constexpr int kStatistics = 5;
+
+  float* const statistics_;
   const Dropout<float> dropout_;
   Dropout<float>::RowKey key_{};
   // The row's mean is their sum, whose rounding the norm would magnify if the row is almost

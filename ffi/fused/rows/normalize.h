@@ -18,8 +18,10 @@ JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team) {
     }
     return sum;
   };
-  team.ForRows([&] {
-    norm.Measure(team, [&](auto at) { return norm.bias.Plus(pre_norm(at), at); });
+  const auto measure = [&] {
+    return norm.Measure(team, [&](auto at) { return norm.bias.Plus(pre_norm(at), at); });
+  };
+  norm.ForRows(team, measure, [&](RowCorrection<float>) {
     team.LastPass([&](auto at) {
       const Vector sum = pre_norm(at);
       Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);

@@ -31,13 +31,14 @@ class ColumnSums {
     __syncthreads();
     JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
     __syncthreads();
-    const int first = own_team.first_row() - Team::InBlock(), lead = Team::LeadOf(first);
-    const int own_column = Block() % kRows.cluster * kInSlot + Thread() + kPutOff * kWidth - lead;
+    const int first = own_team.first_row() - Team::InBlock(), start = Team::StartOf(first);
+    const int own_column = Block() % kRows.cluster * kInSlot + Thread() + start;
     JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
       const int place = step * kThreads + int(Thread());
       if (place >= kOfTeam) break;
       // The row's first vector lies behind its last, which only the steps at the ends notice.
-      const bool may_wrap = kPutOff && (step == 0 || (step + 1) * kThreads + kWidth > kOfTeam);
+      const bool may_wrap = kPutOff && (step * kThreads < kPutOff * kWidth ||
+                                        (step + 1) * kThreads + kPutOff * kWidth > kOfTeam);
       const auto wrapped = [&](int i, int end) { return may_wrap ? (i + end) % end : i; };
       const int offset = step * kThreads + step / kWidth * (kRows.cluster - 1) * kInSlot;
       const int column = wrapped(own_column + offset, kOfTeam * kRows.cluster);
@@ -45,7 +46,7 @@ class ColumnSums {
       if (!is_whole && column >= kColumns) continue;
       float total = 0;
       JAXDENSE_FOR(team, kTeamsInBlock) {
-        const int shift = Team::LeadOf(first + team) - lead;
+        const int shift = start - Team::StartOf(first + team);
         total += Shared(0)[team * kOfTeam + wrapped(place + shift, kOfTeam)];
       }
       (is_whole ? (part_ + own_column)[offset] : part_[column]) = total;
@@ -85,8 +86,7 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, int r
     team.Reduce(sums);
     return CorrectionFrom(sums);
   };
-  team.ForRows([&] {
-    const RowCorrection<float> correction = measure();
+  norm.ForRows(team, measure, [&](RowCorrection<float> correction) {
     team.LastPass([&](auto at) {
       const Vector normalized = norm.Normalized(x(at));
       Vector g = before_activation(at, normalized), product;

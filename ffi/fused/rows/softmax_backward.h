@@ -6,22 +6,29 @@
 
 namespace jaxdense::cuda {
 
+// The pivot, which is a dominant element's dy or else 0, and the row's sum for dy less that pivot.
+// The dominant term of that sum is 0. The others are linear in the pivot, so one pass finds both.
+JAXDENSE_FORMULA Pair<float> PivotAndSum(Team& team) {
+  float terms = 0, pivot = 0, rest = 0;  // `rest` is the sum of the other y
+  team.Pass([&](auto at) {
+    const Vector y = team.Get<0>(at), dy = team.Get<1>(at);
+    JAXDENSE_FOR_VECTOR(i) {
+      const bool is_dominant = !kRows.log && IsDominant(y[i]);
+      if (at(i) && is_dominant) pivot = dy[i];
+      if (at(i) && !is_dominant) terms += SoftmaxBackwardTerm(kRows.log, y[i], dy[i]), rest += y[i];
+    }
+  });
+  if (kRows.log) return {0, team.SumOf(terms)};
+  float sums[] = {terms, pivot, rest, 0};
+  team.Reduce(sums);
+  return {sums[1], sums[0] - sums[1] * sums[2]};
+}
+
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Team team(buffers);
-  const auto sum_of = [&](const auto& term) {
-    float sum[] = {0};
-    team.Pass([&](auto at) {
-      const Vector y = team.Get<0>(at), dy = team.Get<1>(at);
-      JAXDENSE_FOR_VECTOR(i) sum[0] += at(i) ? term(y[i], dy[i]) : 0;
-    });
-    team.Reduce(sum);
-    return sum[0];
-  };
   team.ForAllRows([&] {
-    const float pivot =
-        kRows.log ? 0 : sum_of([](float y, float dy) { return DominantTerm(y, dy); });
-    const float sum =
-        sum_of([&](float y, float dy) { return SoftmaxBackwardTerm(kRows.log, y, dy - pivot); });
+    const Pair<float> found = PivotAndSum(team);
+    const float pivot = found.first, sum = found.second;
     team.Pass([&](auto at) {
       const Vector y = team.Get<0>(at);
       Vector dx = team.Get<1>(at);

@@ -14,20 +14,20 @@
 
 #include "fused/rounds.h"
 #include "fused/rows/sheet.h"
+#include "fused/rows/vector.h"
 
 namespace jaxdense::cuda {
 
-inline constexpr RowsSpec kRows = kSpec.rows;
-inline constexpr LayerSpec kLayer = kSpec.layer;
-inline constexpr int kColumns = kLayer.columns, kWidth = kRows.width, kSlots = kRows.slots;
 inline constexpr int kMembers = kRows.team * kRows.cluster;
 inline constexpr int kTeamsInBlock = kThreads / kRows.team;
 inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
 // Rows that are this far apart start equally far into a vector.
 inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
 inline constexpr bool kIsAligned = kPeriod == 1;
-// The vectors at a row's start that are dealt out last.
-inline constexpr int kPutOff = !kIsAligned;
+inline constexpr int kLine = 8 * kWidth;
+// The most vectors at a row's start that are dealt out last.
+inline constexpr int kPutOff =
+    kWidth > 1 && kMembers >= 8 && kColumns % kLine != 0 ? 8 : !kIsAligned;
 // The slots in which every member's vector lies inside the row.
 inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMembers;
 // In a sheet, a vector is a single element; see sheet.h.
@@ -36,26 +36,6 @@ inline constexpr bool kHasSheets = kWidth == 1;
 // team's starts, the rows are sorted by their start, and each team takes an equal share of them.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
-
-using Vector = Floats<kWidth>;
-
-#define JAXDENSE_FOR_VECTOR(i) JAXDENSE_FOR(i, kWidth)
-
-// A member's vector in a row. Only one with kMayOverhang can have elements outside it.
-template <bool kMayOverhang>
-struct Stretch {
-  static constexpr bool kIsWhole = !kMayOverhang;
-  int slot, column;
-
-  JAXDENSE_FORMULA bool operator()(int i) const {
-    return kIsWhole || static_cast<uint32_t>(column + i) < kColumns;
-  }
-  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
-    return wanted - column == uint32_t(i);
-  }
-  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
-  JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
-};
 
 // With minus infinity outside the row, which no maximum or sum of exponentials notices.
 template <class At>
@@ -92,8 +72,11 @@ class Team {
     return own;
   }
 
-  // How far into a vector a row starts.
-  static JAXDENSE_FORMULA int LeadOf(uint32_t row) { return row * (kColumns % kWidth) % kWidth; }
+  // The column of a row's first vector that is not put off.
+  static JAXDENSE_FORMULA int StartOf(uint32_t row) {
+    constexpr int kMost = Max(kPutOff, 1) * kWidth;
+    return kPutOff ? kMost - row * (kColumns % kMost) % kMost : 0;
+  }
 
   // Calls body(number) at each of the team's runs. All teams' runs are numbered without a gap, so
   // one may be empty.
@@ -119,8 +102,9 @@ class Team {
 
   // Where this member's vector in a slot starts, in any row of the run.
   JAXDENSE_FORMULA int ColumnOf(int slot) const {
-    const bool is_first = kPutOff && slot == kSlots - 1 && Member() == kMembers - 1;
-    return (is_first ? 0 : int(slot * kMembers + Member() + kPutOff) * kWidth) - LeadOf(first_);
+    constexpr int kAll = kSlots * kMembers * kWidth;
+    const int column = StartOf(first_) + int(slot * kMembers + Member()) * kWidth;
+    return kPutOff && slot == kSlots - 1 && column > kAll - kWidth ? column - kAll : column;
   }
 
   // Calls visit(stretch) for each of this member's vectors, in any row of the run.
@@ -172,6 +156,9 @@ class Team {
     return kSortsRows || kLayer.rows % kTeams == 0 || row_ < kLayer.rows;
   }
 
+  // True in one member of a team that has a row.
+  JAXDENSE_FORMULA bool speaks_for_row() const { return Member() == 0 && has_row(); }
+
   // Whether a flag that a team's members agree on is set in any team that goes in step with it.
   static JAXDENSE_FORMULA bool AnyInStep(bool flag) {
     if (kTeamsInBlock == 1 || kMembers == kWarp) return flag;
@@ -201,7 +188,7 @@ class Team {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
     if (kRows.stages) return Stored::Load(Staged<kInput>(stage_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], row_, at);
-    return (at.IsInside() ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
+    return (LiesInArray(row_, at) ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
 
   template <int kOutput, class At>
@@ -236,6 +223,12 @@ class Team {
     }
   }
 
+  JAXDENSE_FORMULA float SumOf(float own) {
+    float sum[] = {own};
+    Reduce(sum);
+    return sum[0];
+  }
+
   JAXDENSE_FORMULA float LargestAmong(float own) {
     float largest[] = {own};
     Reduce(largest, Largest{}, -kInfinity<float>);
@@ -252,6 +245,7 @@ class Team {
 
  private:
   static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
+  static constexpr int kCluster = kRows.is_measured ? 1 : kRows.cluster;
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;  // between a run's rows
   // Sorted shares start all over the matrix, so they have no end at which to begin.
   static constexpr bool kDescends = kRows.descends && !kSortsRows;
@@ -263,10 +257,7 @@ class Team {
 
   // Among all teams.
   static JAXDENSE_FORMULA uint32_t Index() {
-    uint32_t block = Block();
-    // NVRTC 13.0 widens this difference wrongly in some loops' addresses, unless it is hidden.
-    if (kDescends) block = kSpec.blocks - 1 - block, Pin(block);
-    return block / kRows.cluster * kTeamsInBlock + InBlock();
+    return (kDescends ? DescendingBlock() : Block()) / kRows.cluster * kTeamsInBlock + InBlock();
   }
 
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
@@ -320,9 +311,16 @@ class Team {
   template <class At>
   JAXDENSE_FORMULA void* In(Slot matrix, uint32_t row, At at) const {
     // Counted from the first slot, the others are constants, and take no registers.
-    const bool follows_first = at.slot < kSlots - kPutOff;
+    const bool follows_first = at.slot < kSlots - 1 || !kPutOff;
     const int64_t start = int64_t{row} * kColumns + (follows_first ? ColumnOf(0) : at.column);
     return (buffers_[matrix] + start + (follows_first ? at.slot * kMembers * kWidth : 0)).data;
+  }
+
+  template <class At>
+  static JAXDENSE_FORMULA bool LiesInArray(uint32_t row, At at) {
+    // The vectors of the rows after these may reach past the array's end.
+    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
+    return kInnerRows == kLayer.rows || row < kInnerRows || at(kWidth - 1);
   }
 
   // Calls visit(Number<i>) for each input i that is given.
@@ -354,11 +352,9 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA void FetchVector(uint32_t row, int stage, At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    // The vectors of the rows after these may reach past the array's end.
-    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
     char* const to = Staged<kInput>(stage, at);
     const void* const from = In(kRows.inputs[kInput], row, at);
-    if (row < kInnerRows || at(kWidth - 1)) {
+    if (LiesInArray(row, at)) {
       CopyAsync<sizeof(Stored), /*kWholeLine=*/true>(to, from, true);
     } else {
       Stored::LoadSome(from, at).Store(to);
@@ -366,7 +362,7 @@ class Team {
   }
 
   const Buffers& buffers_;
-  Rounds<kRows.cluster, 4 * kThreads / kWarp * kRows.cluster> rounds_;
+  Rounds<kCluster, 4 * kThreads / kWarp * kCluster> rounds_;
   uint32_t first_ = 0, row_ = 0, end_ = kLayer.rows;  // of the run
   int stage_ = 0;
 };

@@ -26,12 +26,15 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     const int part = turn * kDown + Thread() / kAcross;
     total += part < kParts ? parts[int64_t{part} * kColumns] : 0;
   }
-  Shared(0)[Thread()] = AcrossLanes<kAcross, kWarp>(total);
-  __syncthreads();
-  if (Thread() >= kAcross || column >= kColumns) return;
-  total = 0;
-  JAXDENSE_FOR(warp, kThreads / kWarp) total += Shared(0)[warp * kWarp + Thread()];
-  totals[column] = total;
+  if (kDown > 1) {
+    Shared(0)[Thread()] = AcrossLanes<kAcross, kWarp>(total);
+    __syncthreads();
+    if (Thread() >= kAcross) return;
+    constexpr int kApart = Max(kAcross, kWarp);
+    total = 0;
+    JAXDENSE_FOR(i, kThreads / kApart) total += Shared(0)[i * kApart + Thread()];
+  }
+  if (column < kColumns) totals[column] = total;
 }
 
 }  // namespace jaxdense::cuda

@@ -14,8 +14,10 @@ void Run(const LossArgs& args, const Threads& threads) {
       const bool converts = gradient && gradient.dtype != args.real;
       Real* const slopes =
           converts ? Workspace<Real>(WorkspaceUse::kRow, args.columns) : gradient.as<Real>();
-      args.losses[group].as<Real>()[row] =
-          LossOfRow(args.options, group, row, args.columns, args.outputs[group] + offset, slopes);
+      const Real loss =
+          LossOfRow(args.options, group, row, args.columns, args.outputs[group] + offset, slopes,
+                    args.StatisticsOf(group, row).as<Real>());
+      if (args.losses) args.losses[group].as<Real>()[row] = loss;
       if (converts) Convert<Real>(ViewOf(slopes), gradient, args.columns);
     });
   });

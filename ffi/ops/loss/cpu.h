@@ -8,7 +8,7 @@ namespace jaxdense::JAXDENSE_TARGET {
 
 template <class Real>
 JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View logits,
-                                  View targets, Real* gradient) {
+                                  View targets, Real* gradient, Real* statistics) {
   using V = Vec<Real>;
   const auto logit = [&](int64_t j, auto count)
                          JAXDENSE_INLINE_LAMBDA { return Load<Real>(logits, j, count); };
@@ -29,6 +29,7 @@ JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View 
   });
   const Categorical<Real> all({SumLanes(sum_exp.first), SumLanes(sum_exp.second)},
                               SumLanes(sum_target));
+  if (statistics) all.Keep(statistics, largest, bool(targets));
   if (gradient) {
     ForVectors<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
       Store(gradient + j, all.Slope(Load(gradient + j, count), target(j, count)) * row.factor,
@@ -38,22 +39,23 @@ JAXDENSE_INLINE Real CrossEntropy(const RowLoss<Real>& row, Range columns, View 
   return (all.Shared() - SumLanes(sum_weighted)) * row.factor;
 }
 
-// Returns the loss, and writes its gradient unless `gradient` is null. That may overwrite
-// `outputs`.
+// Returns the loss, and writes its `gradient` and `statistics` unless they are null. The gradient
+// may overwrite `outputs`.
 template <class Real>
 Real LossOfRow(const LossOptions& options, int64_t group, int64_t row_index, int64_t width,
-               View outputs, Real* gradient) {
+               View outputs, Real* gradient, Real* statistics = nullptr) {
   const RowLoss<Real> row(options, group, row_index, width);
   const View targets = options.targets[group] + row_index * width;
   const Range columns{0, width};
   if (row.ignored) {
+    if (statistics) Categorical<Real>({1, 0}, 0).Keep(statistics, 0, bool(targets));
     if (gradient) __builtin_memset(gradient, 0, width * sizeof(Real));
     return 0;
   }
   const LossKind kind = options.kind;
   const Real delta = options.delta;
   if (kind == LossKind::kCrossEntropy)
-    return CrossEntropy(row, columns, outputs, targets, gradient);
+    return CrossEntropy(row, columns, outputs, targets, gradient, statistics);
   return row.factor * SumOver<Real>(columns, [&](int64_t j, auto count) JAXDENSE_INLINE_LAMBDA {
            const auto loss = ElementLoss(kind, delta, Load<Real>(outputs, j, count),
                                          row.Smooth(Load<Real>(targets, j, count)));

@@ -42,8 +42,10 @@ JAXDENSE_KERNEL(kMaxTeam) Loss(const __grid_constant__ LossArgs args, Teams team
     if (gradient) Store(gradient, place, slopes);
   });
   const Real loss = (teams.Sum(sum) + all.Shared()) * row.factor;
-  if (teams.member() == 0 && at.columns.size() > 0)
-    args.losses[at.group].as<Real>()[at.index] = row.ignored ? 0 : loss;
+  if (teams.member() != 0 || at.columns.size() == 0) return;
+  if (args.losses) args.losses[at.group].as<Real>()[at.index] = row.ignored ? 0 : loss;
+  if (args.statistics)
+    all.Keep(args.StatisticsOf(at.group, at.index).as<Real>(), largest, bool(given));
 }
 
 }  // namespace

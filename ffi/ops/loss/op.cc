@@ -23,8 +23,17 @@ LossArgs LossArgs::Parse(Call& call) {
   LossArgs args{};
   args.outputs = ParseRowsOf(call, "outputs", args);
   args.options = LossOptions::Parse(call, args.rows, args.columns, args.real);
-  args.losses = call.Output("losses", args.rows, args.real);
-  args.gradient = call.OptionalOutput("gradient", args.outputs.size, kFloating);
+  const int64_t statistics = args.rows * LossStatisticsFor(bool(args.options.targets));
+  if (call.Has("losses")) {
+    args.losses = call.Output("losses", args.rows, args.real);
+    args.gradient = call.OptionalOutput("gradient", args.outputs.size, kFloating);
+    if (args.options.kind == LossKind::kCrossEntropy)
+      args.statistics = call.OptionalOutput("statistics", statistics, args.real);
+  } else {
+    args.options.dtotal = call.OptionalInput("dtotal", 1, args.real);
+    args.gradient = call.Output("gradient", args.outputs.size, kFloating);
+    call.OptionalInput("statistics", statistics, args.real);  // only a generated kernel reads them
+  }
   return args;
 }
 

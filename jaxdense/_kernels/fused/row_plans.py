@@ -86,6 +86,8 @@ class RowPlan(NamedTuple):
     holds_columns: bool
     blocks_at_once: int  # on a multiprocessor
     clusters: int
+    # An earlier launch that finds a norm's statistics. Then a row's blocks form no real cluster.
+    measuring: "RowPlan | None" = None
 
     @property
     def slots(self) -> int:
@@ -117,15 +119,20 @@ class RowPlan(NamedTuple):
         return round_up(self.stages * self.slots * self.threads * p.width * p.input_bytes, 16)
 
     @property
+    def _of_warps_at(self) -> int:
+        return self._mail_at + 16 + self.threads * (1 if self.measuring else self.cluster)
+
+    @property
     def launch(self) -> Launch:
-        shared = self._mail_at + 16 + self.threads * self.cluster
-        blocks = self.clusters * self.cluster
-        return Launch(blocks, self.threads, shared, self.blocks_at_once, self.cluster)
+        shared = self._of_warps_at + 3 * 4 * self.threads // WARP * self.problem.is_loss
+        blocks, cluster = self.clusters * self.cluster, 1 if self.measuring else self.cluster
+        return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
         p, own = self.problem, ("team", "cluster", "slots", "stages", "holds_columns")
         return {
             "mail_at": self._mail_at,
+            "of_warps_at": self._of_warps_at,
             "layer": layer | {"rows": p.rows, "columns": p.columns},
             "rows": rows | {name: getattr(self, name) for name in own} | {"width": p.width},
         }
@@ -138,6 +145,14 @@ def _registers(plan: RowPlan) -> int:
     if p.is_loss and p.is_short:  # it is quicker with room for all its slots at once
         return min(255, 40 + plan.slots * p.width)
     return 40 + p.width * p.column_operands * (p.period > 1)
+
+
+def _blocks_at_once(gpu: Gpu, plan: RowPlan) -> int:
+    return min(
+        (gpu.shared_bytes + _RESERVED_BYTES) // (plan.launch.shared_bytes + _RESERVED_BYTES),
+        _REGISTERS // (round_up(plan.threads, 4 * WARP) * round_up(_registers(plan), 8)),
+        _THREADS // plan.threads,
+    )
 
 
 def arranged(
@@ -163,11 +178,7 @@ def arranged(
     )
     teams = 1 if cluster > 1 else max(1, threads // team)
     plan = RowPlan(p, team, cluster, teams, stages, holds_columns, 1, ceil_div(p.rows, teams))
-    at_once = min(
-        (gpu.shared_bytes + _RESERVED_BYTES) // (plan.launch.shared_bytes + _RESERVED_BYTES),
-        _REGISTERS // (round_up(plan.threads, 4 * WARP) * round_up(_registers(plan), 8)),
-        _THREADS // plan.threads,
-    )
+    at_once = _blocks_at_once(gpu, plan)
     is_too_large = plan.threads > 1024 or plan.held > _MOST_HELD
     if at_once == 0 or is_too_large or not gpu.clusters_of(cluster):
         return None
@@ -209,16 +220,17 @@ def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     cluster = _least_cluster(gpu, p.blocks_for_a_row)
     threads = 256 if p.blocks_for_a_row <= cluster * (1 if p.is_loss else 2) else 512
     slots = max(_least_slots(gpu, p), ceil_div(p.vectors, cluster * threads))
-    staged = arranged(gpu, p, slots, 128, cluster, 1, False, 0)
-    return staged or arranged(gpu, p, ceil_div(p.vectors, cluster * 1024), 0, cluster, 0, False, 0)
+    return arranged(gpu, p, slots, 128, cluster, 1, False, 0)
 
 
 def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
-    """A loss without its gradient needs one pass, so it takes its rows straight from memory."""
+    """A loss without its gradient needs one pass, so it reads all but short rows directly."""
+    if p.period > 1 and p.columns <= 112:  # a thread then needs no masks and no shuffles
+        return arranged(gpu, p._replace(width=1), p.columns, 64, 1, 1, False, 0)
     # All blocks run at once, or in so many waves that the last one is a small part.
     slots = ceil_div(p.all_vectors, 1024 * gpu.multiprocessors)
     slots = slots if slots <= 32 else max(16, slots // 4)
-    least = 12 if p.width == 8 and 32 < p.vectors <= 384 else 8
+    least = 4 if p.period == 1 and p.vectors <= 32 else 8
     slots = max(least, min(32, slots, ceil_div(p.vectors, 128)))
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
     slots = max(slots, ceil_div(p.vectors, 512 * cluster))
@@ -301,17 +313,31 @@ def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
     return min(filter(None, plans), key=lambda plan: _microseconds(gpu, plan), default=None)
 
 
-@functools.cache
-def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan | None:
-    """Teams stay for many rows if they sum over them, or if their columns are slow to load.
+def in_two_launches(gpu: Gpu, p: RowProblem) -> RowPlan:
+    """For a norm's row that no cluster holds. One launch measures it, and one reads it again."""
+    to_fill = ceil_div(4 * gpu.multiprocessors, p.groups * p.rows)
+    cluster = _least_cluster(gpu, min(to_fill, ceil_div(p.vectors, 2048)))
+    threads = 256 if to_fill <= cluster else 512
+    team = min(threads, round_up(ceil_div(p.vectors, cluster), WARP))
+    measuring = RowPlan(p, team, cluster, 1, 0, False, 1024 // threads, p.rows)
+    plan = RowPlan(p, 128, ceil_div(p.vectors, 256), 1, 2, True, 1, p.rows, measuring)
+    at_once = _blocks_at_once(gpu, plan)
+    resident = at_once * gpu.multiprocessors // (p.groups * plan.cluster)
+    teams = min(p.rows, max(1, resident // p.period) * p.period)
+    return plan._replace(blocks_at_once=at_once, clusters=teams)
 
-    There is no plan for sums over rows that outgrow the largest cluster.
-    """
-    if p.only_reads:
-        return _streamed(gpu, p)
-    if in_sheets := _in_sheets(gpu, p):
-        return in_sheets
-    if not (p.column_sums or _has_slow_columns(gpu, p)):
-        return _one_row_each(gpu, p)
-    holding = _holding(gpu, p, 2) or _holding(gpu, p, 1)
-    return holding or (None if p.column_sums else _one_row_each(gpu, p))
+
+@functools.cache
+def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan:
+    """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
+    if special := _streamed(gpu, p) if p.only_reads else _in_sheets(gpu, p):
+        return special
+    stays = p.column_sums or _has_slow_columns(gpu, p)
+    if holding := stays and (_holding(gpu, p, 2) or _holding(gpu, p, 1)):
+        return holding
+    if staged := not p.column_sums and _one_row_each(gpu, p):
+        return staged
+    if stays:
+        return in_two_launches(gpu, p)
+    cluster = _least_cluster(gpu, p.blocks_for_a_row)  # each pass then reads the row again
+    return RowPlan(p, 1024, cluster, 1, 0, False, 1, p.rows)

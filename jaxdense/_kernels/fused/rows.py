@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from ..._primitive import Arrays, Shaped, Site, Spec, nominal
+from ..._primitive import Arrays, Shaped, Site, Spec, Substitute, nominal
 from . import row_plans
 from .call import Caller, Launch, Operand, Result
 from .row_plans import RowPlan, RowProblem
@@ -16,6 +16,65 @@ from .tiles import WARP, ceil_div, round_up
 
 # Below this, a launch takes longer than the work, and no kernel repays its compilation.
 LEAST_ELEMENTS = 1 << 15
+# For each row: the numbers that ffi/fused/rows/norm.h keeps, and the size of `EntropySlopes`.
+_NORM_STATISTICS, _SLOPES_BYTES = 5, 28
+
+
+def _problem_at(
+    site: Site, inputs: Sequence[Shaped | None], outputs: Iterable[Spec | None]
+) -> tuple[Caller, RowProblem] | None:
+    """None leaves the op to the general kernel."""
+    if site.kernels != "cuda":
+        return None
+    read, written = [each for each in inputs if each is not None], list(filter(None, outputs))
+    types = {np.dtype(each.dtype) for each in (*read, *written)}
+    widest = max(dtype.itemsize for dtype in types)
+    *lead, columns = shape = read[0].shape
+    if widest > 4 or any(nominal(size) is not size for size in shape):
+        return None
+    rows = math.prod(lead)
+    if site.groups * rows * columns < LEAST_ELEMENTS or max(rows, columns) > 1 << 30:
+        return None
+    if not (call := Caller.for_pieces(site)):
+        return None
+    width, input_bytes = 16 // widest, sum(matrix.dtype.itemsize for matrix in read)
+    if call.groups > 1 and rows * columns % width:  # each group must start on a vector
+        return None
+    sizes = rows, columns, site.groups, width, input_bytes
+    only_reads = len(read) == 1 and not written
+    return call, RowProblem(*sizes, has_one_type=len(types) == 1, only_reads=only_reads)
+
+
+def _operands(matrices: Sequence[Array | None]) -> list[Operand | None]:
+    return [None if matrix is None else Operand(matrix) for matrix in matrices]
+
+
+def loss_gradient(
+    site: Site, options: dict[str, Any], outputs: Spec, targets: Spec | None
+) -> Substitute:
+    """It takes the matrix as one run of vectors, so it needs no plan."""
+    if not (found := _problem_at(site, [outputs, targets], [outputs])):
+        return None
+    call, p = found
+    slots, threads = 2, 128
+    piece = slots * threads * p.width
+    blocks = ceil_div(p.rows * p.columns, piece)
+    at_once = 16 if targets is None and p.columns >= 32 else 8  # the others need more registers
+
+    def run(
+        outputs: Array, targets: Array | None = None, statistics: Array | None = None, **rest: Array
+    ) -> Arrays:
+        gradient = Result(outputs.shape, outputs.dtype)
+        matrices = {"inputs": _operands([outputs, targets]), "outputs": [gradient]}
+        spec = {
+            "layer": options | rest | {"rows": p.rows, "columns": p.columns},
+            "rows": matrices | {"statistics": statistics, "slots": slots, "width": p.width},
+        }
+        rows = 0 if statistics is None else ceil_div(piece, p.columns) + 2
+        launch = Launch(blocks, threads, _SLOPES_BYTES * rows, at_once)
+        return {"gradient": call("rows/loss_backward", spec, launch, p.width == 4)[gradient]}
+
+    return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,59 +92,43 @@ class RowKernel:
         name: str,
         inputs: Sequence[Shaped | None],
         outputs: Mapping[str, Spec | None],
-        column_operands: int = 0,
-        column_sums: int = 0,
+        **traits: Any,
     ) -> "RowKernel | None":
-        """The matrices are in the order of the kernel's slots. None leaves the op to the general
-        kernel."""
-        if site.kernels != "cuda":
+        """The matrices are in the order of the kernel's slots. The `traits` are `RowProblem`'s."""
+        if not (found := _problem_at(site, inputs, outputs.values())):
             return None
-        read = [matrix for matrix in inputs if matrix is not None]
-        types = {np.dtype(each.dtype) for each in (*read, *outputs.values()) if each}
-        widest = max(dtype.itemsize for dtype in types)
-        *lead, columns = shape = read[0].shape
-        if widest > 4 or any(nominal(size) is not size for size in shape):
-            return None
-        rows = math.prod(lead)
-        if site.groups * rows * columns < LEAST_ELEMENTS or max(rows, columns) > 1 << 30:
-            return None
-        if not (call := Caller.for_pieces(site)):
-            return None
-        width, input_bytes = 16 // widest, sum(matrix.dtype.itemsize for matrix in read)
-        if call.groups > 1 and rows * columns % width:  # each group must start on a vector
-            return None
-        sizes = rows, columns, site.groups, width, input_bytes, column_operands, column_sums
-        only_reads = len(read) == 1 and not any(outputs.values())
-        problem = RowProblem(
-            *sizes, is_loss=name == "loss", has_one_type=len(types) == 1, only_reads=only_reads
-        )
-        plan = row_plans.plan_rows(call.device.gpu, problem)
-        return plan and cls(call, name, plan, outputs, widest == 4)
+        call, problem = found
+        plan = row_plans.plan_rows(call.device.gpu, problem._replace(**traits))
+        return cls(call, name, plan, outputs, problem.width == 4)
 
     def __call__(
-        self,
-        inputs: Sequence[Array | None],
-        layer: dict[str, Any],
-        results: Mapping[str, Result] = {},
-        **options: Any,
+        self, inputs: Sequence[Array | None], layer: dict[str, Any], **options: Any
     ) -> Arrays:
-        """The `outputs`, and the further `results`, which have their names in `LayerSpec`."""
+        """The `outputs`, and each `Result` in the fields of `LayerSpec` and of `RowsSpec`."""
+        if first := self.plan.measuring:
+            measure = dataclasses.replace(self, plan=first, outputs={})
+            operands = {name: each for name, each in layer.items() if not isinstance(each, Result)}
+            kept = Result((first.problem.rows, _NORM_STATISTICS))
+            options |= measure(inputs, operands, **options, statistics=kept) | {"is_measured": True}
         outputs = {name: spec and Result(*spec) for name, spec in self.outputs.items()}
         matrices = {
-            "inputs": [None if matrix is None else Operand(matrix) for matrix in inputs],
+            "inputs": _operands(inputs),
             "outputs": list(outputs.values()),
         }
-        spec = self.plan.spec(layer | dict(results), matrices | options)
+        spec = self.plan.spec(layer, matrices | options)
         made = self.call(f"rows/{self.name}", spec, self.plan.launch, self.is_precise)
-        return {name: made[result] for name, result in {**outputs, **results}.items() if result}
+        named = outputs | layer | options
+        return {name: made[each] for name, each in named.items() if isinstance(each, Result)}
 
     def totals(self, parts: Arrays) -> Arrays:
         """Adds up each of the sums ``[parts, columns]``, all in one launch."""
-        if not parts:
-            return {}
         rows, columns = self.plan.parts, self.plan.problem.columns
+        if rows == 1 or not parts:
+            return {name: only[0] for name, only in parts.items()}
         across = 32 if columns * len(parts) >= 2048 else 8
         threads = min(1024, round_up(ceil_div(rows, 8) * across, WARP))
+        if rows <= 32 and columns * len(parts) >= 1 << 16:  # a thread for each column is enough
+            across = threads = 256
         blocks = len(parts) * ceil_div(columns, across)
         totals = {name: Result((columns,)) for name in parts}
         slots = {"inputs": list(parts.values()), "outputs": list(totals.values()), "team": across}
