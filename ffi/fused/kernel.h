@@ -25,6 +25,9 @@ inline constexpr int kWarp = 32, kThreads = kSpec.threads;
 inline constexpr DType kType = kSpec.type;
 inline constexpr UpdateSpec kUpdate = kSpec.update;
 
+// Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
+inline constexpr float kLowest = -3.4028235e38f;
+
 JAXDENSE_FORMULA uint32_t Group() { return kSpec.has_groups ? blockIdx.x / kSpec.blocks : 0; }
 JAXDENSE_FORMULA uint32_t Block() { return blockIdx.x - Group() * kSpec.blocks; }
 

@@ -8,9 +8,6 @@ namespace jaxdense::cuda {
 
 inline constexpr LayerSpec kLoss = kSpec.layer;
 
-// Stands for the maximum of no numbers. Unlike minus infinity it can be taken from itself.
-inline constexpr float kLowest = -3.4028235e38f;
-
 // A row's largest output, the sums of its `ExpTerms`, and the sum of its targets.
 struct Softmax {
   float top = kLowest;

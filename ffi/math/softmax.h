@@ -20,6 +20,13 @@ JAXDENSE_FORMULA void AddExpTerms(Real shifted, Real& largest, Real& others) {
   if (shifted != 0) others += exponential;
 }
 
+// Corrects those sums when every `shifted` changes by `fall`, as a larger element has been met.
+template <class Real>
+JAXDENSE_FORMULA void RestateExpTerms(Real fall, Real& largest, Real& others) {
+  if (fall != 0) others += largest, largest = 0;
+  others *= Exp(fall);
+}
+
 // The sum of exp(shifted), less 1.
 template <class Real>
 JAXDENSE_FORMULA Real Excess(Pair<Real> sums) {

@@ -49,7 +49,7 @@ OF_LOGITS = ("cross_entropy", "binary_cross_entropy")
 _KEPT_ELEMENTS = 1 << 22
 # A GPU measures rows again at no cost, unless they are this short or the cache holds them all.
 # Statistics have a price too: a program that wants only the gradient must run the forward pass.
-_SHORT_COLUMNS, _CACHED_BYTES = 128, 32 << 20
+_SHORT_COLUMNS, _CACHED_BYTES = 160, 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)

@@ -147,6 +147,9 @@ def arrange(monkeypatch, knobs, **changes):
         emulated_if(True, "add_rms_norm", (29, 3001), (2, 0, 4, 1, True, 1, True)),
         emulated_if(True, "add_layer_norm", (21, 1027), (2, 96, 1, 2, True, 1, True)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1, True)),
+        # Some teams take rows in turn, and the others share few rows or none.
+        emulated_if(True, "layer_norm", (47, 1027), (2, 96, 1, 2, True, 3, True)),
+        emulated_if(True, "layer_norm", (13, 1027), (2, 96, 1, 2, True, 3, True)),
         emulated_if(True, "softmax", (3, 9001), (12, 0, 3, 1, False, 0)),
         emulated_if(True, "smoothed", (3, 3072), (1, 64, 1, 1, False, 0)),
         # NVRTC 13.0 has given this one's gradient wrong addresses.
@@ -288,6 +291,20 @@ def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs, 
     np.testing.assert_allclose(losses, terms.sum(-1), 2e-5)
     slopes = (np.exp(shifted) - smooth - smooth * excess) / (1 + excess)
     np.testing.assert_allclose(gradient, slopes, 2e-5, 1e-9 if smoothing else 1e-37)
+
+
+@pytest.mark.extended
+def test_a_softmax_that_is_not_staged_keeps_its_digits(monkeypatch):
+    arrange(monkeypatch, (3, 0, 2, 0, False, 0))
+    z = normal(6, 1001)
+    z[0, 900], z[1, [3, 500]] = 30, 30  # one output has almost all of the probability, or two have
+    z[2] = np.linspace(-500, 500, 1001)  # ever new maxima
+    z[3, :700], z[4], z[5] = -np.inf, np.finfo(np.float32).min, -np.inf  # masks
+    actual = fused(jd.ops.log_softmax, z)[0]
+    shifted = z[:5] - z[:5].max(-1, keepdims=True).astype(np.float64)
+    excess = np.sort(np.exp(shifted))[:, :-1].sum(-1, keepdims=True)
+    np.testing.assert_allclose(actual[:5], shifted - np.log1p(excess), 2e-5)
+    assert np.isnan(actual[5]).all()
 
 
 @pytest.mark.extended

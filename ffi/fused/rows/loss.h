@@ -2,8 +2,8 @@
 // statistics.
 #pragma once
 
+#include "fused/rows/logits.h"
 #include "fused/rows/slopes.h"
-#include "fused/rows/team.h"
 
 namespace jaxdense::cuda {
 
@@ -17,7 +17,7 @@ JAXDENSE_FORMULA Vector TargetsAt(const Team& team, At at) {
 struct EntropySums {
   static constexpr bool kHasWeighted = kHasTargets || kLayer.label_smoothing != 0;
 
-  float top = kLowest;
+  float top = 0;
   float others = 0;  // the exponentials, but for those set apart
   // A tiny loss keeps its digits if the largest output stays out of `others`. With targets, this
   // counts such outputs, as in `ExpTerms`. With labels it is the label's output: unless that is the
@@ -26,17 +26,13 @@ struct EntropySums {
   float weighted = 0;  // the targets times `shifted`
   float total_target = 0;
 
-  // Restates the sums for a `top` that may have grown.
-  JAXDENSE_FORMULA void Raise(float new_top) {
-    const float fall = top - new_top;
-    if (kHasTargets && fall != 0) others += apart, apart = 0;
-    others *= Exp(fall);
+  JAXDENSE_FORMULA void Restate(float fall) {
+    if (kHasTargets) RestateExpTerms(fall, apart, others);
+    if (!kHasTargets) others *= Exp(fall);
     if (kHasWeighted) weighted += Weighted(total_target, fall);
-    top = new_top;
   }
 
-  JAXDENSE_FORMULA void Include(float output, float target, bool is_label) {
-    const float shifted = output - top;
+  JAXDENSE_FORMULA void Include(float output, float shifted, float target, bool is_label) {
     if (kHasTargets) {
       AddExpTerms(shifted, apart, others);
     } else {
@@ -60,17 +56,14 @@ struct EntropySums {
   }
 };
 
-// A row that is not staged is read only once, so each member follows its largest output so far.
 JAXDENSE_FORMULA EntropySums SumsOfRow(Team& team, const RowLoss<float>& row) {
   EntropySums sums;
-  if (kRows.stages) sums.top = team.LargestOf<0>();
-  team.Pass([&](auto at) {
-    const Vector z = AsLogits(team.Get<0>(at), at), t = TargetsAt(team, at);
-    if (!kRows.stages) sums.Raise(LargestIn(z, sums.top));
+  const auto include = [&](const Vector& z, auto at, float top) {
+    const Vector t = TargetsAt(team, at);
     JAXDENSE_FOR_VECTOR(i)
-    sums.Include(z[i], at(i) ? row.Smooth(t[i]) : 0, at.IsColumn(i, row.label));
-  });
-  if (!kRows.stages) sums.Raise(team.LargestAmong(sums.top));
+    sums.Include(z[i], z[i] - top, at(i) ? row.Smooth(t[i]) : 0, at.IsColumn(i, row.label));
+  };
+  sums.top = PassOverLogits(team, include, [&](float fall) { sums.Restate(fall); });
   sums.AddUp(team);
   return sums;
 }

@@ -1,20 +1,19 @@
 // The op `softmax`: from x to y.
 #pragma once
 
-#include "fused/rows/team.h"
-#include "math/softmax.h"
+#include "fused/rows/logits.h"
 
 namespace jaxdense::cuda {
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
   Team team(buffers);
   team.ForAllRows([&] {
-    const float largest = team.LargestOf<0>();
     float sums[2] = {};
-    team.Pass([&](auto at) {
-      const Vector x = AsLogits(team.Get<0>(at), at);
-      JAXDENSE_FOR_VECTOR(i) AddExpTerms(x[i] - largest, sums[0], sums[1]);
-    });
+    const auto include = [&](const Vector& x, auto, float top) {
+      JAXDENSE_FOR_VECTOR(i) AddExpTerms(x[i] - top, sums[0], sums[1]);
+    };
+    const float largest =
+        PassOverLogits(team, include, [&](float fall) { RestateExpTerms(fall, sums[0], sums[1]); });
     team.Reduce(sums);
     const float excess = Excess<float>({sums[0], sums[1]});
     const float inverse = 1 / (1 + excess), log_total = Log1p(excess);

@@ -7,9 +7,11 @@
 // that suits one that is too long, or needs only one pass.
 //
 // Vectors start at aligned addresses, even where rows do not. The first and the last then reach
-// into the neighbouring rows. The first is therefore dealt out last, so that mostly one slot alone
-// needs masks. A team takes its rows in runs, whose rows all start equally far into a vector, so
-// that a member keeps its columns. Short unaligned rows go another way, in sheets.
+// into the neighbouring rows. A copy is quickest if its two addresses lie equally far into a line
+// of 128 bytes. So a row is dealt out from where a line starts, and the vectors before that come
+// last; mostly one slot alone then needs masks. A team takes its rows in runs, whose rows all start
+// equally far into a vector, so that a member keeps its columns. Short unaligned rows go another
+// way, in sheets.
 #pragma once
 
 #include "fused/rounds.h"
@@ -24,30 +26,18 @@ inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
 // Rows that are this far apart start equally far into a vector.
 inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
 inline constexpr bool kIsAligned = kPeriod == 1;
-inline constexpr int kLine = 8 * kWidth;
-// The most vectors at a row's start that are dealt out last.
-inline constexpr int kPutOff =
-    kWidth > 1 && kMembers >= 8 && kColumns % kLine != 0 ? 8 : !kIsAligned;
-// The slots in which every member's vector lies inside the row.
-inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMembers;
+inline constexpr int kInLine = 8, kLine = kInLine * kWidth;  // in vectors, and in elements
 // In a sheet, a vector is a single element; see sheet.h.
 inline constexpr bool kHasSheets = kWidth == 1;
-// Mostly the teams take the rows in turn, which gives each a single run. Where that would mix a
-// team's starts, the rows are sorted by their start, and each team takes an equal share of them.
+// The most vectors at a row's start that are dealt out last.
+inline constexpr int kPutOff =
+    !kHasSheets && kMembers >= kInLine && kColumns % kLine != 0 ? kInLine : !kIsAligned;
+// The slots in which every member's vector lies inside the row.
+inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMembers;
+// The teams take the rows in turn, which gives each a single run, if their number is a multiple of
+// the period. Any beyond such a multiple share the first rows instead, sorted by their start.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
-
-// With minus infinity outside the row, which no maximum or sum of exponentials notices.
-template <class At>
-JAXDENSE_FORMULA Vector AsLogits(Vector x, At at) {
-  JAXDENSE_FOR_VECTOR(i) x[i] = at(i) ? x[i] : -kInfinity<float>;
-  return x;
-}
-
-JAXDENSE_FORMULA float LargestIn(const Vector& x, float largest) {
-  JAXDENSE_FOR_VECTOR(i) largest = MaxOrNan(largest, x[i]);
-  return largest;
-}
 
 class Team {
  public:
@@ -83,14 +73,22 @@ class Team {
   template <class Body>
   JAXDENSE_FORMULA void ForRuns(const Body& body) {
     if constexpr (kSortsRows) {
-      constexpr int kAlike = CeilDiv(kLayer.rows, kPeriod);
-      const int begin = uint64_t{Index()} * kAlike * kPeriod / kTeams,
-                end = uint64_t{Index() + 1} * kAlike * kPeriod / kTeams;
+      constexpr int kSharing = kTeams % kPeriod, kInTurn = kTeams - kSharing;
+      constexpr int kSorted = Max<int>(kLayer.rows - CeilDiv(kLayer.rows, kTeams) * kInTurn, 0);
+      constexpr int kAlike = Max<int>(CeilDiv(kSorted, kPeriod), 1);
+      // Both kinds of team go through one loop, so that the body is compiled once.
+      const bool shares = Index() >= kInTurn;
+      const auto sorted_before = [&](uint64_t team) -> int {
+        return shares ? (team - kInTurn) * kAlike * kPeriod / kSharing : 0;
+      };
+      const int begin = sorted_before(Index()), end = sorted_before(Index() + 1);
+      if (!shares) least_ = kSorted, onward_ = -kInTurn;
       rounds_.Open();
 #pragma unroll 1
       for (int start = begin / kAlike; start <= Min(end / kAlike, kPeriod - 1); ++start) {
-        end_ = Min(kLayer.rows, start + kPeriod * Min(end - start * kAlike, kAlike));
-        BeginRun(start + kPeriod * Max(begin - start * kAlike, 0));
+        if (shares) end_ = Min(kSorted, start + kPeriod * Min(end - start * kAlike, kAlike));
+        BeginRun(shares ? start + kPeriod * Max(begin - start * kAlike, 0)
+                        : kLayer.rows - 1 - Index());
         body(Index() + start);
         __syncthreads();  // the body may have lent the rows' places to others
       }
@@ -133,9 +131,9 @@ class Team {
   JAXDENSE_FORMULA void ForRows(const Body& body) {
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += kOnward) {
-      if ((kSortsRows || kTurns > 1) && row_ - InBlock() >= end_) break;
-      if (!kRefills || turn == 0) Fetch(row_ + kAhead * kOnward, (turn + kAhead) % kStages);
+    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += onward_) {
+      if ((kSortsRows || kTurns > 1) && !IsInRun(row_ - InBlock())) break;
+      if (!kRefills || turn == 0) Fetch(row_ + kAhead * onward_, (turn + kAhead) % kStages);
       if (!kSortsRows && turn == 0) rounds_.Open();
       stage_ = turn % kStages;
       if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
@@ -177,7 +175,7 @@ class Team {
   JAXDENSE_FORMULA void LastPass(const Visit& visit) const {
     Pass([&](auto at) {
       visit(at);
-      if (kRefills && row_ + kOnward < end_) FetchInputs(row_ + kOnward, 0, at);
+      if (kRefills && IsInRun(row_ + onward_)) FetchInputs(row_ + onward_, 0, at);
     });
     if (kRefills) CommitCopies();
   }
@@ -186,7 +184,7 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector Get(At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    if (kRows.stages) return Stored::Load(Staged<kInput>(stage_, at)).Widened();
+    if (kRows.stages) return Stored::Load(Staged<kInput>(row_, stage_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], row_, at);
     return (LiesInArray(row_, at) ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
@@ -195,7 +193,7 @@ class Team {
   JAXDENSE_FORMULA void Set(At at, const Vector& values) const {
     if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kSlot) {
       const auto packed = Packed<kSlot.dtype, kWidth>::Of(values);
-      void* const to = kHasSheets ? Staged<kOutput>(stage_, at) : In(kSlot, row_, at);
+      void* const to = kHasSheets ? Staged<kOutput>(row_, stage_, at) : In(kSlot, row_, at);
       at.IsInside() ? packed.Store(to) : packed.StoreSome(to, at);
     }
   }
@@ -229,42 +227,31 @@ class Team {
     return sum[0];
   }
 
-  JAXDENSE_FORMULA float LargestAmong(float own) {
-    float largest[] = {own};
-    Reduce(largest, Largest{}, -kInfinity<float>);
-    return largest[0];
-  }
-
-  // The largest element of an input's row.
-  template <int kInput>
-  JAXDENSE_FORMULA float LargestOf() {
-    float largest = -kInfinity<float>;
-    Pass([&](auto at) { largest = LargestIn(AsLogits(Get<kInput>(at), at), largest); });
-    return LargestAmong(largest);
-  }
-
  private:
   static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
   static constexpr int kCluster = kRows.is_measured ? 1 : kRows.cluster;
-  static constexpr int kStep = kSortsRows ? kPeriod : kTeams;  // between a run's rows
-  // Sorted shares start all over the matrix, so they have no end at which to begin.
-  static constexpr bool kDescends = kRows.descends && !kSortsRows;
-  // A row number that falls below 0 wraps around, and so lies past the run's end too.
-  static constexpr uint32_t kOnward = kDescends ? -kStep : kStep;
+  static constexpr int kStep = kSortsRows ? kPeriod : kTeams;       // between a run's rows
+  static constexpr bool kDescends = kRows.descends && !kSortsRows;  // or ForRuns sets the order
   // Where only one row fits, the next takes each of its places as soon as that is free.
   static constexpr bool kRefills = kRows.holds_columns && kRows.stages == 1;
   static_assert(!kRefills || (kTeamsInBlock == 1 && !kHasSheets));
+  // Where a run's rows start differently far into a line, a warp's lanes trade places to match.
+  static constexpr bool kRotates = kRows.stages > 1 && !kHasSheets && kRows.team >= kWarp &&
+                                   int64_t{kTeams} * kColumns % kLine != 0;
 
   // Among all teams.
   static JAXDENSE_FORMULA uint32_t Index() {
     return (kDescends ? DescendingBlock() : Block()) / kRows.cluster * kTeamsInBlock + InBlock();
   }
 
+  // A row number that falls below 0 wraps around, and so lies past the run's end.
+  JAXDENSE_FORMULA bool IsInRun(uint32_t row) const { return row >= least_ && row < end_; }
+
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
     if (kDescends && kTeams < kLayer.rows)
       row += (kLayer.rows - 1 - (row - InBlock())) / kStep * kStep;
     row_ = first_ = row;
-    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * kOnward, ahead);
+    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * onward_, ahead);
   }
 
   // A member's bytes in one slot of the inputs before `input`.
@@ -282,10 +269,12 @@ class Team {
   }
 
   template <int kInput, class At>
-  static JAXDENSE_FORMULA char* Staged(int stage, At at) {
+  JAXDENSE_FORMULA char* Staged(uint32_t row, int stage, At at) const {
+    const uint32_t shift = (row * (kColumns % kLine) + StartOf(first_)) / kWidth % kInLine;
+    const uint32_t own =
+        kRotates ? Thread() / kWarp * kWarp + (Thread() + shift) % kWarp : Thread();
     constexpr int kOwn = BytesBefore(kInput + 1) - BytesBefore(kInput);
-    const uint32_t place =
-        kHasSheets ? InBlock() * kColumns + at.column : at.slot * kThreads + Thread();
+    const uint32_t place = kHasSheets ? InBlock() * kColumns + at.column : at.slot * kThreads + own;
     return StageOf<kInput>(stage) + place * kOwn;
   }
 
@@ -333,12 +322,13 @@ class Team {
 
   JAXDENSE_FORMULA void Fetch(uint32_t row, int stage) const {
     if (!kRows.stages) return;
+    if (kRotates) __syncwarp();  // another lane may still be reading from the place
     if constexpr (kHasSheets) {
       ForInputs([&](auto input) {
         constexpr int kInput = decltype(input)::kValue;
         SheetOf<kInput>(kRows.inputs[kInput], row, stage).Fetch();
       });
-    } else if (row < end_) {
+    } else if (IsInRun(row)) {
       ForColumns([&](auto at) { FetchInputs(row, stage, at); });
     }
     CommitCopies();
@@ -352,7 +342,7 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA void FetchVector(uint32_t row, int stage, At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    char* const to = Staged<kInput>(stage, at);
+    char* const to = Staged<kInput>(row, stage, at);
     const void* const from = In(kRows.inputs[kInput], row, at);
     if (LiesInArray(row, at)) {
       CopyAsync<sizeof(Stored), /*kWholeLine=*/true>(to, from, true);
@@ -363,7 +353,9 @@ class Team {
 
   const Buffers& buffers_;
   Rounds<kCluster, 4 * kThreads / kWarp * kCluster> rounds_;
-  uint32_t first_ = 0, row_ = 0, end_ = kLayer.rows;  // of the run
+  // Of the run.
+  uint32_t first_ = 0, row_ = 0, least_ = 0, end_ = kLayer.rows,
+           onward_ = kDescends ? -kStep : kStep;
   int stage_ = 0;
 };
 
