@@ -144,7 +144,8 @@ def _registers(plan: RowPlan) -> int:
         return min(255, plan.held + (56 if p.column_sums else 40) + 16 * (p.period > 1))
     if p.is_loss and p.is_short:  # it is quicker with room for all its slots at once
         return min(255, 40 + plan.slots * p.width)
-    return 40 + p.width * p.column_operands * (p.period > 1)
+    starts_on_lines = p.columns % (8 * p.width) == 0 or p.width == 1
+    return 40 + p.width * p.column_operands * (not starts_on_lines)
 
 
 def _blocks_at_once(gpu: Gpu, plan: RowPlan) -> int:
