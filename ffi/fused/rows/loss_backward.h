@@ -69,7 +69,7 @@ class Piece {
     return {LossOptionsFrom(buffers_), 0, Row(number), kColumns};
   }
 
-  // Each row has one thread, which also finds the slope at its label.
+  // Each row has one thread, which also loads the output at its label.
   JAXDENSE_FORMULA void PrepareRows() {
     JAXDENSE_FOR(own, kOwnRows) {
       const uint32_t number = own * kThreads + Thread();

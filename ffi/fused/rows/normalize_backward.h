@@ -36,7 +36,7 @@ class ColumnSums {
     JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
       const int place = step * kThreads + int(Thread());
       if (place >= kOfTeam) break;
-      // The row's first vector lies behind its last, which only the steps at the ends notice.
+      // The row's first vectors lie behind its last, which only the steps at the ends notice.
       const bool may_wrap = kPutOff && (step * kThreads < kPutOff * kWidth ||
                                         (step + 1) * kThreads + kPutOff * kWidth > kOfTeam);
       const auto wrapped = [&](int i, int end) { return may_wrap ? (i + end) % end : i; };

@@ -1,4 +1,4 @@
-// What both passes of a loss need: a vector's targets, and its gradient.
+// What both passes of a loss need: a row's statistics, and the gradient at one output.
 #pragma once
 
 #include "fused/loss_operands.h"

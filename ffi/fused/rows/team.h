@@ -39,6 +39,22 @@ inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMember
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
 
+// A member's vector in a row. Only one with kMayOverhang can have elements outside it.
+template <bool kMayOverhang>
+struct Stretch {
+  static constexpr bool kIsWhole = !kMayOverhang;
+  int slot, column;
+
+  JAXDENSE_FORMULA bool operator()(int i) const {
+    return kIsWhole || static_cast<uint32_t>(column + i) < kColumns;
+  }
+  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
+    return wanted - column == uint32_t(i);
+  }
+  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
+  JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
+};
+
 class Team {
  public:
   JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}

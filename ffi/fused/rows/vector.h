@@ -19,20 +19,4 @@ using Vector = Floats<kWidth>;
 
 #define JAXDENSE_FOR_VECTOR(i) JAXDENSE_FOR(i, kWidth)
 
-// A member's vector in a row. Only one with kMayOverhang can have elements outside it.
-template <bool kMayOverhang>
-struct Stretch {
-  static constexpr bool kIsWhole = !kMayOverhang;
-  int slot, column;
-
-  JAXDENSE_FORMULA bool operator()(int i) const {
-    return kIsWhole || static_cast<uint32_t>(column + i) < kColumns;
-  }
-  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
-    return wanted - column == uint32_t(i);
-  }
-  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
-  JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
-};
-
 }  // namespace jaxdense::cuda

@@ -119,14 +119,18 @@ class RowPlan(NamedTuple):
         return round_up(self.stages * self.slots * self.threads * p.width * p.input_bytes, 16)
 
     @property
+    def _launched_cluster(self) -> int:
+        return 1 if self.measuring else self.cluster
+
+    @property
     def _of_warps_at(self) -> int:
-        return self._mail_at + 16 + self.threads * (1 if self.measuring else self.cluster)
+        return self._mail_at + 16 + self.threads * self._launched_cluster
 
     @property
     def launch(self) -> Launch:
         shared = self._of_warps_at + 3 * 4 * self.threads // WARP * self.problem.is_loss
-        blocks, cluster = self.clusters * self.cluster, 1 if self.measuring else self.cluster
-        return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster)
+        blocks = self.clusters * self.cluster
+        return Launch(blocks, self.threads, shared, self.blocks_at_once, self._launched_cluster)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
         p, own = self.problem, ("team", "cluster", "slots", "stages", "holds_columns")
