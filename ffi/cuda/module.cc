@@ -28,15 +28,17 @@ nanobind::tuple DescribeDevice(int ordinal) {
   return nanobind::make_tuple(driver, nanobind::make_tuple(major, minor));
 }
 
-// The multiprocessors, and a block's shared memory.
+// The multiprocessors, a block's shared memory, and the memory's peak in bytes per microsecond.
 nanobind::tuple DeviceSizes(int ordinal) {
   const auto size = [&](cudaDeviceAttr attribute) {
     int value = 0;
     cudaDeviceGetAttribute(&value, attribute, ordinal);
     return value;
   };
+  const double transfers = 2 * size(cudaDevAttrMemoryClockRate) / 1e3;  // the clock is in kHz
   return nanobind::make_tuple(size(cudaDevAttrMultiProcessorCount),
-                              size(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+                              size(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                              transfers * size(cudaDevAttrGlobalMemoryBusWidth) / 8);
 }
 
 // Returns how many kernels there are.

@@ -90,6 +90,10 @@ class Normalize(Op):
         return self.norm in ("rms", "layer")
 
     @property
+    def activates(self) -> bool:
+        return self.activation != "identity" or self.dropout > 0
+
+    @property
     def options(self) -> dict[str, Any]:
         """As `LayerSpec` in ``ffi/fused/spec.h`` has them."""
         numbers = ("eps", "coefficient", "dropout", "stream")
@@ -102,8 +106,9 @@ class Normalize(Op):
         self, site: Site, x: Spec, residual: Spec | None = None, **given: Spec
     ) -> Substitute:
         results, columns = self.results(x, residual), len(given.keys() & _COLUMN_OPERANDS)
+        traits = {"column_operands": columns, "activates": self.activates}
         kernel = self.is_row_norm and RowKernel.at(
-            site, "normalize", [x, residual], results, column_operands=columns
+            site, "normalize", [x, residual], results, **traits
         )
         if not kernel:
             return None
@@ -189,9 +194,14 @@ class NormalizeBackward(Op):
         matrices = {name: specs.pop(name, None) for name in ("dx", "dresidual")}
         unread = {"norm_b"} if forward.activation == "identity" else set()
         columns = len((given.keys() & _COLUMN_OPERANDS) - unread)
-        counts = {"column_operands": columns, "column_sums": len(specs)}
+        traits = {"column_operands": columns, "column_sums": len(specs)}
         kernel = forward.is_row_norm and RowKernel.at(
-            site, "normalize_backward", [x, dy, dpre_norm], matrices, **counts
+            site,
+            "normalize_backward",
+            [x, dy, dpre_norm],
+            matrices,
+            **traits,
+            activates=forward.activates,
         )
         if not kernel:
             return None

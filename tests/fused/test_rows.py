@@ -14,6 +14,7 @@ from jaxdense._kernels import loss as loss_kernels
 from jaxdense._kernels.fused import row_plans, rows
 from jaxdense._kernels.fused.row_plans import RowProblem
 from jaxdense._kernels.normalize import Normalize
+from jaxdense._primitive import modules
 
 from ..support import (
     as_on_a_gpu,
@@ -386,6 +387,22 @@ def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
         assert not plan.measuring
 
 
+def test_a_norm_asks_for_as_many_rows_at_once_as_the_memory_keeps_busy():
+    def rows_at_once(device):
+        plan = row_plans.plan_rows(device, RowProblem(8862, 7229, 1, 8, 4, 1, 2))
+        clusters = min(plan.clusters, plan.blocks_at_once * device.clusters_of(plan.cluster))
+        return clusters * plan.teams
+
+    assert 100 < rows_at_once(H100) <= 132  # twice as many would fit
+    assert rows_at_once(H100._replace(bandwidth=2 * H100.bandwidth)) > 180
+
+
+@pytest.mark.hardware
+def test_the_memory_speed_is_read_in_bytes_per_microsecond():
+    *_, peak = modules.cuda.device_sizes(0)
+    assert 1e5 < peak < 3e7  # 100 GB/s to 30 TB/s
+
+
 @pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 2_000_001)])
 def test_a_norm_that_outgrows_the_gpu_stays_on_our_kernels(columns):
     run, *args = problem("layer_norm", (2, columns), "float32")
@@ -412,8 +429,9 @@ def test_a_norm_in_two_launches(monkeypatch, name, shape, dtype):
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
 def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
     sheets = 0
-    for columns, size, inputs, sums in itertools.product(range(1, 600), (2, 4), (1, 2, 3), (0, 3)):
-        each = RowProblem(1 << 20, columns, 1, 16 // size, size * inputs, sums, sums)
+    kinds = itertools.product((2, 4), (1, 2, 3), [(0, 0), (2, 0), (3, 3)])
+    for columns, (size, inputs, vectors) in itertools.product(range(1, 600), kinds):
+        each = RowProblem(1 << 12, columns, 1, 16 // size, size * inputs, *vectors)
         if plan := row_plans._in_sheets(device, each):
             sheets += 1
             assert plan.teams * columns * size % 16 == 0

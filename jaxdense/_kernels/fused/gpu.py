@@ -11,6 +11,8 @@ from . import compiler, nvrtc
 
 # Every GPU with clusters has those of eight blocks, and some have those of sixteen.
 MAX_CLUSTER, WIDE_CLUSTER = 8, 16
+# An H100's. GPUs with less also compute more slowly, so its plans suit them.
+_LEAST_BANDWIDTH = 23_000
 _PATH = one_of(
     "JAXDENSE_CUDA_PATH", os.environ.get("JAXDENSE_CUDA_PATH") or "auto", ("auto", "ampere")
 )
@@ -24,6 +26,7 @@ class Gpu(NamedTuple):
     warpgroups: bool  # Hopper's wgmma
     engine: bool  # its copy engine, TMA
     wide_clusters: int = 0  # like `clusters`, of WIDE_CLUSTER blocks
+    bandwidth: float = _LEAST_BANDWIDTH  # a multiprocessor's share, in bytes per microsecond
 
     def clusters_of(self, size: int) -> int:
         if size <= len(self.clusters):
@@ -32,7 +35,9 @@ class Gpu(NamedTuple):
 
     def as_ampere(self) -> "Gpu":
         """With only the instructions that every supported GPU has."""
-        return Gpu(self.multiprocessors, self.shared_bytes, self.clusters[:1], False, False)
+        return self._replace(
+            clusters=self.clusters[:1], warpgroups=False, engine=False, wide_clusters=0
+        )
 
 
 class Target(NamedTuple):
@@ -71,7 +76,8 @@ def _local() -> Target | None:
         return None
     is_hopper = major == 9
     build = compiler.ForGpu(library, f"sm_{major}{minor}{'a' * is_hopper}")
-    multiprocessors, shared_bytes = min(map(modules.cuda.device_sizes, ordinals))
+    multiprocessors, shared_bytes, peak = min(map(modules.cuda.device_sizes, ordinals))
+    bandwidth = max(_LEAST_BANDWIDTH, 0.9 * peak / multiprocessors)  # as a copy reaches it
     *counts, wide = (
         _clusters(build, ordinals[0], shared_bytes, size) if major >= 9 else 0
         for size in (*range(2, MAX_CLUSTER + 1), WIDE_CLUSTER)
@@ -81,9 +87,8 @@ def _local() -> Target | None:
     has_engine = (
         is_hopper and min(driver, 1000 * library.version[0] + 10 * library.version[1]) >= 12010
     )
-    return Target(
-        Gpu(multiprocessors, shared_bytes, clusters, is_hopper, has_engine, wide), build, ordinals
-    )
+    gpu = Gpu(multiprocessors, shared_bytes, clusters, is_hopper, has_engine, wide, bandwidth)
+    return Target(gpu, build, ordinals)
 
 
 def target_at(site: Site) -> Target | None:

@@ -2,39 +2,28 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .call import Launch
 from .gpu import MAX_CLUSTER, WIDE_CLUSTER, Gpu
+from .row_costs import microseconds
 from .tiles import WARP, ceil_div, round_up
 
 # A multiprocessor's.
-_REGISTERS, _THREADS = 65536, 2048
+_REGISTERS, _THREADS, _BLOCKS = 65536, 2048, 32
 # A thread has 255 registers, and spills if it holds more numbers of its columns than this.
 _MOST_HELD = 192
 # The driver keeps this much shared memory for each block.
 _RESERVED_BYTES = 1024
 # With this much of a row each, six blocks share one of Hopper's multiprocessors.
 _BLOCK_BYTES = 36 << 10
-# Larger per-column operands are quicker to hold in registers than to load for each row.
-_COLUMN_BYTES = 64 << 10
-# Up to inputs of this size, blocks that stay gain more at their start than they lose at their end.
-_SMALL_BYTES = 48 << 20
-# In microseconds: least-squares fits to over 1,000 plans, timed on an H100 and an H200.
-_COSTS = {
-    "byte": 3.9e-5,  # of a multiprocessor's share of the memory's bandwidth
-    "own byte": 1.7e-5,  # of a multiprocessor, where others are idle
-    "short of a line": 0.34,  # as a share of the bytes' cost
-    "lone unaligned block": 0.063,  # likewise
-    "held number": 0.004,
-    "masks": 0.052,
-    "sum of warps": 0.28,
-    "sum of a cluster": 0.35,
-    "thread of a block": 0.0018,  # in each wave
-    "wide cluster": 0.6,
-    "further run": 0.8,
-    "number of a part": 5.7e-7,
-}
+# Larger per-column operands are quicker to hold in registers than to load for each row. The second
+# limit is for a lone scale beside large inputs.
+_COLUMN_BYTES, _SCALE_BYTES = 64 << 10, 160 << 10
+# Up to these sizes of the inputs, blocks that stay gain more at their start than they lose at their
+# end: with aligned rows, with unaligned ones, and with columns that are slow to load.
+_TINY_BYTES, _SMALL_BYTES, _MIDDLE_BYTES = 30 << 20, 48 << 20, 80 << 20
 
 
 class RowProblem(NamedTuple):
@@ -48,6 +37,7 @@ class RowProblem(NamedTuple):
     is_loss: bool = False
     has_one_type: bool = True
     only_reads: bool = False  # one input, of which it gives a number for each row
+    activates: bool = False  # a norm's result, or drops some of it
 
     @property
     def period(self) -> int:
@@ -68,8 +58,8 @@ class RowProblem(NamedTuple):
         return ceil_div(self.vectors * self.width * self.input_bytes, _BLOCK_BYTES)
 
     @property
-    def is_small(self) -> bool:
-        return self.all_vectors * self.width * self.input_bytes <= _SMALL_BYTES
+    def all_bytes(self) -> int:
+        return self.all_vectors * self.width * self.input_bytes
 
     @property
     def is_short(self) -> bool:
@@ -107,6 +97,10 @@ class RowPlan(NamedTuple):
     def sorts_rows(self) -> bool:
         teams = self.clusters * self.teams
         return teams % self.problem.period != 0 and teams < self.problem.rows
+
+    @property
+    def spills(self) -> bool:
+        return self.sorts_rows and self.held == _MOST_HELD  # its runs take the last registers
 
     @property
     def parts(self) -> int:
@@ -170,6 +164,7 @@ def arranged(
     holds_columns: bool,
     waves: int,
     may_sort: bool = False,
+    most_at_once: int = _BLOCKS,
 ) -> RowPlan | None:
     """With at most `slots`, and about `threads` in a block. No `waves` gives each team one row.
 
@@ -183,7 +178,7 @@ def arranged(
     )
     teams = 1 if cluster > 1 else max(1, threads // team)
     plan = RowPlan(p, team, cluster, teams, stages, holds_columns, 1, ceil_div(p.rows, teams))
-    at_once = _blocks_at_once(gpu, plan)
+    at_once = min(most_at_once, _blocks_at_once(gpu, plan))
     is_too_large = plan.threads > 1024 or plan.held > _MOST_HELD
     if at_once == 0 or is_too_large or not gpu.clusters_of(cluster):
         return None
@@ -248,74 +243,64 @@ def _longest_in_sheets(p: RowProblem) -> int:
         return 10 if p.is_loss else 128
     if p.is_loss or p.column_sums:
         return 20
-    return 40 if p.column_operands and p.is_small else 64
+    return 40 if p.column_operands and p.all_bytes <= _SMALL_BYTES else 64
 
 
 def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     if p.period == 1 or p.columns > _longest_in_sheets(p) * p.period or not p.has_one_type:
         return None
     single, slots = p._replace(width=1), min(32, 80 // p.input_bytes)
-    if p.column_sums:
-        plan = arranged(gpu, single, max(slots, ceil_div(p.columns, WARP)), 256, 1, 2, True, 1)
+    if p.column_sums or (p.column_operands and p.width == 4 and p.all_bytes <= _TINY_BYTES):
+        slots = max(slots if p.column_sums else slots // 2, ceil_div(p.columns, WARP))
+        plan = arranged(gpu, single, slots, 256, 1, 2, True, 1)
     else:
         threads = 128 if p.columns <= 4 * slots else 256  # fewer than 32 rows waste bandwidth
         plan = arranged(gpu, single, slots, threads, 1, 1, False, 0)
     return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
 
 
-def _microseconds(gpu: Gpu, plan: RowPlan) -> float:
-    """Of a plan that holds its columns."""
-    p, at_once = plan.problem, gpu.clusters_of(plan.cluster)
-    clusters, held = p.groups * plan.clusters, p.column_operands + p.column_sums
-    waves = ceil_div(clusters, plan.blocks_at_once * at_once)
-    together = ceil_div(clusters, waves * at_once)  # blocks on the busiest multiprocessor
-    turns = waves * ceil_div(p.rows, plan.clusters * plan.teams)
-    # In a turn, a scheduler's warps work one after the other, and wait for their sums together.
-    work = _COSTS["held number"] * plan.held + _COSTS["masks"] * (p.period > 1)
-    wait = _COSTS["sum of warps"] * (plan.team > WARP)
-    wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
-    turn = math.hypot(work * ceil_div(together * plan.threads, 4 * WARP), work / 1.5 + wait)
-    row_bytes = p.columns * (p.input_bytes + 16 / p.width)
-    waste = 1 + _COSTS["short of a line"] * max(0, min(8, p.vectors) / plan.team - 1)
-    # Some multiprocessors get less bandwidth and end late, the more so with few blocks each.
-    waste *= 1 + _COSTS["lone unaligned block"] * (p.period > 1) / (together * waves)
-    limits = (
-        turns * turn,
-        _COSTS["byte"] * waste * p.groups * p.rows * row_bytes / gpu.multiprocessors,
-        _COSTS["own byte"] * turns * together * plan.teams * row_bytes / plan.cluster,
-    )
-    # Each block loads its columns and stores its sums once, and those are read again.
-    once = _COSTS["number of a part"] * clusters * p.columns * (held + p.column_sums)
-    once += _COSTS["further run"] * plan.sorts_rows
-    once += _COSTS["wide cluster"] * (plan.cluster > MAX_CLUSTER)
-    once += _COSTS["thread of a block"] * plan.threads * waves
-    return sum(limit**3 for limit in limits) ** (1 / 3) + once
-
-
 def _has_slow_columns(gpu: Gpu, p: RowProblem) -> bool:
     """Whether loading the per-column operands for each row costs more than holding them."""
-    outgrows_cache = 4 * p.columns * p.column_operands > _COLUMN_BYTES
+    if not p.column_operands:
+        return False
+    if p.all_bytes <= (_SMALL_BYTES if p.period > 1 else _TINY_BYTES):
+        return True
+    if p.width == 8 and (p.is_short if p.period > 1 else p.activates and p.vectors <= 16):
+        return True  # few bytes for each row cannot hide many instructions
+    column_bytes = 4 * p.columns * p.column_operands
+    is_large = p.all_bytes > _MIDDLE_BYTES and not p.activates and p.blocks_for_a_row <= MAX_CLUSTER
+    if p.period > 1 and is_large:
+        return column_bytes > (_SCALE_BYTES if p.column_operands == 1 else _COLUMN_BYTES)
     if p.period > 1:
-        # Unaligned columns take many instructions, which few bytes for each element cannot hide.
-        is_light = p.input_bytes == 2 or (p.width == 8 and p.is_short)
-        return outgrows_cache or (p.column_operands > 0 and (p.is_small or is_light))
-    has_small_blocks = p.blocks_for_a_row <= _least_cluster(gpu, p.blocks_for_a_row)
-    return outgrows_cache and (2 * p.column_operands > p.input_bytes or not has_small_blocks)
+        return column_bytes > _COLUMN_BYTES or p.input_bytes == 2
+    has_large_blocks = p.blocks_for_a_row > _least_cluster(gpu, p.blocks_for_a_row)
+    outweighs_row = 2 * p.column_operands > p.input_bytes and not is_large
+    return column_bytes > _COLUMN_BYTES and (has_large_blocks or outweighs_row)
+
+
+def _holding_plans(gpu: Gpu, p: RowProblem, stages: int) -> Iterator[RowPlan | None]:
+    sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
+    sorts = (False, True) if p.column_sums else (False,)  # without sums, more waves do as well
+    # Blocks that ask for more than the memory can give are served unevenly, and some end late.
+    # So it pays to run fewer than fit, or several waves.
+    fillings = [(waves, _BLOCKS) for waves in (1, 2, 4)]
+    fillings += [] if p.activates else [(1, most) for most in (1, 2, 3, 4)]
+    # A block's teams go in step, which is slow where there is much to compute.
+    blocks = (0,) if stages == 1 else (128,) if p.activates else (128, 256)
+    return (
+        arranged(gpu, p, slots, threads, cluster, stages, True, waves, may_sort, most_at_once)
+        for cluster in sizes
+        for slots in range(1, 17 if cluster == sizes[-1] else 9)
+        if cluster == 1 or p.vectors >= 96 * slots * cluster
+        for threads in blocks
+        for waves, most_at_once in fillings
+        for may_sort in sorts
+    )
 
 
 def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
-    sizes = [size for size in (*range(1, MAX_CLUSTER + 1), WIDE_CLUSTER) if gpu.clusters_of(size)]
-    sorts = (False, True) if p.column_sums else (False,)  # without sums, more waves do as well
-    plans = (
-        arranged(gpu, p, slots, threads, cluster, stages, True, waves, may_sort)
-        for cluster in sizes
-        for slots in range(1, 17 if cluster == sizes[-1] else 9)
-        for threads in ((128, 256) if stages > 1 else (0,))
-        for waves in (1, 2, 4)
-        for may_sort in sorts
-        if cluster == 1 or p.vectors >= 96 * slots * cluster
-    )
-    return min(filter(None, plans), key=lambda plan: _microseconds(gpu, plan), default=None)
+    plans = dict.fromkeys(filter(None, _holding_plans(gpu, p, stages)))
+    return min(plans, key=lambda plan: microseconds(gpu, plan), default=None)
 
 
 def in_two_launches(gpu: Gpu, p: RowProblem) -> RowPlan:
