@@ -77,8 +77,7 @@ class FusedLayer(NamedTuple):
     @property
     def is_bare(self) -> bool:
         """Whether nothing follows its sums."""
-        after = self.after
-        return after.norm == "none" and after.activation == "identity" and not after.dropout
+        return self.after.norm == "none" and not self.after.activates
 
     @property
     def vectors(self) -> Arrays:
