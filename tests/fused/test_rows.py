@@ -429,9 +429,9 @@ def test_a_norm_in_two_launches(monkeypatch, name, shape, dtype):
 @pytest.mark.parametrize("device", [H100, A100, RTX_5090], ids=["H100", "A100", "RTX 5090"])
 def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
     sheets = 0
-    kinds = itertools.product((2, 4), (1, 2, 3), [(0, 0), (2, 0), (3, 3)])
-    for columns, (size, inputs, vectors) in itertools.product(range(1, 600), kinds):
-        each = RowProblem(1 << 12, columns, 1, 16 // size, size * inputs, *vectors)
+    kinds = itertools.product((1 << 12, 1 << 20), (2, 4), (1, 2, 3), [(0, 0), (2, 0), (3, 3)])
+    for columns, (count, size, inputs, vectors) in itertools.product(range(1, 600), kinds):
+        each = RowProblem(count, columns, 1, 16 // size, size * inputs, *vectors)
         if plan := row_plans._in_sheets(device, each):
             sheets += 1
             assert plan.teams * columns * size % 16 == 0
@@ -440,8 +440,9 @@ def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
 
 
 def cases_of_every_kind():
+    """Small where possible. Some of a norm's plans are chosen only for large inputs."""
     cases = {}
-    for case, problems in drawn_problems(1 << 21):
+    for case, problems in itertools.chain(drawn_problems(1 << 21), drawn_problems(1 << 24)):
         for position, each in enumerate(problems):
             cases.setdefault((case[0], position, kind_of(row_plans.plan_rows(H100, each))), case)
     return list(dict.fromkeys(cases.values()))
