@@ -127,4 +127,5 @@ class GpuTables(Tables):
         )
         self._ops("Row-wise ops on odd widths", tuned)
         self._ops("The same on shapes that the plans were not tuned on", untuned)
-        self._ops("Recurrent layers of odd sizes", op_rows.random_recurrent(8))
+        recurrent = [row for seed in (0, 1) for row in op_rows.random_recurrent(8, seed)]
+        self._ops("Recurrent layers of odd sizes", recurrent)

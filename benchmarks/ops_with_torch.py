@@ -12,6 +12,9 @@ from .harness import Runner, burst, busy_seconds
 from .op_rows import CELLS, Row
 from .with_torch import DEVICE, wait
 
+# Otherwise a bfloat16 RNN's weights stay apart, and cuDNN has to gather them in every call.
+torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
+
 
 def _function(op: str) -> Callable[..., Any]:
     """A norm works in float32, the type of its scale."""
