@@ -43,6 +43,16 @@ def x64():
 
 
 @pytest.fixture
+def on_kernels():
+    """For tests that need our kernels on the default device: on a GPU, "auto" gives some to XLA."""
+    import jaxdense as jd
+    from jaxdense._primitive import current_backend
+
+    with jd.use_backend("native" if current_backend() == "auto" else current_backend()):
+        yield
+
+
+@pytest.fixture
 def on_cpu():
     """For tests of the CPU kernels themselves, whatever the default device and back end are."""
     import jaxdense as jd

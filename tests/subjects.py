@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxdense as jd
-from jaxdense._primitive import current_backend
+from jaxdense._primitive import expects_gpu
 from jaxdense._selfcheck.samples import SAMPLES, Sample
 
 from .support import KEY
@@ -57,9 +57,7 @@ def train_step(norm, loss, x, w):
     return state.params[0].w, value
 
 
-# A CPU has one kernel for a narrow network's gradient. A GPU, at the tests' precision, has several.
-_IS_CPU = jax.default_backend() == "cpu" and current_backend() != "cuda-emulated"
-_OF_NARROW = ("network_gradient" if _IS_CPU else "product",)
+_OF_NARROW = ("network_gradient",)
 _SHAPES = (("rows", "width"), ("width", 6))
 SUBJECTS = (
     *SAMPLES,
@@ -100,3 +98,8 @@ SUBJECTS = (
     Sample("gate", functools.partial(linked, norm="batch"), _SHAPES, ("product",), False),
 )
 every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+
+
+def expected_kernels(subject):
+    """On the default device. At the tests' precision, a GPU runs a narrow network by layers."""
+    return {"product"} if subject.kernels == _OF_NARROW and expects_gpu() else set(subject.kernels)

@@ -28,8 +28,10 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
     Args:
         name: ``"auto"`` runs the device's native kernel, or the reference with one warning where
-            there is none. ``"native"`` raises there instead. ``"reference"`` runs plain
-            ``jax.numpy``. ``"cuda-emulated"`` runs the CUDA kernels on the host, in a test build.
+            there is none. On a GPU it leaves some single ops to XLA, as `explain` shows.
+            ``"native"`` runs the kernels for those too, and raises where there is none.
+            ``"reference"`` runs plain ``jax.numpy``. ``"cuda-emulated"`` runs the CUDA kernels on
+            the host, in a test build.
     """
     return _choice(one_of("name", name, BACKENDS))
 

@@ -32,6 +32,7 @@ def after_three_steps(blocks):
     return state.params
 
 
+@pytest.mark.usefixtures("on_kernels")
 def test_nnx_trains_a_chain_as_we_do():
     blocks = jd.mlp(KEY, [4, 8, 3], **OPTIONS)
     model = jd.nnx.Chain(blocks)
@@ -92,6 +93,7 @@ def blocks_in(variables, like):
     )
 
 
+@pytest.mark.usefixtures("on_kernels")
 def test_linen_trains_an_mlp_as_we_do():
     model, like = jd.linen.MLP([8, 3], **OPTIONS), jd.mlp(KEY, [4, 8, 3], **OPTIONS)
     variables = model.init(KEY, X, training=True)

@@ -89,6 +89,7 @@ def test_gradients_match_finite_differences(sample):
     )
 
 
+@pytest.mark.usefixtures("on_kernels")
 @every_sample
 def test_both_passes_run_native_kernels(sample):
     hlo = compiled_text(sample.both_passes, *sample.arrays(np.float32))
@@ -112,6 +113,7 @@ def test_every_public_op_has_a_sample():
     assert set(jd.ops.__all__) - queries <= {sample.name.split("-")[0] for sample in SAMPLES}
 
 
+@pytest.mark.usefixtures("on_kernels")
 @pytest.mark.slow
 def test_more_than_two_billion_elements():
     @jax.jit

@@ -95,6 +95,7 @@ def test_cuda_follows_the_matmul_precision():
             assert_close(products, [tf32(a) @ tf32(b) if "cuda" in name else a @ b] * 3, 2e-6, name)
 
 
+@pytest.mark.usefixtures("on_kernels")
 def test_an_unused_gradient_is_not_computed():
     gradient = jax.grad(lambda w, x: jnp.square(jd.ops.dense(x, w)).sum())
     assert kernels_in(compiled_text(gradient, normal(4, 3), normal(5, 4))) == ["product"] * 2

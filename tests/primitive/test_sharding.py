@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdense as jd
 
-from ..subjects import SUBJECTS
+from ..subjects import SUBJECTS, expected_kernels
 from ..support import KEY, assert_close, kernels_in, normal
 
 MODES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -78,7 +78,7 @@ def test_an_op_on_a_sharded_batch(subject, mode):
         compiled = both_passes(function).lower(*sharded).compile()
         assert_close(compiled(*sharded), expected)
     assert collectives(compiled.as_text()) <= {"all-reduce"}
-    assert set(subject.kernels) <= set(kernels_in(compiled.as_text()))
+    assert expected_kernels(subject) <= set(kernels_in(compiled.as_text()))
 
 
 @pytest.mark.extended

@@ -7,7 +7,7 @@ import pytest
 
 import jaxdense as jd
 
-from ..subjects import SUBJECTS, every_subject
+from ..subjects import SUBJECTS, every_subject, expected_kernels
 from ..support import (
     KEY,
     assert_close,
@@ -112,6 +112,7 @@ def test_transformation(subject, transformation):
     assert_close(jax.jit(transformed)(*arrays), reference(transformed, *arrays), 2e-4)
 
 
+@pytest.mark.usefixtures("on_kernels")
 @pytest.mark.extended
 @every_subject
 def test_shapes_export_and_debug_nans(subject):
@@ -128,6 +129,7 @@ def test_shapes_export_and_debug_nans(subject):
     assert_close(exported.call(*arrays), results, 0.0)
 
 
+@pytest.mark.usefixtures("on_kernels")
 @every_subject
 def test_vmap_and_checkpoint_stay_on_the_same_kernels(subject):
     def lowered(function):
@@ -138,9 +140,10 @@ def test_vmap_and_checkpoint_stay_on_the_same_kernels(subject):
     for chosen in ({0}, set(range(len(subject.shapes)))):
         assert lowered(lambda *xs, chosen=chosen: vmap_over(f, xs, chosen)) == lowered(f)
     both = jax.value_and_grad(scalar(jax.checkpoint(f)), range(len(subject.shapes)))
-    assert set(subject.kernels) <= set(lowered(both)[0])
+    assert expected_kernels(subject) <= set(lowered(both)[0])
 
 
+@pytest.mark.usefixtures("on_kernels")
 def test_the_gradient_of_a_narrow_network_stays_native():
     blocks = jd.mlp(KEY, [5, 6, 3], norm="layer")
     assert not has_xla_product(

@@ -43,6 +43,7 @@ def test_training_under_a_debugging_mode(mode, tmp_path):
     assert (state.step, state.skipped) == (3, 0)
 
 
+@pytest.mark.usefixtures("on_kernels")
 def test_our_policy_saves_our_products():
     blocks = jd.mlp(KEY, [4, 8, 8, 3], norm="batch")
 

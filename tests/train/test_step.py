@@ -165,6 +165,7 @@ def test_the_fused_step_equals_its_parts(norm, dtype, request):
         assert fused[0].skipped == 0
 
 
+@pytest.mark.usefixtures("on_kernels")
 @pytest.mark.parametrize("norm", [None, "layer", "batch"])
 def test_the_compiled_step_is_native_and_in_place(norm):
     state = jd.init_state(jd.mlp(KEY, [7, 640, 512, 3], norm=norm, dropout=0.1), jd.Adam(0.1), KEY)
