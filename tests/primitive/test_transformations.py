@@ -77,7 +77,8 @@ def loop(f, xs):
             lambda total, x: (total + scalar(f)(x, *rest), None), 0.0, stacked(first)
         )[0]
 
-    return grad(scanned)(*xs)
+    # Not `grad`: its sine of so large a total would magnify that total's rounding.
+    return jax.value_and_grad(scanned, range(len(xs)))(*xs)
 
 
 TRANSFORMATIONS = [forward_mode, reverse_mode, second_order, batching, batched_gradients, loop]
