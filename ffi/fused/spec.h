@@ -200,6 +200,7 @@ struct RowsSpec {
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
+  int columns_at;              // in shared memory, if the operands get there by way of it
   bool descends;               // from the last rows, which the kernel before has left in cache
   bool log;
   bool adds_up;  // a loss gives a sum for each block, and not one for each row

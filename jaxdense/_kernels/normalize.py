@@ -206,7 +206,8 @@ class NormalizeBackward(Op):
         def run(
             x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
         ) -> Any:
-            layer = forward.options | rest | sums
+            read = {name: each for name, each in rest.items() if name not in unread}
+            layer = forward.options | read | sums
             made = kernel([x, dy, dpre_norm], layer, first_row=first_row, descends=True)
             return made | kernel.totals({name: made[name] for name in sums})
 

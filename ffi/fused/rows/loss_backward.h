@@ -8,7 +8,6 @@
 
 namespace jaxdense::cuda {
 
-inline constexpr int64_t kElements = int64_t{kLayer.rows} * kColumns;
 inline constexpr int kInBlock = kSlots * kThreads * kWidth;
 inline constexpr Slot kOutputs = kRows.inputs[0], kTargets = kRows.inputs[kHasTargets];
 

@@ -1,82 +1,11 @@
-// What both passes of a row norm need: the per-column operands, and a row's statistics.
+// What both passes of a row norm need: a row's statistics, and what follows from them.
 #pragma once
 
-#include "fused/rows/team.h"
+#include "fused/rows/columns.h"
 #include "math/dropout.h"
 #include "math/norm.h"
 
 namespace jaxdense::cuda {
-
-using ColumnWords = Packed<DType::kF32, kWidth>;
-
-// Whether a quad of columns follows every member's vector in that slot.
-JAXDENSE_FORMULA bool EndsEarly(int slot) {
-  return ((slot + 1) * kMembers + kPutOff) * kWidth + 4 <= kColumns;
-}
-
-// Where rows are not aligned, neither are a member's columns. It then picks them from the aligned
-// quads around them, which takes the cache fewer turns than loading them one by one.
-template <class At>
-JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
-  const float* const from = array + at.column;
-  if (kIsAligned) return ColumnWords::Load(from).Widened();
-  // A test that the compiler can settle leaves it free to start all slots' loads together.
-  const bool is_inner = At::kIsWhole && EndsEarly(at.slot);
-  if (!is_inner && (at.column < 0 || at.column + kWidth + 4 > kColumns))
-    return ColumnWords::LoadSome(from, at).Widened();
-  const uint32_t lead = reinterpret_cast<uint64_t>(from) / 4 % 4;
-  auto around = Packed<DType::kF32, kWidth + 4>::Load(from - lead).Widened();
-  JAXDENSE_FOR(i, kWidth + 1) around[i] = lead & 2 ? around[i + 2] : around[i];
-  Vector own;
-  JAXDENSE_FOR_VECTOR(i) own[i] = lead & 1 ? around[i + 1] : around[i];
-  return own;
-}
-
-// An operand [columns], which may be absent.
-class ColumnOperand {
- public:
-  JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, const Team& team, Slot slot)
-      : array_(buffers.As<float>(slot)), is_given_(slot) {
-    if (!kRows.holds_columns || !is_given_) return;
-    // Without a branch between them, the slots' loads are all on their way together.
-    JAXDENSE_FOR(slot, kSlots) {
-      const Stretch<true> at{slot, team.ColumnOf(slot)};
-      if (kIsAligned) {
-        if (at.column < kColumns) held_[slot] = LoadColumns(array_, at);
-      } else if (EndsEarly(slot)) {
-        held_[slot] = LoadColumns(array_, Stretch<false>{slot, at.column});
-      } else {
-        held_[slot] = ColumnWords::LoadSome(array_ + at.column, at).Widened();
-      }
-    }
-  }
-
-  template <class At>
-  JAXDENSE_FORMULA Vector Plus(Vector x, At at) const {
-    if (!is_given_) return x;
-    const Vector own = Get(at);
-    JAXDENSE_FOR_VECTOR(i) x[i] += own[i];
-    return x;
-  }
-
-  template <class At>
-  JAXDENSE_FORMULA Vector Times(Vector x, At at) const {
-    if (!is_given_) return x;
-    const Vector own = Get(at);
-    JAXDENSE_FOR_VECTOR(i) x[i] *= own[i];
-    return x;
-  }
-
- private:
-  template <class At>
-  JAXDENSE_FORMULA Vector Get(At at) const {
-    return kRows.holds_columns ? held_[at.slot] : LoadColumns(array_, at);
-  }
-
-  const float* array_;
-  bool is_given_;
-  Vector held_[kRows.holds_columns ? kSlots : 1];
-};
 
 inline constexpr bool kCentres = kLayer.norm == Norm::kLayer;
 
@@ -171,7 +100,8 @@ class RowNorm {
   }
 
   JAXDENSE_FORMULA Vector Normalized(Vector x) const {
-    JAXDENSE_FOR_VECTOR(i) x[i] = (x[i] - pivot_ - offset_) * inverse;
+    const float mean = pivot_ + offset_, lost = (pivot_ - mean + offset_) * inverse;
+    JAXDENSE_FOR_VECTOR(i) x[i] = kCentres ? (x[i] - mean) * inverse - lost : x[i] * inverse;
     return x;
   }
 
@@ -200,5 +130,17 @@ class RowNorm {
   // constant.
   float pivot_ = 0, offset_ = 0;
 };
+
+// Calls body(team, norm, number) at each of the team's runs.
+template <class Body>
+JAXDENSE_FORMULA void ForNormRuns(const Buffers& buffers, const Body& body) {
+  SharedColumns::Fetch(buffers);
+  Team team(buffers);
+  team.ForRuns([&](int run) {
+    SharedColumns::Await();
+    RowNorm norm(buffers, team);
+    body(team, norm, run);
+  });
+}
 
 }  // namespace jaxdense::cuda

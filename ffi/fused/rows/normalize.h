@@ -7,8 +7,7 @@ namespace jaxdense::cuda {
 
 inline constexpr Slot kResidual = kRows.inputs[1];
 
-JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team) {
-  RowNorm norm(buffers, team);
+JAXDENSE_FORMULA void NormalizeRun(Team& team, RowNorm& norm) {
   const auto pre_norm = [&](auto at) {
     Vector sum = team.Get<0>(at);
     if constexpr (kResidual) {
@@ -34,8 +33,7 @@ JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team) {
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  Team team(buffers);
-  team.ForRuns([&](int) { NormalizeRun(buffers, team); });
+  ForNormRuns(buffers, [](Team& team, RowNorm& norm, int) { NormalizeRun(team, norm); });
 }
 
 }  // namespace jaxdense::cuda

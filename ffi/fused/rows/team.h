@@ -15,6 +15,7 @@
 #pragma once
 
 #include "fused/rounds.h"
+#include "fused/rows/reduce.h"
 #include "fused/rows/sheet.h"
 #include "fused/rows/vector.h"
 
@@ -23,6 +24,7 @@ namespace jaxdense::cuda {
 inline constexpr int kMembers = kRows.team * kRows.cluster;
 inline constexpr int kTeamsInBlock = kThreads / kRows.team;
 inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
+inline constexpr int kAhead = Max(kRows.stages - 1, 0);  // the rows that are fetched early
 // Rows that are this far apart start equally far into a vector.
 inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
 inline constexpr bool kIsAligned = kPeriod == 1;
@@ -38,22 +40,6 @@ inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMember
 // the period. Any beyond such a multiple share the first rows instead, sorted by their start.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
-
-// A member's vector in a row. Only one with kMayOverhang can have elements outside it.
-template <bool kMayOverhang>
-struct Stretch {
-  static constexpr bool kIsWhole = !kMayOverhang;
-  int slot, column;
-
-  JAXDENSE_FORMULA bool operator()(int i) const {
-    return kIsWhole || static_cast<uint32_t>(column + i) < kColumns;
-  }
-  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
-    return wanted - column == uint32_t(i);
-  }
-  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
-  JAXDENSE_FORMULA bool IsInside() const { return (*this)(0) && (*this)(kWidth - 1); }
-};
 
 class Team {
  public:
@@ -116,9 +102,8 @@ class Team {
 
   // Where this member's vector in a slot starts, in any row of the run.
   JAXDENSE_FORMULA int ColumnOf(int slot) const {
-    constexpr int kAll = kSlots * kMembers * kWidth;
     const int column = StartOf(first_) + int(slot * kMembers + Member()) * kWidth;
-    return kPutOff && slot == kSlots - 1 && column > kAll - kWidth ? column - kAll : column;
+    return kPutOff && slot == kSlots - 1 && column > kDealt - kWidth ? column - kDealt : column;
   }
 
   // Calls visit(stretch) for each of this member's vectors, in any row of the run.
@@ -129,14 +114,15 @@ class Team {
         kRows.holds_columns || kHasSheets || kSlots <= 8 ? kSlots : 4;
 #pragma unroll kUnrolled
     for (int slot = 0; slot < kWholeSlots; ++slot) visit(Stretch<false>{slot, ColumnOf(slot)});
-    JAXDENSE_FOR(i, kSlots - kWholeSlots) {
-      const Stretch<!kIsAligned> at{kWholeSlots + i, ColumnOf(kWholeSlots + i)};
-      if (at.column >= kColumns) continue;
-      // In a large team, most warps need no masks even here.
-      if (!kIsAligned && kMembers > 4 * kWarp && at.IsInside()) {
-        visit(Stretch<false>{at.slot, at.column});
+    JAXDENSE_FOR(i, kEnds) {
+      const int slot = kWholeSlots + i;
+      const uint32_t inside = ends_[i] & kWholeVector;
+      const bool is_put_off = ends_[i] & kIsPutOff;
+      if (!inside) continue;
+      if (kIsAligned || (kSparesMasks && !(ends_[i] & kWarpMasks))) {
+        visit(Stretch<false>{slot, ColumnOf(slot), inside, is_put_off});
       } else {
-        visit(at);
+        visit(Stretch<!kIsAligned>{slot, ColumnOf(slot), inside, is_put_off});
       }
     }
   }
@@ -147,11 +133,10 @@ class Team {
   JAXDENSE_FORMULA void ForRows(const Body& body) {
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < kTurns; ++turn, row_ += onward_) {
+    for (uint32_t turn = 0; turn < kTurns; ++turn, Advance()) {
       if ((kSortsRows || kTurns > 1) && !IsInRun(row_ - InBlock())) break;
-      if (!kRefills || turn == 0) Fetch(row_ + kAhead * onward_, (turn + kAhead) % kStages);
+      if (!kRefills || turn == 0) Fetch(kAhead);
       if (!kSortsRows && turn == 0) rounds_.Open();
-      stage_ = turn % kStages;
       if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
       body();
       if (kHasSheets) FlushSheets();
@@ -191,7 +176,7 @@ class Team {
   JAXDENSE_FORMULA void LastPass(const Visit& visit) const {
     Pass([&](auto at) {
       visit(at);
-      if (kRefills && IsInRun(row_ + onward_)) FetchInputs(row_ + onward_, 0, at);
+      if (kRefills && IsInRun(row_ + onward_)) FetchInputs(1, at);
     });
     if (kRefills) CommitCopies();
   }
@@ -200,16 +185,16 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector Get(At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    if (kRows.stages) return Stored::Load(Staged<kInput>(row_, stage_, at)).Widened();
-    const void* const from = In(kRows.inputs[kInput], row_, at);
-    return (LiesInArray(row_, at) ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
+    if (kRows.stages) return Stored::Load(Staged<kInput>(0, at)).Widened();
+    const void* const from = In(kRows.inputs[kInput], 0, at);
+    return (InArray(0, at) == kWidth ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
 
   template <int kOutput, class At>
   JAXDENSE_FORMULA void Set(At at, const Vector& values) const {
     if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kSlot) {
       const auto packed = Packed<kSlot.dtype, kWidth>::Of(values);
-      void* const to = kHasSheets ? Staged<kOutput>(row_, stage_, at) : In(kSlot, row_, at);
+      void* const to = kHasSheets ? Staged<kOutput>(0, at) : In(kSlot, 0, at);
       at.IsInside() ? packed.Store(to) : packed.StoreSome(to, at);
     }
   }
@@ -218,22 +203,13 @@ class Team {
   template <int kCount, class Combine = Add>
   JAXDENSE_FORMULA void Reduce(float (&values)[kCount], const Combine& combine = {},
                                float neutral = 0) {
-    JAXDENSE_FOR(i, kCount) values[i] = AcrossLanes<1, Min(kRows.team, kWarp)>(values[i], combine);
+    AllAcrossLanes<Min(kRows.team, kWarp)>(values, combine);
     if constexpr (kMembers > kWarp) {
       constexpr int kWarps = kMembers / kWarp;
       const int first = Thread() / kRows.team * kWarps;
       if (Lane() < kRows.cluster) rounds_.Send(Lane(), (first + Member() / kWarp) * kCount, values);
       const float* const of_warps = rounds_.Receive(kWarps * kCount) + first * kCount;
-      // Each thread reads a few warps' numbers itself. Many are shared out among the lanes.
-      constexpr int kReaders = kWarps > 8 ? kWarp : 1;
-      JAXDENSE_FOR(i, kCount) values[i] = neutral;
-      JAXDENSE_FOR(turn, CeilDiv(kWarps, kReaders)) {
-        if (const int warp = turn * kReaders + Lane() % kReaders; warp < kWarps) {
-          const auto theirs = Packed<DType::kF32, kCount>::Load(of_warps + warp * kCount).Widened();
-          JAXDENSE_FOR(i, kCount) values[i] = combine(values[i], theirs[i]);
-        }
-      }
-      JAXDENSE_FOR(i, kCount) values[i] = AcrossLanes<1, kReaders>(values[i], combine);
+      AllOfWarps<kWarps>(of_warps, values, combine, neutral);
     }
   }
 
@@ -244,7 +220,11 @@ class Team {
   }
 
  private:
-  static constexpr int kInputs = 3, kAhead = Max(kRows.stages - 1, 0), kStages = kAhead + 1;
+  static constexpr int kInputs = 3, kStages = kAhead + 1;
+  static constexpr int kDealt = kSlots * kMembers * kWidth, kEnds = kSlots - kWholeSlots;
+  // In a large team, most warps need no masks even at the row's ends.
+  static constexpr bool kSparesMasks = !kIsAligned && kMembers > 4 * kWarp;
+  static constexpr uint32_t kIsPutOff = 1 << kWidth, kWarpMasks = 2 << kWidth;
   static constexpr int kCluster = kRows.is_measured ? 1 : kRows.cluster;
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;       // between a run's rows
   static constexpr bool kDescends = kRows.descends && !kSortsRows;  // or ForRuns sets the order
@@ -267,7 +247,33 @@ class Team {
     if (kDescends && kTeams < kLayer.rows)
       row += (kLayer.rows - 1 - (row - InBlock())) / kStep * kStep;
     row_ = first_ = row;
-    JAXDENSE_FOR(ahead, kAhead) Fetch(row + ahead * onward_, ahead);
+    start_ = Position{row} * kColumns + StartOf(first_) + Member() * kWidth;
+    JAXDENSE_FOR(i, kEnds) ends_[i] = EndAt(kWholeSlots + i);
+    JAXDENSE_FOR(stage, kStages) stages_[stage] = SharedMemory() + stage * StageBytes();
+    JAXDENSE_FOR(ahead, kAhead) Fetch(ahead);
+  }
+
+  // `Stretch::inside` for a slot that is not whole, with the flags kIsPutOff and kWarpMasks.
+  JAXDENSE_FORMULA uint32_t EndAt(int slot) const {
+    const int column = ColumnOf(slot);
+    uint32_t end = !kIsAligned ? InsideFrom(column) : column < kColumns ? kWholeVector : 0;
+    // A warp whose lanes disagreed would go both ways, and keep its team waiting.
+    if (kSparesMasks && __any_sync(~0u, end && end != kWholeVector)) end |= kWarpMasks;
+    if (kPutOff && slot == kSlots - 1 && column < StartOf(first_)) end |= kIsPutOff;
+    // To save one register, the compiler would work all this out again in each pass. It cannot
+    // repeat a shuffle.
+    return kRows.holds_columns && kPutOff ? __shfl_sync(~0u, end, Lane()) : end;
+  }
+
+  JAXDENSE_FORMULA void Advance() {
+    row_ += onward_, start_ = StartAhead(1);
+    char* const free = stages_[0];
+    JAXDENSE_FOR(stage, kAhead) stages_[stage] = stages_[stage + 1];
+    stages_[kAhead] = free;
+  }
+
+  JAXDENSE_FORMULA Position StartAhead(int ahead) const {
+    return start_ + Position(int(ahead * onward_)) * kColumns;
   }
 
   // A member's bytes in one slot of the inputs before `input`.
@@ -277,29 +283,35 @@ class Team {
     return bytes;
   }
 
+  static JAXDENSE_FORMULA int StageBytes() {
+    constexpr int kBytes = BytesBefore(kInputs) * kSlots * kThreads;
+    static_assert(kRows.stages * kBytes <= kSpec.mail_at);
+    return kBytes;
+  }
+
+  // Here and below, `ahead` counts the team's rows from the current one.
   template <int kInput>
-  static JAXDENSE_FORMULA char* StageOf(int stage) {
-    constexpr int kBefore = BytesBefore(kInput), kAll = BytesBefore(kInputs);
-    static_assert(kRows.stages * kAll * kSlots * kThreads <= kSpec.mail_at);
-    return SharedMemory() + (stage * kAll + kBefore) * kSlots * kThreads;
+  JAXDENSE_FORMULA char* StageOf(int ahead) const {
+    constexpr int kBefore = BytesBefore(kInput);
+    return stages_[ahead % kStages] + kBefore * kSlots * kThreads;
   }
 
   template <int kInput, class At>
-  JAXDENSE_FORMULA char* Staged(uint32_t row, int stage, At at) const {
-    const uint32_t shift = (row * (kColumns % kLine) + StartOf(first_)) / kWidth % kInLine;
+  JAXDENSE_FORMULA char* Staged(int ahead, At at) const {
     const uint32_t own =
-        kRotates ? Thread() / kWarp * kWarp + (Thread() + shift) % kWarp : Thread();
+        kRotates ? Thread() / kWarp * kWarp | uint32_t(StartAhead(ahead)) / kWidth % kWarp
+                 : Thread();
     constexpr int kOwn = BytesBefore(kInput + 1) - BytesBefore(kInput);
     const uint32_t place = kHasSheets ? InBlock() * kColumns + at.column : at.slot * kThreads + own;
-    return StageOf<kInput>(stage) + place * kOwn;
+    return StageOf<kInput>(ahead) + place * kOwn;
   }
 
-  // Of the block's rows in `matrix`, among which this team has `row`.
+  // Of the block's rows in `matrix`.
   template <int kInput>
-  JAXDENSE_FORMULA auto SheetOf(Slot matrix, uint32_t row, int stage) const {
-    return Sheet<kRows.inputs[kInput].dtype, kTeamsInBlock * kColumns,
-                 int64_t{kLayer.rows} * kColumns>(StageOf<kInput>(stage), buffers_[matrix],
-                                                  int64_t{row - InBlock()} * kColumns);
+  JAXDENSE_FORMULA auto SheetOf(Slot matrix, int ahead) const {
+    return Sheet<kRows.inputs[kInput].dtype, kTeamsInBlock * kColumns, kElements>(
+        StageOf<kInput>(ahead), buffers_[matrix],
+        int64_t{row_ + ahead * onward_ - InBlock()} * kColumns);
   }
 
   JAXDENSE_FORMULA void FlushSheets() const {
@@ -308,24 +320,31 @@ class Team {
       constexpr int kOutput = decltype(output)::kValue;
       if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kHasSheets && kSlot) {
         static_assert(kSlot.dtype == kRows.inputs[kOutput].dtype);
-        SheetOf<kOutput>(kSlot, row_, stage_).Flush();
+        SheetOf<kOutput>(kSlot, 0).Flush();
       }
     });
   }
 
   template <class At>
-  JAXDENSE_FORMULA void* In(Slot matrix, uint32_t row, At at) const {
-    // Counted from the first slot, the others are constants, and take no registers.
-    const bool follows_first = at.slot < kSlots - 1 || !kPutOff;
-    const int64_t start = int64_t{row} * kColumns + (follows_first ? ColumnOf(0) : at.column);
-    return (buffers_[matrix] + start + (follows_first ? at.slot * kMembers * kWidth : 0)).data;
+  JAXDENSE_FORMULA Position PositionOf(int ahead, At at) const {
+    return StartAhead(ahead) + (at.slot * kMembers * kWidth - (at.is_put_off ? kDealt : 0));
   }
 
   template <class At>
-  static JAXDENSE_FORMULA bool LiesInArray(uint32_t row, At at) {
-    // The vectors of the rows after these may reach past the array's end.
-    constexpr uint32_t kInnerRows = int64_t{kLayer.rows} * kColumns / kWidth * kWidth / kColumns;
-    return kInnerRows == kLayer.rows || row < kInnerRows || at(kWidth - 1);
+  JAXDENSE_FORMULA void* In(Slot matrix, int ahead, At at) const {
+    // Counted from the first slot, the others are constants, and take no registers.
+    const int offset = at.slot * kMembers * kWidth;
+    if (at.slot < kSlots - 1 || !kPutOff)
+      return (buffers_[matrix] + StartAhead(ahead) + offset).data;
+    return (buffers_[matrix] + PositionOf(ahead, at)).data;
+  }
+
+  // How many of a vector's elements lie in the array, whose last vector may be ragged.
+  template <class At>
+  JAXDENSE_FORMULA int InArray(int ahead, At at) const {
+    constexpr int kRagged = kElements % kWidth;
+    return !At::kIsWhole && kRagged && PositionOf(ahead, at) == kElements - kRagged ? kRagged
+                                                                                    : kWidth;
   }
 
   // Calls visit(Number<i>) for each input i that is given.
@@ -336,35 +355,29 @@ class Team {
     });
   }
 
-  JAXDENSE_FORMULA void Fetch(uint32_t row, int stage) const {
+  JAXDENSE_FORMULA void Fetch(int ahead) const {
     if (!kRows.stages) return;
     if (kRotates) __syncwarp();  // another lane may still be reading from the place
     if constexpr (kHasSheets) {
       ForInputs([&](auto input) {
         constexpr int kInput = decltype(input)::kValue;
-        SheetOf<kInput>(kRows.inputs[kInput], row, stage).Fetch();
+        SheetOf<kInput>(kRows.inputs[kInput], ahead).Fetch();
       });
-    } else if (IsInRun(row)) {
-      ForColumns([&](auto at) { FetchInputs(row, stage, at); });
+    } else if (IsInRun(row_ + ahead * onward_)) {
+      ForColumns([&](auto at) { FetchInputs(ahead, at); });
     }
     CommitCopies();
   }
 
   template <class At>
-  JAXDENSE_FORMULA void FetchInputs(uint32_t row, int stage, At at) const {
-    ForInputs([&](auto input) { FetchVector<decltype(input)::kValue>(row, stage, at); });
-  }
-
-  template <int kInput, class At>
-  JAXDENSE_FORMULA void FetchVector(uint32_t row, int stage, At at) const {
-    using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    char* const to = Staged<kInput>(row, stage, at);
-    const void* const from = In(kRows.inputs[kInput], row, at);
-    if (LiesInArray(row, at)) {
-      CopyAsync<sizeof(Stored), /*kWholeLine=*/true>(to, from, true);
-    } else {
-      Stored::LoadSome(from, at).Store(to);
-    }
+  JAXDENSE_FORMULA void FetchInputs(int ahead, At at) const {
+    ForInputs([&](auto input) {
+      constexpr int kInput = decltype(input)::kValue,
+                    kBytes = ByteWidth(kRows.inputs[kInput].dtype);
+      CopyAsync<kWidth * kBytes, /*kWholeLine=*/true>(Staged<kInput>(ahead, at),
+                                                      In(kRows.inputs[kInput], ahead, at),
+                                                      InArray(ahead, at) * kBytes);
+    });
   }
 
   const Buffers& buffers_;
@@ -372,7 +385,10 @@ class Team {
   // Of the run.
   uint32_t first_ = 0, row_ = 0, least_ = 0, end_ = kLayer.rows,
            onward_ = kDescends ? -kStep : kStep;
-  int stage_ = 0;
+  uint32_t ends_[Max(kEnds, 1)];
+  // These follow from the row, but carrying them along saves each turn many instructions.
+  Position start_ = 0;     // of this member's first slot, if that is not put off
+  char* stages_[kStages];  // the current row's comes first
 };
 
 }  // namespace jaxdense::cuda

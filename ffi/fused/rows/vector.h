@@ -8,6 +8,7 @@ namespace jaxdense::cuda {
 inline constexpr RowsSpec kRows = kSpec.rows;
 inline constexpr LayerSpec kLayer = kSpec.layer;
 inline constexpr int kColumns = kLayer.columns, kWidth = kRows.width, kSlots = kRows.slots;
+inline constexpr int64_t kElements = int64_t{kLayer.rows} * kColumns;
 
 JAXDENSE_FORMULA uint32_t DescendingBlock() {
   uint32_t block = kSpec.blocks - 1 - Block();
@@ -18,5 +19,39 @@ JAXDENSE_FORMULA uint32_t DescendingBlock() {
 using Vector = Floats<kWidth>;
 
 #define JAXDENSE_FOR_VECTOR(i) JAXDENSE_FOR(i, kWidth)
+
+inline constexpr uint32_t kWholeVector = (1 << kWidth) - 1;
+
+// A bit for each element that lies in the row, of the vector that starts at `column`.
+JAXDENSE_FORMULA uint32_t InsideFrom(int column) {
+  const int before = Max(-column, 0), behind = Min(Max(column + kWidth - kColumns, 0), kWidth);
+  return (kWholeVector << before) & (kWholeVector >> behind);
+}
+
+// A member's vector in a row. Only one with kMayOverhang can have elements outside it.
+template <bool kMayOverhang>
+struct Stretch {
+  static constexpr bool kIsWhole = !kMayOverhang;
+  int slot, column;
+  uint32_t inside = kWholeVector;
+  bool is_put_off = false;  // see team.h
+
+  JAXDENSE_FORMULA bool operator()(int i) const { return kIsWhole || (inside & 1 << i); }
+  JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {
+    return wanted - column == uint32_t(i);
+  }
+  JAXDENSE_FORMULA bool HasColumn(uint32_t wanted) const { return wanted - column < kWidth; }
+  JAXDENSE_FORMULA bool IsInside() const { return kIsWhole || inside == kWholeVector; }
+};
+
+// An element's number in a matrix. From 32 bits, its address takes a single instruction.
+JAXDENSE_FORMULA auto FirstPosition() {
+  if constexpr (kElements >> 32 == 0) {
+    return uint32_t{};
+  } else {
+    return uint64_t{};
+  }
+}
+using Position = decltype(FirstPosition());
 
 }  // namespace jaxdense::cuda

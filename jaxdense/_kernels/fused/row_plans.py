@@ -121,18 +121,28 @@ class RowPlan(NamedTuple):
         return self._mail_at + 16 + self.threads * self._launched_cluster
 
     @property
+    def shares_columns(self) -> bool:
+        """Whether a block's teams take their operands from one copy; see ``columns.h``."""
+        return self.holds_columns and self.teams > 1 and self.problem.period > 1
+
+    @property
     def launch(self) -> Launch:
-        shared = self._of_warps_at + 3 * 4 * self.threads // WARP * self.problem.is_loss
+        p = self.problem
+        shared = self._of_warps_at + 3 * 4 * self.threads // WARP * p.is_loss
+        if self.shares_columns:
+            padded = round_up(self.slots * self.team, WARP) * p.width + WARP
+            shared += 4 * p.column_operands * padded
         blocks = self.clusters * self.cluster
         return Launch(blocks, self.threads, shared, self.blocks_at_once, self._launched_cluster)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
         p, own = self.problem, ("team", "cluster", "slots", "stages", "holds_columns")
+        derived = {"width": p.width, "columns_at": self._of_warps_at * self.shares_columns}
         return {
             "mail_at": self._mail_at,
             "of_warps_at": self._of_warps_at,
             "layer": layer | {"rows": p.rows, "columns": p.columns},
-            "rows": rows | {name: getattr(self, name) for name in own} | {"width": p.width},
+            "rows": rows | {name: getattr(self, name) for name in own} | derived,
         }
 
 
