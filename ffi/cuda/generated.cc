@@ -78,6 +78,13 @@ struct Launch {
               &attribute,
               cluster > 1};
   }
+
+  // The driver then runs all blocks at once, or refuses the launch.
+  void Cooperate() {
+    attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attribute.value.cooperative = 1;
+    config.numAttrs = 1;
+  }
 };
 
 void Encode(const TensorLayout& layout, TensorMap& map) {
@@ -125,7 +132,8 @@ int ClustersAtOnce(const GeneratedCode& code, int ordinal, int cluster) {
 }
 
 void Run(const GeneratedArgs& args, cudaStream_t stream) {
-  const Launch launch(args.blocks, args.threads, args.cluster, args.code.shared_bytes, stream);
+  Launch launch(args.blocks, args.threads, args.cluster, args.code.shared_bytes, stream);
+  if (args.together > 1) launch.Cooperate();
   std::vector<TensorMap> argument = args.Argument(Encode);
   void* arguments[] = {argument.data()};
   Check(JAXDENSE_DRIVER(cuLaunchKernelEx)(&launch.config, Loaded(args.code), arguments, nullptr));

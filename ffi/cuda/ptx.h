@@ -39,6 +39,38 @@ JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, int bytes = kBytes) 
   }
 }
 
+// Between blocks that run at once. Each word arrives whole, but in no order with anything else.
+template <int kCount>
+JAXDENSE_FORMULA void StoreForOtherBlocks(AlignedWords<kCount>* to, AlignedWords<kCount> piece) {
+  const uint32_t* const w = piece.words;
+#define JAXDENSE_STORE(vector, values)                                                       \
+  asm volatile("st.relaxed.gpu.global" vector ".b32 [%0], " values ";" ::"l"(to), "r"(w[0]), \
+               "r"(w[1 % kCount]), "r"(w[2 % kCount]), "r"(w[3 % kCount]))
+  if constexpr (kCount == 1) JAXDENSE_STORE("", "%1");
+  if constexpr (kCount == 2) JAXDENSE_STORE(".v2", "{%1, %2}");
+  if constexpr (kCount == 4) JAXDENSE_STORE(".v4", "{%1, %2, %3, %4}");
+#undef JAXDENSE_STORE
+}
+
+template <int kCount>
+JAXDENSE_FORMULA AlignedWords<kCount> LoadFromOtherBlock(const AlignedWords<kCount>* from) {
+  uint32_t w[4];
+#define JAXDENSE_LOAD(vector, values)                                  \
+  asm volatile("ld.relaxed.gpu.global" vector ".b32 " values ", [%4];" \
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])        \
+               : "l"(from))
+  if constexpr (kCount == 1) JAXDENSE_LOAD("", "%0");
+  if constexpr (kCount == 2) JAXDENSE_LOAD(".v2", "{%0, %1}");
+  if constexpr (kCount == 4) JAXDENSE_LOAD(".v4", "{%0, %1, %2, %3}");
+#undef JAXDENSE_LOAD
+  AlignedWords<kCount> piece;
+  for (int i = 0; i < kCount; ++i) piece.words[i] = w[i];
+  return piece;
+}
+
+// Begins each turn of a loop that waits for them. Only the emulator needs to know.
+JAXDENSE_FORMULA void LetOthersRun(bool /*is_first*/) {}
+
 #define JAXDENSE_ASSUME(condition) __builtin_assume(condition)
 
 // Keeps the compiler from moving the work on a register across this point.

@@ -197,6 +197,8 @@ struct RowsSpec {
   Slot inputs[3], outputs[3];  // [rows, columns], with no padding
   int width;                   // the elements of a vector
   int team, cluster;           // a row's threads in each block, and its blocks
+  int strips;                  // that a row is cut into; see rows/strips.h
+  Slot mail;                   // [rows, 2, strips, 4], for the strips' sums
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers

@@ -24,7 +24,7 @@ void Run(const GeneratedArgs& args, cudaStream_t) {
     std::memcpy(&map, &layout, sizeof(layout));
   });
   const auto thread = [&] { reinterpret_cast<void (*)(const void*)>(kernel)(argument.data()); };
-  if (!error) error = emulator::Launch(config, kernel, thread, args.cluster);
+  if (!error) error = emulator::Launch(config, kernel, thread, args.cluster * args.together);
   if (error) throw std::runtime_error(std::string("CUDA: ") + error);
 }
 

@@ -124,22 +124,41 @@ bool RunWarp(Machine& machine, unsigned first, unsigned end) {
   }
 }
 
-// Runs the current block to its next cluster barrier or its end, and says which.
-Waits RunBlock(Machine& machine, unsigned threads) {
+// Runs the current block to its next cluster barrier or its end, or until it only polls in vain.
+// Says which, and notes if anything `has_moved`.
+Waits RunBlock(Machine& machine, unsigned threads, bool& has_moved) {
   Fibre* const fibres = machine.block().fibres.data();
-  do {
-    Release(fibres, fibres + threads);
-    for (bool polls = true; polls && !machine.error;) {
+  for (;; Release(fibres, fibres + threads)) {
+    for (bool polls = true; polls && !machine.error; has_moved = true) {
       polls = machine.has_moved = false;
       for (unsigned first = 0; first < threads; first += kWarp)
         polls |= RunWarp(machine, first, std::min(threads, first + kWarp));
-      if (!machine.has_moved && !machine.error) machine.error = "a barrier never opens";
+      if (polls && !machine.has_moved) return Waits::kPoll;
     }
     if (!machine.error && CountWaiting(fibres, fibres + threads, fibres->waits) != int(threads))
       machine.error = "only part of a block reached a barrier";
     machine.block().was_flagged = std::exchange(machine.block().is_flagged, false);
-  } while (!machine.error && fibres->waits == Waits::kBlock);
-  return fibres->waits;
+    if (machine.error || fibres->waits != Waits::kBlock) return fibres->waits;
+  }
+}
+
+// Runs all blocks to their next cluster barrier or their end, and says if they have finished.
+bool RunBlocks(Machine& machine, unsigned first_block, unsigned threads) {
+  std::vector<Waits> waits(machine.cluster, Waits::kPoll);
+  const auto count = [&](Waits kind) { return std::count(waits.begin(), waits.end(), kind); };
+  for (unsigned rank = 0; rank < machine.cluster; ++rank)
+    Release(machine.blocks[rank].fibres.data(), machine.blocks[rank].fibres.data() + threads);
+  while (count(Waits::kPoll) && !machine.error) {
+    bool has_moved = false;
+    for (unsigned rank = 0; rank < machine.cluster && !machine.error; ++rank) {
+      machine.position.block.x = first_block + rank;
+      if (waits[rank] == Waits::kPoll) waits[rank] = RunBlock(machine, threads, has_moved);
+    }
+    if (!has_moved && !machine.error) machine.error = "a barrier never opens";
+  }
+  if (count(Waits::kFinished) % machine.cluster && !machine.error)
+    machine.error = "only part of a cluster reached a barrier";
+  return count(Waits::kFinished);
 }
 
 void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t shared_bytes) {
@@ -153,14 +172,7 @@ void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t
       fibre.copies.clear();
     }
   }
-  for (unsigned finished = 0; finished == 0 && !machine.error;) {
-    for (unsigned rank = 0; rank < machine.cluster && !machine.error; ++rank) {
-      machine.position.block.x = first_block + rank;
-      finished += RunBlock(machine, threads) == Waits::kFinished;
-    }
-    if (finished % machine.cluster && !machine.error)
-      machine.error = "only part of a cluster reached a barrier";
-  }
+  while (!machine.error && !RunBlocks(machine, first_block, threads)) continue;
   for (unsigned rank = 0; rank < machine.cluster; ++rank) {
     const char* guard = machine.blocks[rank].shared + shared_bytes;
     if (std::count(guard, guard + kGuardBytes, '\xff') != kGuardBytes)

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxdense as jd
 from jaxdense._kernels import loss as loss_kernels
 from jaxdense._kernels.fused import row_plans, rows
-from jaxdense._kernels.fused.row_plans import RowProblem
+from jaxdense._kernels.fused.row_layout import RowProblem
 from jaxdense._kernels.normalize import Normalize
 from jaxdense._primitive import modules
 
@@ -163,6 +163,66 @@ def test_each_arrangement(monkeypatch, name, shape, knobs):
     check(*problem(name, shape, "float16"), dtype="float16")
 
 
+def cut_into_strips(monkeypatch, knobs, shared_bytes=99 << 10):
+    """The `knobs` are `in_strips`'s arguments, from `slots` on. Returns the plans that it made."""
+    few = H100._replace(multiprocessors=7, shared_bytes=shared_bytes)
+    made, own_choice = [], row_plans.plan_rows
+
+    def choose(device, problem):
+        if problem.activates and problem.column_sums:
+            return own_choice(device, problem)
+        made.append(row_plans.in_strips(few, problem, *knobs))
+        return made[-1]
+
+    monkeypatch.setattr(row_plans, "plan_rows", choose)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "knobs", "shared_bytes", "stages"),
+    [
+        emulated_if(True, "layer_norm", (29, 4001), "bfloat16", (3, 32, 8), 99 << 10, {3, 4}),
+        emulated_if(True, "layer_norm", (3, 4001), "float16", (3, 32, 8), 56 << 10, {2, 4}),
+        emulated_if(True, "hidden_layer", (13, 3002), "float32", (4, 64, 2), 99 << 10, {4}),
+        emulated_if(True, "add_rms_norm", (7, 9000), "float16", (2, 96, 1), 99 << 10, {4}),
+        emulated_if(True, "add_rms_norm", (11, 2048), "float32", (3, 64, 2), 99 << 10, {4}),
+        # These sort their rows.
+        emulated_if(True, "add_layer_norm", (19, 3071), "float16", (4, 64, 1), 40 << 10, {3, 4}),
+        emulated_if(True, "rms_norm", (10, 4099), "float32", (3, 64, 1), 99 << 10, {4}),
+    ],
+)
+def test_a_norm_in_strips(monkeypatch, name, shape, dtype, knobs, shared_bytes, stages):
+    plans = cut_into_strips(monkeypatch, knobs, shared_bytes)
+    check(*problem(name, shape, dtype), dtype=dtype)
+    assert {plan.stages for plan in plans} == stages
+
+
+@pytest.mark.extended
+def test_strips_get_new_mail_in_each_call_and_for_each_member(monkeypatch):
+    plans = cut_into_strips(monkeypatch, (3, 32, 4))
+
+    def twice(x, scales):
+        def step(x, scale):
+            return jax.vmap(jd.ops.rms_norm)(x, scale) + 1, None
+
+        return jax.lax.scan(step, x, scales)[0]
+
+    args = [normal(2, 8, 1001), normal(3, 2, 1001, seed=1)], normal(2, 8, 1001, seed=2)
+    check(both_passes(twice), *args, dtype="float32")
+    assert {(plan.problem.groups, plan.strips) for plan in plans} == {(2, 3)}
+
+
+@pytest.mark.extended
+def test_no_nan_looks_like_empty_mail(monkeypatch):
+    cut_into_strips(monkeypatch, (3, 32, 4))
+    run, (x, *vectors), dy = problem("layer_norm", (6, 1001), "float32")
+    x[2, 500] = np.int32(-1).view(np.float32)
+    (y, (dx, *_)), _ = fused(run, [x, *vectors], dy)
+    expected, (expected_dx, *_) = reference(run, [x, *vectors], dy)
+    assert np.isnan([y[2], dx[2]]).all()
+    assert_close(np.delete([y, dx], 2, 1), np.delete([expected, expected_dx], 2, 1))
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "knobs"),
     [
@@ -241,12 +301,14 @@ def test_values_that_are_not_finite_stay_in_their_rows(monkeypatch, name, saved)
         emulated_if(True, (32, 64, 1, 1, False, 0)),  # teams share a warp
         emulated_if(True, (4, 192, 1, 1, False, 0)),  # or a block
         emulated_if(True, (2, 0, 4, 2, True, 1)),
+        emulated_if(True, (3, 32, 4)),  # in strips
+        emulated_if(True, (2, 64, 4)),
     ],
 )
 def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
     """Only some rows need their second measurement, beside others that must not notice it."""
     if knobs:
-        arrange(monkeypatch, knobs)
+        (cut_into_strips if len(knobs) == 3 else arrange)(monkeypatch, knobs)
     means = np.array([1000, 0, 0.009, 0.011, -0.1, 0, 1e20])[:, None]
     x = np.float32(means + normal(7, 1001) / 100)
     wide = x.astype(np.float64)
@@ -340,6 +402,7 @@ def kind_of(plan):
     """What chooses among the kernels' branches."""
     members = plan.team * plan.cluster
     scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
+    scope += " in strips" * (plan.strips > 1) + " sharing columns" * plan.shares_columns
     ends = "sheets" if plan.problem.width == 1 else "sorted" if plan.sorts_rows else "masks"
     return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1, not plan.measuring
 
@@ -373,7 +436,9 @@ def test_every_plan_fits_its_device(device):
                 assert plan.launch.shared_bytes <= device.shared_bytes
                 assert plan.launch.blocks_at_once
                 assert device.clusters_of(plan.launch.cluster)
-                assert plan.slots * plan.team * plan.cluster * plan.problem.width >= each.columns
+                members = plan.team * plan.cluster * plan.strips
+                assert plan.slots * members * plan.problem.width >= each.columns
+                assert plan.strips == 1 or plan.launch.blocks <= device.multiprocessors
                 assert plan.teams == 1 or not plan.sorts_rows
 
 
@@ -385,6 +450,13 @@ def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
         plan = row_plans.plan_rows(H100, each)
         assert plan.stages
         assert not plan.measuring
+
+
+def test_the_strips_of_all_members_run_at_once():
+    for groups, has_strips in [(1, True), (3, True), (40, False)]:
+        plan = row_plans.plan_rows(H100, RowProblem(64, 200_001, groups, 8, 4, 1, 2))
+        assert (plan.strips > 1) == has_strips
+        assert not has_strips or groups * plan.launch.blocks <= H100.multiprocessors
 
 
 def test_a_norm_asks_for_as_many_rows_at_once_as_the_memory_keeps_busy():
@@ -403,7 +475,7 @@ def test_the_memory_speed_is_read_in_bytes_per_microsecond():
     assert 1e5 < peak < 3e7  # 100 GB/s to 30 TB/s
 
 
-@pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 2_000_001)])
+@pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 4_000_001)])
 def test_a_norm_that_outgrows_the_gpu_stays_on_our_kernels(columns):
     run, *args = problem("layer_norm", (2, columns), "float32")
     with as_on_a_gpu():
@@ -461,12 +533,12 @@ def test_every_kind_of_plan_repeats_to_the_bit(monkeypatch, part):
 @pytest.mark.hardware
 @pytest.mark.parametrize("name", ["rms_norm", "softmax", "cross_entropy", "with_statistics"])
 def test_more_than_2_to_the_31_elements(monkeypatch, name):
-    """The rows repeat, so the last ones must give what the first ones do."""
+    """The rows repeat, so the last ones must give what the first ones do. Some pass 2**32."""
     if name == "with_statistics":
         save_for_backward(monkeypatch, "statistics")
         name = "cross_entropy"
     _, (x,), cotangents = problem(name, (7, 50257), "bfloat16")
-    labels, copies = np.arange(7) * 7001, 6200
+    labels, copies = np.arange(7) * 7001, 12300 if name == "cross_entropy" else 6200
 
     def of_copies(count, x, cotangents):
         tiled = (jnp.tile(a, (count, 1)[: a.ndim]) for a in (x, cotangents, labels))

@@ -12,7 +12,7 @@ using ColumnWords = Packed<DType::kF32, kWidth>;
 
 // Whether a quad of columns follows every member's vector in that slot.
 JAXDENSE_FORMULA bool EndsEarly(int slot) {
-  return ((slot + 1) * kMembers + kPutOff) * kWidth + 4 <= kColumns;
+  return ((slot + 1) * kMembers + kPutOff) * kWidth + 4 <= kNarrowest;
 }
 
 // Picks the columns from the aligned quads around them, but for those at the array's ends.
@@ -21,7 +21,7 @@ JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
   const float* const from = array + at.column;
   if (kIsAligned) return ColumnWords::Load(from).Widened();
   const bool is_inner =
-      EndsEarly(at.slot) || (at.column >= 0 && at.column + kWidth + 4 <= kColumns);
+      EndsEarly(at.slot) || (at.column >= 0 && at.column + kWidth + 4 <= Strip::Columns());
   const auto at_end = [&] {
     return ColumnWords::LoadSome(from, [&](int i) { return !is_inner && at(i); }).Widened();
   };
@@ -48,10 +48,10 @@ class SharedColumns {
     if (!kIsUsed) return;
     const auto fetch = [&](Slot operand) {
       if (!operand) return;
-      JAXDENSE_FOR(step, CeilDiv(kColumns, kThreads)) {
-        if (const int column = step * kThreads + Thread(); column < kColumns) {
+      JAXDENSE_FOR(step, CeilDiv(Min(kColumns, kDealt), kThreads)) {
+        if (const int column = step * kThreads + Thread(); column < Strip::Columns()) {
           CopyAsync<4>(PlaceOf(operand, Thread()) + step * kThreads / kWidth,
-                       buffers.As<float>(operand) + column);
+                       buffers.As<float>(operand) + Strip::Begin() + column);
         }
       }
     };
@@ -61,7 +61,7 @@ class SharedColumns {
 
   // After the team has begun its run.
   static JAXDENSE_FORMULA void Await() {
-    if (kIsUsed) WaitForCopies<kAhead>(), __syncthreads();
+    if (kIsUsed) WaitForCopies<kAhead - kLead>(), __syncthreads();
   }
 
   static JAXDENSE_FORMULA Vector Get(Slot operand, const Team& team, int slot) {
@@ -90,14 +90,14 @@ class SharedColumns {
 class ColumnOperand {
  public:
   JAXDENSE_FORMULA ColumnOperand(const Buffers& buffers, const Team& team, Slot operand)
-      : array_(buffers.As<float>(operand)), is_given_(operand) {
+      : array_(buffers.As<float>(operand) + (operand ? Strip::Begin() : 0)), is_given_(operand) {
     if (!kRows.holds_columns || !is_given_) return;
     JAXDENSE_FOR(slot, kSlots) {
       const int column = team.ColumnOf(slot);
       if constexpr (SharedColumns::kIsUsed) {
         held_[slot] = SharedColumns::Get(operand, team, slot);
-      } else if (!kIsAligned || column < kColumns) {
-        held_[slot] = LoadColumns(array_, Stretch<true>{slot, column, InsideFrom(column)});
+      } else if (!kIsAligned || column < Strip::Columns()) {
+        held_[slot] = LoadColumns(array_, Stretch<true>{slot, column, Strip::InsideFrom(column)});
       }
     }
   }

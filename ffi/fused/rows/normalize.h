@@ -17,10 +17,8 @@ JAXDENSE_FORMULA void NormalizeRun(Team& team, RowNorm& norm) {
     }
     return sum;
   };
-  const auto measure = [&] {
-    return norm.Measure(team, [&](auto at) { return norm.bias.Plus(pre_norm(at), at); });
-  };
-  norm.ForRows(team, measure, [&](RowCorrection<float>) {
+  const auto x = [&](auto at) { return norm.bias.Plus(pre_norm(at), at); };
+  norm.ForRows</*kIsBackward=*/false>(team, x, nullptr, [&](RowCorrection<float>) {
     team.LastPass([&](auto at) {
       const Vector sum = pre_norm(at);
       Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);

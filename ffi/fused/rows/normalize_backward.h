@@ -23,17 +23,7 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, RowNo
   const auto of_normalized = [&](auto at) {
     return norm.norm_w.Times(before_activation(at, norm.Normalized(x(at))), at);
   };
-  const auto measure = [&] {
-    // Only an activation makes that gradient wait for the row's statistics.
-    if (kLayer.activation == Activation::kIdentity)
-      return norm.Measure<true>(team, x, of_normalized);
-    norm.Measure(team, x);
-    float sums[1 + kCentres] = {};
-    team.Pass([&](auto at) { AddTerms(sums, at, of_normalized(at), norm.Normalized(x(at))); });
-    team.Reduce(sums);
-    return CorrectionFrom(sums);
-  };
-  norm.ForRows(team, measure, [&](RowCorrection<float> correction) {
+  norm.ForRows</*kIsBackward=*/true>(team, x, of_normalized, [&](RowCorrection<float> correction) {
     team.LastPass([&](auto at) {
       const Vector normalized = norm.Normalized(x(at));
       Vector g = before_activation(at, normalized), product;

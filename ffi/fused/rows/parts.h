@@ -12,7 +12,8 @@ static_assert(kRows.holds_columns || !(kLayer.dbias || kLayer.dnorm_w || kLayer.
 class ColumnSums {
  public:
   JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, int run, Slot parts) : is_wanted_(parts) {
-    if (is_wanted_) part_ = buffers.As<float>(parts) + int64_t{run / kTeamsInBlock} * kColumns;
+    if (is_wanted_)
+      part_ = buffers.As<float>(parts) + int64_t{run / kTeamsInBlock} * kColumns + Strip::Begin();
   }
 
   template <class At>
@@ -44,9 +45,10 @@ class ColumnSums {
       Store(of_odd, is_odd ? column + 4 : other, is_whole);
     } else {
       const auto words = Packed<DType::kF32, kCount>::Of(sums);
-      if (is_whole || (column >= 0 && column + kCount <= kColumns))
+      if (is_whole || (column >= 0 && column + kCount <= Strip::Columns()))
         return words.Store(part_ + column);
-      words.StoreSome(part_ + column, [&](int i) { return uint32_t(column + i) < kColumns; });
+      words.StoreSome(part_ + column,
+                      [&](int i) { return uint32_t(column + i) < Strip::Columns(); });
     }
   }
 
@@ -70,7 +72,7 @@ class ColumnSums {
       const int offset = step * kThreads + step / kWidth * (kRows.cluster - 1) * kInSlot;
       const int column = wrapped(own_column + offset, kOfTeam * kRows.cluster);
       const bool is_whole = (step + 1) * kThreads <= kWholeSlots * kInSlot;
-      if (!is_whole && column >= kColumns) continue;
+      if (!is_whole && column >= Strip::Columns()) continue;
       float total = 0;
       JAXDENSE_FOR(team, kTeamsInBlock) {
         const int shift = start - Team::StartOf(first + team);

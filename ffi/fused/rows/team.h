@@ -6,48 +6,29 @@
 // Meanwhile the team's next rows can be on their way. Without stages, a row is read in each pass:
 // that suits one that is too long, or needs only one pass.
 //
-// Vectors start at aligned addresses, even where rows do not. The first and the last then reach
-// into the neighbouring rows. A copy is quickest if its two addresses lie equally far into a line
-// of 128 bytes. So a row is dealt out from where a line starts, and the vectors before that come
-// last; mostly one slot alone then needs masks. A team takes its rows in runs, whose rows all start
-// equally far into a vector, so that a member keeps its columns. Short unaligned rows go another
-// way, in sheets.
+// A team takes its rows in runs, whose rows all start equally far into a vector, so that a member
+// keeps its columns. Short unaligned rows go another way, in sheets, and the widest in strips.
 #pragma once
 
 #include "fused/rounds.h"
-#include "fused/rows/reduce.h"
+#include "fused/rows/dealing.h"
 #include "fused/rows/sheet.h"
-#include "fused/rows/vector.h"
 
 namespace jaxdense::cuda {
 
-inline constexpr int kMembers = kRows.team * kRows.cluster;
 inline constexpr int kTeamsInBlock = kThreads / kRows.team;
-inline constexpr int kTeams = kSpec.blocks / kRows.cluster * kTeamsInBlock;
+inline constexpr int kTeams = kSpec.blocks / (kRows.cluster * kStrips) * kTeamsInBlock;
 inline constexpr int kAhead = Max(kRows.stages - 1, 0);  // the rows that are fetched early
-// Rows that are this far apart start equally far into a vector.
-inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
-inline constexpr bool kIsAligned = kPeriod == 1;
-inline constexpr int kInLine = 8, kLine = kInLine * kWidth;  // in vectors, and in elements
-// In a sheet, a vector is a single element; see sheet.h.
-inline constexpr bool kHasSheets = kWidth == 1;
-// The most vectors at a row's start that are dealt out last.
-inline constexpr int kPutOff =
-    !kHasSheets && kMembers >= kInLine && kColumns % kLine != 0 ? kInLine : !kIsAligned;
-// The slots in which every member's vector lies inside the row.
-inline constexpr int kWholeSlots = Max(kColumns / kWidth - kPutOff, 0) / kMembers;
+inline constexpr int kLead = kStrips > 1 ? Max(kAhead - 1, 1) : 0;  // and that are measured early
 // The teams take the rows in turn, which gives each a single run, if their number is a multiple of
 // the period. Any beyond such a multiple share the first rows instead, sorted by their start.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
+static_assert(kStrips == 1 || (kRows.team >= kWarp && kRows.cluster == 1 && kLead <= kAhead));
 
-class Team {
+class Team : public Dealing {
  public:
   JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}
-
-  static JAXDENSE_FORMULA uint32_t Member() {
-    return Block() % kRows.cluster * kRows.team + Thread() % kRows.team;
-  }
 
   // Among the block's teams, in the order of their rows. In a sheet a warp's teams take rows that
   // lie some way apart, so that their elements are in different banks.
@@ -62,12 +43,6 @@ class Team {
       return (warp / kApart * kInWarp + own % kInWarp) * kApart + warp % kApart;
     }
     return own;
-  }
-
-  // The column of a row's first vector that is not put off.
-  static JAXDENSE_FORMULA int StartOf(uint32_t row) {
-    constexpr int kMost = Max(kPutOff, 1) * kWidth;
-    return kPutOff ? kMost - row * (kColumns % kMost) % kMost : 0;
   }
 
   // Calls body(number) at each of the team's runs. All teams' runs are numbered without a gap, so
@@ -100,33 +75,6 @@ class Team {
     }
   }
 
-  // Where this member's vector in a slot starts, in any row of the run.
-  JAXDENSE_FORMULA int ColumnOf(int slot) const {
-    const int column = StartOf(first_) + int(slot * kMembers + Member()) * kWidth;
-    return kPutOff && slot == kSlots - 1 && column > kDealt - kWidth ? column - kDealt : column;
-  }
-
-  // Calls visit(stretch) for each of this member's vectors, in any row of the run.
-  template <class Visit>
-  JAXDENSE_FORMULA void ForColumns(const Visit& visit) const {
-    // Registers can only be indexed by constants.
-    [[maybe_unused]] constexpr int kUnrolled =
-        kRows.holds_columns || kHasSheets || kSlots <= 8 ? kSlots : 4;
-#pragma unroll kUnrolled
-    for (int slot = 0; slot < kWholeSlots; ++slot) visit(Stretch<false>{slot, ColumnOf(slot)});
-    JAXDENSE_FOR(i, kEnds) {
-      const int slot = kWholeSlots + i;
-      const uint32_t inside = ends_[i] & kWholeVector;
-      const bool is_put_off = ends_[i] & kIsPutOff;
-      if (!inside) continue;
-      if (kIsAligned || (kSparesMasks && !(ends_[i] & kWarpMasks))) {
-        visit(Stretch<false>{slot, ColumnOf(slot), inside, is_put_off});
-      } else {
-        visit(Stretch<!kIsAligned>{slot, ColumnOf(slot), inside, is_put_off});
-      }
-    }
-  }
-
   // Calls body() at each of the run's rows. A block's teams go in step, so the last time some may
   // have none; they take part in sums, but their passes are empty.
   template <class Body>
@@ -143,15 +91,38 @@ class Team {
     }
   }
 
+  // ForRows in strips. The mail is slow, so add_up(sums) goes over each row kLead turns before
+  // body(sums) gets the totals of all strips.
+  template <int kCount, class Sums, class Body>
+  JAXDENSE_FORMULA void ForRowsInStrips(const Sums& add_up, const Body& body) {
+#pragma unroll 1
+    for (int turn = -kLead; turn < 0 || IsInRun(row_ - InBlock()); ++turn, Advance()) {
+      float totals[kCount] = {}, sums[kCount];
+      const auto collect = [&] {
+        if (turn >= 0 && has_row()) Strip::Collect(buffers_, row_, 0, totals);
+      };
+      // Loads return in order, so sums that have had time to arrive go before the next row.
+      if (kLead > 1) collect();
+      Fetch(kAhead);
+      WaitForCopies<kAhead - kLead>();
+      looks_ahead_ = kLead;
+      add_up(sums), Reduce(sums);
+      if (speaks_for_row()) Strip::Post(buffers_, row(), 0, sums);
+      looks_ahead_ = 0;
+      if (kLead == 1) collect();
+      if (turn >= 0) body(totals);
+    }
+  }
+
   // For a kernel that keeps nothing about its columns.
   template <class Body>
   JAXDENSE_FORMULA void ForAllRows(const Body& body) {
     ForRuns([&](int) { ForRows(body); });
   }
 
-  JAXDENSE_FORMULA uint32_t row() const { return row_; }
-  JAXDENSE_FORMULA uint32_t first_row() const { return first_; }
+  JAXDENSE_FORMULA uint32_t row() const { return row_ + looks_ahead_ * onward_; }
   JAXDENSE_FORMULA bool has_row() const {
+    if (looks_ahead_) return IsInRun(row());
     return kSortsRows || kLayer.rows % kTeams == 0 || row_ < kLayer.rows;
   }
 
@@ -185,7 +156,7 @@ class Team {
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector Get(At at) const {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    if (kRows.stages) return Stored::Load(Staged<kInput>(0, at)).Widened();
+    if (kRows.stages) return Stored::Load(Staged<kInput>(looks_ahead_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], 0, at);
     return (InArray(0, at) == kWidth ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
@@ -213,6 +184,16 @@ class Team {
     }
   }
 
+  // Like Reduce, but over the whole row, of which a team may have only a strip. ForRowsInStrips
+  // has then taken round 0.
+  template <int kCount>
+  JAXDENSE_FORMULA void AddUp(float (&sums)[kCount], int round) {
+    Reduce(sums);
+    if (kStrips == 1) return;
+    if (speaks_for_row()) Strip::Post(buffers_, row_, round, sums);
+    if (has_row()) Strip::Collect(buffers_, row_, round, sums);
+  }
+
   JAXDENSE_FORMULA float SumOf(float own) {
     float sum[] = {own};
     Reduce(sum);
@@ -221,10 +202,6 @@ class Team {
 
  private:
   static constexpr int kInputs = 3, kStages = kAhead + 1;
-  static constexpr int kDealt = kSlots * kMembers * kWidth, kEnds = kSlots - kWholeSlots;
-  // In a large team, most warps need no masks even at the row's ends.
-  static constexpr bool kSparesMasks = !kIsAligned && kMembers > 4 * kWarp;
-  static constexpr uint32_t kIsPutOff = 1 << kWidth, kWarpMasks = 2 << kWidth;
   static constexpr int kCluster = kRows.is_measured ? 1 : kRows.cluster;
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;       // between a run's rows
   static constexpr bool kDescends = kRows.descends && !kSortsRows;  // or ForRuns sets the order
@@ -237,7 +214,8 @@ class Team {
 
   // Among all teams.
   static JAXDENSE_FORMULA uint32_t Index() {
-    return (kDescends ? DescendingBlock() : Block()) / kRows.cluster * kTeamsInBlock + InBlock();
+    return (kDescends ? DescendingBlock() : Block()) / (kRows.cluster * kStrips) * kTeamsInBlock +
+           InBlock();
   }
 
   // A row number that falls below 0 wraps around, and so lies past the run's end.
@@ -246,23 +224,12 @@ class Team {
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
     if (kDescends && kTeams < kLayer.rows)
       row += (kLayer.rows - 1 - (row - InBlock())) / kStep * kStep;
-    row_ = first_ = row;
-    start_ = Position{row} * kColumns + StartOf(first_) + Member() * kWidth;
-    JAXDENSE_FOR(i, kEnds) ends_[i] = EndAt(kWholeSlots + i);
+    row_ = row;
+    start_ = Position{row} * kColumns + Strip::Begin() + StartOf(row) + Member() * kWidth;
+    DealFrom(row);
     JAXDENSE_FOR(stage, kStages) stages_[stage] = SharedMemory() + stage * StageBytes();
-    JAXDENSE_FOR(ahead, kAhead) Fetch(ahead);
-  }
-
-  // `Stretch::inside` for a slot that is not whole, with the flags kIsPutOff and kWarpMasks.
-  JAXDENSE_FORMULA uint32_t EndAt(int slot) const {
-    const int column = ColumnOf(slot);
-    uint32_t end = !kIsAligned ? InsideFrom(column) : column < kColumns ? kWholeVector : 0;
-    // A warp whose lanes disagreed would go both ways, and keep its team waiting.
-    if (kSparesMasks && __any_sync(~0u, end && end != kWholeVector)) end |= kWarpMasks;
-    if (kPutOff && slot == kSlots - 1 && column < StartOf(first_)) end |= kIsPutOff;
-    // To save one register, the compiler would work all this out again in each pass. It cannot
-    // repeat a shuffle.
-    return kRows.holds_columns && kPutOff ? __shfl_sync(~0u, end, Lane()) : end;
+    row_ -= kLead * onward_, start_ = StartAhead(-kLead);
+    JAXDENSE_FOR(ahead, kAhead - kLead) Fetch(kLead + ahead);
   }
 
   JAXDENSE_FORMULA void Advance() {
@@ -383,9 +350,8 @@ class Team {
   const Buffers& buffers_;
   Rounds<kCluster, 4 * kThreads / kWarp * kCluster> rounds_;
   // Of the run.
-  uint32_t first_ = 0, row_ = 0, least_ = 0, end_ = kLayer.rows,
-           onward_ = kDescends ? -kStep : kStep;
-  uint32_t ends_[Max(kEnds, 1)];
+  uint32_t row_ = 0, least_ = 0, end_ = kLayer.rows, onward_ = kDescends ? -kStep : kStep;
+  int looks_ahead_ = 0;  // by so many rows, in a pass
   // These follow from the row, but carrying them along saves each turn many instructions.
   Position start_ = 0;     // of this member's first slot, if that is not put off
   char* stages_[kStages];  // the current row's comes first

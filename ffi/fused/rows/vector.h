@@ -8,6 +8,7 @@ namespace jaxdense::cuda {
 inline constexpr RowsSpec kRows = kSpec.rows;
 inline constexpr LayerSpec kLayer = kSpec.layer;
 inline constexpr int kColumns = kLayer.columns, kWidth = kRows.width, kSlots = kRows.slots;
+inline constexpr int kInLine = 8, kLine = kInLine * kWidth;  // a line of the cache
 inline constexpr int64_t kElements = int64_t{kLayer.rows} * kColumns;
 
 JAXDENSE_FORMULA uint32_t DescendingBlock() {
@@ -22,19 +23,13 @@ using Vector = Floats<kWidth>;
 
 inline constexpr uint32_t kWholeVector = (1 << kWidth) - 1;
 
-// A bit for each element that lies in the row, of the vector that starts at `column`.
-JAXDENSE_FORMULA uint32_t InsideFrom(int column) {
-  const int before = Max(-column, 0), behind = Min(Max(column + kWidth - kColumns, 0), kWidth);
-  return (kWholeVector << before) & (kWholeVector >> behind);
-}
-
 // A member's vector in a row. Only one with kMayOverhang can have elements outside it.
 template <bool kMayOverhang>
 struct Stretch {
   static constexpr bool kIsWhole = !kMayOverhang;
   int slot, column;
-  uint32_t inside = kWholeVector;
-  bool is_put_off = false;  // see team.h
+  uint32_t inside = kWholeVector;  // a bit for each element that lies in the row
+  bool is_put_off = false;         // see dealing.h
 
   JAXDENSE_FORMULA bool operator()(int i) const { return kIsWhole || (inside & 1 << i); }
   JAXDENSE_FORMULA bool IsColumn(int i, uint32_t wanted) const {

@@ -16,6 +16,7 @@ GeneratedArgs GeneratedArgs::Parse(Call& call) {
   args.blocks = groups * call.Integer("blocks", 1, INT32_MAX / groups);
   args.threads = call.Integer("threads", 32, 1024);
   args.cluster = call.Integer("cluster", 1, 16);
+  args.together = call.Integer("together", 1, args.blocks);
   const std::vector<int64_t> sizes = call.Integers("sizes"), types = call.Integers("types");
   if (sizes.size() != types.size()) Refuse("'sizes' and 'types' must have one length");
 

@@ -20,6 +20,7 @@ struct GeneratedArgs {
   GeneratedCode code;
   int64_t blocks;
   int threads, cluster;
+  int together;  // neighbouring blocks that wait for each other, outside a cluster
   std::vector<TensorLayout> tensors;
   std::vector<uint64_t> words;
 

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..._primitive import Arrays, Shaped, Site, Spec, Substitute, nominal
 from . import row_plans
 from .call import Caller, Launch, Operand, Result
-from .row_plans import RowPlan, RowProblem
+from .row_layout import RowPlan, RowProblem
 from .tiles import WARP, ceil_div, round_up
 
 # Below this, a launch takes longer than the work, and no kernel repays its compilation.
@@ -110,6 +111,9 @@ class RowKernel:
             operands = {name: each for name, each in layer.items() if not isinstance(each, Result)}
             kept = Result((first.problem.rows, _NORM_STATISTICS))
             options |= measure(inputs, operands, **options, statistics=kept) | {"is_measured": True}
+        if self.plan.strips > 1:
+            empty = jnp.full((self.plan.problem.rows, 2, self.plan.strips, 4), ~np.uint32(0))
+            options["mail"] = Operand(empty, is_overwritten=True)
         outputs = {name: spec and Result(*spec) for name, spec in self.outputs.items()}
         matrices = {
             "inputs": _operands(inputs),

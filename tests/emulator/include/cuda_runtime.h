@@ -68,7 +68,7 @@ struct Aligned {
   void operator=(const Aligned&) { CheckAligned(this, kBytes); }
 };
 
-// Lets the block's other threads run, in a loop that waits for them.
+// Lets other threads and blocks run, in a loop that waits for them.
 void Poll(bool is_first);
 
 // An asynchronous copy lands only when it is waited for.

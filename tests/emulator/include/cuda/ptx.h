@@ -20,6 +20,18 @@ void CopyAsync(void* to, const void* from, int bytes = kBytes) {
   emulator::StartCopy(to, from, kBytes, bytes);
 }
 
+template <int kCount>
+void StoreForOtherBlocks(AlignedWords<kCount>* to, const AlignedWords<kCount>& piece) {
+  *to = piece;
+}
+
+template <int kCount>
+AlignedWords<kCount> LoadFromOtherBlock(const AlignedWords<kCount>* from) {
+  return *from;
+}
+
+inline void LetOthersRun(bool is_first) { emulator::Poll(is_first); }
+
 #define JAXDENSE_ASSUME(condition) \
   if (!(condition)) emulator::Fail("an assumption is false")
 

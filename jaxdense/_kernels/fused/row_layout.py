@@ -1,0 +1,170 @@
+"""A row-wise kernel's problem, and one way to share out its rows.
+
+``ffi/fused/rows/team.h`` has the terms.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .call import Launch
+from .gpu import Gpu
+from .tiles import WARP, ceil_div, round_up
+
+# The vectors in a line of the cache.
+LINE = 8
+# A multiprocessor's.
+_REGISTERS, _THREADS = 65536, 2048
+# A thread has 255 registers, and spills if it holds more numbers of its columns than this.
+_MOST_HELD = 192
+# The driver keeps this much shared memory for each block.
+_RESERVED_BYTES = 1024
+
+
+class RowProblem(NamedTuple):
+    rows: int
+    columns: int
+    groups: int
+    width: int  # the elements of a vector; 1 in sheets
+    input_bytes: int  # for each element, in all inputs together
+    column_operands: int = 0
+    column_sums: int = 0
+    is_loss: bool = False
+    has_one_type: bool = True
+    only_reads: bool = False  # one input, of which it gives a number for each row
+    activates: bool = False  # a norm's result, or drops some of it
+
+    @property
+    def period(self) -> int:
+        """Rows that are this far apart start equally far into a vector."""
+        return self.width // math.gcd(self.width, self.columns)
+
+    @property
+    def vectors(self) -> int:
+        """The most that a row touches."""
+        return self.vectors_in(1)
+
+    def vectors_in(self, strips: int) -> int:
+        """The most that a strip touches. It has whole lines of the cache."""
+        line = LINE * self.width
+        columns = min(self.columns, ceil_div(self.columns, line * strips) * line)
+        return ceil_div(columns + self.width - self.width // self.period, self.width)
+
+    @property
+    def all_vectors(self) -> int:
+        return self.groups * self.rows * self.vectors
+
+    @property
+    def all_bytes(self) -> int:
+        return self.all_vectors * self.width * self.input_bytes
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a row lies in a sheet, or leaves a warp at most two vectors for each lane."""
+        return self.vectors <= 2 * WARP or self.width == 1
+
+
+class RowPlan(NamedTuple):
+    problem: RowProblem
+    team: int
+    cluster: int
+    teams: int  # in a block
+    stages: int
+    holds_columns: bool
+    blocks_at_once: int  # on a multiprocessor
+    clusters: int
+    # An earlier launch that finds a norm's statistics. Then a row's blocks form no real cluster.
+    measuring: "RowPlan | None" = None
+    strips: int = 1
+
+    @property
+    def slots(self) -> int:
+        return ceil_div(self.problem.vectors_in(self.strips), self.team * self.cluster)
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.teams
+
+    @property
+    def held(self) -> int:
+        """The numbers that a thread keeps of its columns."""
+        p = self.problem
+        return self.slots * p.width * (p.column_operands + p.column_sums) * self.holds_columns
+
+    @property
+    def sorts_rows(self) -> bool:
+        teams = self.clusters * self.teams
+        return teams % self.problem.period != 0 and teams < self.problem.rows
+
+    @property
+    def spills(self) -> bool:
+        return self.sorts_rows and self.held == _MOST_HELD  # its runs take the last registers
+
+    @property
+    def splits_sectors(self) -> bool:
+        """Whether a warp's stores end inside a sector of 32 bytes in every other row."""
+        p, teams = self.problem, self.clusters * self.teams
+        step = max(teams - teams % p.period, p.period)  # between most teams' rows
+        return teams < p.rows and step * p.columns % (2 * p.width) != 0
+
+    @property
+    def parts(self) -> int:
+        """Of each sum over rows: one for each run of a cluster."""
+        return self.clusters + (self.problem.period - 1) * self.sorts_rows
+
+    @property
+    def _mail_at(self) -> int:
+        p = self.problem
+        return round_up(self.stages * self.slots * self.threads * p.width * p.input_bytes, 16)
+
+    @property
+    def _launched_cluster(self) -> int:
+        return 1 if self.measuring else self.cluster
+
+    @property
+    def _of_warps_at(self) -> int:
+        return self._mail_at + 16 + self.threads * self._launched_cluster
+
+    @property
+    def shares_columns(self) -> bool:
+        """Whether a block's teams take their operands from one copy; see ``columns.h``."""
+        return self.holds_columns and self.teams > 1 and self.problem.period > 1
+
+    @property
+    def launch(self) -> Launch:
+        p = self.problem
+        shared = self._of_warps_at + 3 * 4 * self.threads // WARP * p.is_loss
+        if self.shares_columns:
+            padded = round_up(self.slots * self.team, WARP) * p.width + WARP
+            shared += 4 * p.column_operands * padded
+        blocks, cluster = self.clusters * self.cluster * self.strips, self._launched_cluster
+        return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster, self.strips)
+
+    def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
+        p, own = self.problem, ("team", "cluster", "strips", "slots", "stages", "holds_columns")
+        derived = {"width": p.width, "columns_at": self._of_warps_at * self.shares_columns}
+        return {
+            "mail_at": self._mail_at,
+            "of_warps_at": self._of_warps_at,
+            "layer": layer | {"rows": p.rows, "columns": p.columns},
+            "rows": rows | {name: getattr(self, name) for name in own} | derived,
+        }
+
+    @property
+    def _registers(self) -> int:
+        p = self.problem
+        if self.holds_columns:
+            return min(255, self.held + (56 if p.column_sums else 40) + 16 * (p.period > 1))
+        if p.is_loss and p.is_short:  # it is quicker with room for all its slots at once
+            return min(255, 40 + self.slots * p.width)
+        starts_on_lines = p.columns % (LINE * p.width) == 0 or p.width == 1
+        return 40 + p.width * p.column_operands * (not starts_on_lines)
+
+    def room_on(self, gpu: Gpu) -> int:
+        """How many such blocks a multiprocessor holds."""
+        if self.threads > 1024 or self.held > _MOST_HELD:
+            return 0
+        return min(
+            (gpu.shared_bytes + _RESERVED_BYTES) // (self.launch.shared_bytes + _RESERVED_BYTES),
+            _REGISTERS // (round_up(self.threads, 4 * WARP) * round_up(self._registers, 8)),
+            _THREADS // self.threads,
+        )
