@@ -10,10 +10,11 @@ from .tiles import WARP, ceil_div
 _COSTS = {
     "latency": 0.96,  # of a turn's rows
     "own byte": 1.8e-5,  # of a multiprocessor, where others are idle
-    "short of a line": 0.3,  # as a share of the bytes' cost, like the next four
+    "short of a line": 0.3,  # as a share of the bytes' cost, like the next five
     "idle": 0.08,  # for the share of multiprocessors beyond 15% that have no work
+    "lone warp": 0.03,  # where a scheduler has no second one
     "split sectors": 0.009,
-    "crowding": 0.096,  # for each doubling of a turn's bytes beyond what the memory keeps busy
+    "crowding": 0.075,  # for each doubling of a turn's bytes beyond what the memory keeps busy
     "missing stage": 0.012,  # times the cube of how many of their four strips lack
     "turn": 0.059,
     "held number": 0.0051,
@@ -27,8 +28,10 @@ _COSTS = {
     "thread of a block": 0.0033,  # in each wave, like the next two
     "aligned number": 0.0056,
     "unaligned number": 0.0079,
-    "further run": 2.2,
-    "number of a part": 1.8e-6,
+    "block": 0.03,  # on the busiest multiprocessor
+    "start of a cluster": 0.15,
+    "further run": 3.0,
+    "number of a part": 2.2e-6,
 }
 # Crowding starts at turns of so many microseconds, and has half its weight at so many bytes in all.
 _UNCROWDED, _HALF_CROWDED_BYTES = 0.7, 82e6
@@ -63,6 +66,7 @@ def microseconds(gpu: Gpu, plan: RowPlan) -> float:
     waste = 1 + _COSTS["short of a line"] * max(0, min(LINE, p.vectors) / plan.team - 1)
     busy = clusters * plan.cluster / (waves * together * gpu.multiprocessors)
     waste += _COSTS["idle"] * max(0, 0.85 - busy) + _COSTS["split sectors"] * plan.splits_sectors
+    waste += _COSTS["lone warp"] * (together * plan.threads <= 4 * WARP)
     if plan.strips > 1:
         waste += _COSTS["missing stage"] * (4 - plan.stages) ** 3
     elif p.column_sums:
@@ -78,5 +82,6 @@ def microseconds(gpu: Gpu, plan: RowPlan) -> float:
     once = waves * (number * plan.held + _COSTS["thread of a block"] * plan.threads)
     vectors = p.column_sums + p.column_operands * (plan.strips > 1)
     once += _COSTS["number of a part"] * p.groups * plan.parts * p.columns * vectors
+    once += waves * _COSTS["block"] * together + _COSTS["start of a cluster"] * (plan.cluster > 1)
     once += _COSTS["further run"] * plan.sorts_rows
     return sum(limit**10 for limit in limits) ** (1 / 10) + once  # a little above the largest

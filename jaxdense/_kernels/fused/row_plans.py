@@ -19,8 +19,6 @@ _COLUMN_BYTES, _SCALE_BYTES = 64 << 10, 160 << 10
 # Up to these sizes of the inputs, blocks that stay gain more at their start than they lose at their
 # end: with aligned rows, with unaligned ones, and with columns that are slow to load.
 _TINY_BYTES, _SMALL_BYTES, _MIDDLE_BYTES = 30 << 20, 48 << 20, 80 << 20
-# Beyond this, a quicker start no longer shows.
-_LARGE_BYTES = 128 << 20
 # To hold more numbers of its columns, a cluster must be so large that few fit, and they leave
 # multiprocessors idle.
 _CLUSTER_NUMBERS = 200_000
@@ -129,6 +127,20 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
 
 
+def _deepened(gpu: Gpu, plan: RowPlan) -> RowPlan:
+    """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
+    p, deeper = plan.problem, plan._replace(stages=3)
+    if plan.stages != 2 or p.activates or p.rows <= 3.5 * plan.clusters * plan.teams:
+        return plan
+    if p.all_bytes <= (_SMALL_BYTES if p.width == 1 else _MIDDLE_BYTES):
+        pays = p.input_bytes == 2 or plan.teams > 1
+    else:
+        turn_bytes = plan.clusters * plan.teams * p.all_bytes / p.rows
+        microseconds_of_turn = turn_bytes / (gpu.bandwidth * gpu.multiprocessors)
+        pays = p.column_sums > 0 and p.width > 1 and microseconds_of_turn < 1
+    return deeper if pays and deeper.room_on(gpu) >= plan.blocks_at_once else plan
+
+
 def _longest_in_sheets(p: RowProblem) -> int:
     """In periods. Single elements cost more than vectors, and repay that on rows of mostly ends."""
     if p.width == 4:
@@ -142,7 +154,8 @@ def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     single, slots = p._replace(width=1), min(32, 80 // p.input_bytes)
     if p.column_sums or (p.column_operands and p.all_bytes <= _MIDDLE_BYTES):
         slots = max(min(20, slots), ceil_div(p.columns, WARP))
-        plan = arranged(gpu, single, slots, 256, 1, 2 + (p.all_bytes <= _LARGE_BYTES), True, 1)
+        plan = arranged(gpu, single, slots, 256, 1, 2, True, 1)
+        plan = plan and _deepened(gpu, plan)
     else:
         threads = 128 if p.columns <= 4 * slots else 256  # fewer than 32 rows waste bandwidth
         plan = arranged(gpu, single, slots, threads, 1, 1, False, 0)
@@ -192,17 +205,6 @@ def _holding_plans(gpu: Gpu, p: RowProblem, stages: int) -> Iterator[RowPlan | N
 def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
     plans = dict.fromkeys(filter(None, _holding_plans(gpu, p, stages)))
     return min(plans, key=lambda plan: microseconds(gpu, plan), default=None)
-
-
-def _deepened(gpu: Gpu, plan: RowPlan) -> RowPlan:
-    """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
-    p, deeper = plan.problem, plan._replace(stages=3)
-    blocks = min(plan.blocks_at_once, ceil_div(plan.clusters, gpu.clusters_of(plan.cluster)))
-    turn_bytes = blocks * plan.teams * p.columns * p.input_bytes / plan.cluster
-    is_short_lived = p.all_bytes <= (_SMALL_BYTES if p.column_sums else _LARGE_BYTES)
-    pays = turn_bytes < gpu.bandwidth * (1.6 if is_short_lived else p.column_sums > 0)
-    fits = deeper.room_on(gpu) >= plan.blocks_at_once
-    return deeper if plan.stages == 2 and pays and fits and not p.activates else plan
 
 
 def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
