@@ -20,10 +20,11 @@ struct alignas(4 * kCount) AlignedWords {
   uint32_t words[kCount];
 };
 
-// Starts filling kBytes (4, 8 or 16) of shared memory: the first `bytes` from global memory, and
-// the rest with zeros. With kWholeLine, the second-level cache takes in all 128 bytes around them.
+// Starts copying kBytes (4, 8 or 16) from global to shared memory, or writing zeros unless `reads`.
+// With kWholeLine, the second-level cache takes in all 128 bytes around them.
 template <int kBytes, bool kWholeLine = false>
-JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, int bytes = kBytes) {
+JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
+  const int bytes = reads ? kBytes : 0;
   if constexpr (kBytes == 16 && kWholeLine) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
                  "l"(from), "r"(bytes)

@@ -18,7 +18,7 @@ inline constexpr int kTile = 64, kTileThreads = 128;
 template <int kCount, class T>
 JAXDENSE_FORMULA void CopyToStage(T* to, const T* from, bool reads) {
   if constexpr (kCount * sizeof(T) >= 4) {
-    CopyAsync<kCount * sizeof(T)>(to, from, reads ? kCount * sizeof(T) : 0);
+    CopyAsync<kCount * sizeof(T)>(to, from, reads);
   } else {
     *to = reads ? *from : T{};
   }

@@ -82,8 +82,8 @@ class Factor {
       // The widest copy that every row's start allows.
       constexpr int kWidth = kRowBytes % 16 == 0 ? 16 : kRowBytes % 8 == 0 ? 8 : 4;
       JAXDENSE_FOR(i, kChunkBytes / kWidth) {
-        const bool is_inside = reads && (i == 0 || byte + i * kWidth < kRowBytes);
-        CopyAsync<kWidth>(piece + place + i * kWidth, from + i * kWidth, is_inside ? kWidth : 0);
+        CopyAsync<kWidth>(piece + place + i * kWidth, from + i * kWidth,
+                          reads && (i == 0 || byte + i * kWidth < kRowBytes));
       }
     });
   }

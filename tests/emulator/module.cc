@@ -25,7 +25,7 @@ constexpr int kQuads = 64;
 void Reverse(const std::string* mistake, const float* from, float* to) {
   float* const shared = reinterpret_cast<float*>(SharedMemory());
   const int mine = 4 * threadIdx.x, other = 4 * (kQuads - 1) - mine;
-  if (*mistake != "unwritten read" || mine > 0) CopyAsync<16>(shared + mine, from + mine);
+  if (*mistake != "unwritten read" || mine > 0) CopyAsync<16>(shared + mine, from + mine, true);
   CommitCopies();
   if (*mistake != "missing wait") WaitForCopies<0>();
   if (*mistake == "early return" && mine == 0) return;

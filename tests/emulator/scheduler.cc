@@ -216,13 +216,12 @@ const char* Exchange(const void* offer, int bytes) {
   return offers;
 }
 
-void StartCopy(void* to, const void* from, int bytes, int read_bytes) {
-  if (read_bytes < 0 || read_bytes > bytes) Fail("a copy reads more than it writes");
+void StartCopy(void* to, const void* from, int bytes, bool reads) {
   CheckAligned(to, bytes);
   CheckAligned(from, bytes);
   Fibre& fibre = TheMachine().current();
   fibre.copies.push_back({to, {}, bytes, fibre.committed});
-  if (read_bytes) std::memcpy(fibre.copies.back().bytes, from, read_bytes);
+  if (reads) std::memcpy(fibre.copies.back().bytes, from, bytes);
   std::memset(to, 0xff, bytes);  // the old contents may go at any time
 }
 

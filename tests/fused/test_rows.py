@@ -475,8 +475,9 @@ def test_the_memory_speed_is_read_in_bytes_per_microsecond():
     assert 1e5 < peak < 3e7  # 100 GB/s to 30 TB/s
 
 
-@pytest.mark.parametrize("columns", [emulated_if(True, 400_001), emulated_if(False, 4_000_001)])
-def test_a_norm_that_outgrows_the_gpu_stays_on_our_kernels(columns):
+@pytest.mark.extended
+def test_a_norm_that_outgrows_the_gpu_stays_on_our_kernels():
+    columns = 4_000_001 if jax.default_backend() == "gpu" else 400_001
     run, *args = problem("layer_norm", (2, columns), "float32")
     with as_on_a_gpu():
         actual, kernels = fused(run, *args)

@@ -51,7 +51,7 @@ class SharedColumns {
       JAXDENSE_FOR(step, CeilDiv(Min(kColumns, kDealt), kThreads)) {
         if (const int column = step * kThreads + Thread(); column < Strip::Columns()) {
           CopyAsync<4>(PlaceOf(operand, Thread()) + step * kThreads / kWidth,
-                       buffers.As<float>(operand) + Strip::Begin() + column);
+                       buffers.As<float>(operand) + Strip::Begin() + column, true);
         }
       }
     };

@@ -158,7 +158,7 @@ class Team : public Dealing {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
     if (kRows.stages) return Stored::Load(Staged<kInput>(looks_ahead_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], 0, at);
-    return (InArray(0, at) == kWidth ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
+    return (LiesInArray(0, at) ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
   }
 
   template <int kOutput, class At>
@@ -306,12 +306,11 @@ class Team : public Dealing {
     return (buffers_[matrix] + PositionOf(ahead, at)).data;
   }
 
-  // How many of a vector's elements lie in the array, whose last vector may be ragged.
+  // The array's last vector may reach past its end.
   template <class At>
-  JAXDENSE_FORMULA int InArray(int ahead, At at) const {
+  JAXDENSE_FORMULA bool LiesInArray(int ahead, At at) const {
     constexpr int kRagged = kElements % kWidth;
-    return !At::kIsWhole && kRagged && PositionOf(ahead, at) == kElements - kRagged ? kRagged
-                                                                                    : kWidth;
+    return At::kIsWhole || !kRagged || PositionOf(ahead, at) != kElements - kRagged;
   }
 
   // Calls visit(Number<i>) for each input i that is given.
@@ -338,13 +337,22 @@ class Team : public Dealing {
 
   template <class At>
   JAXDENSE_FORMULA void FetchInputs(int ahead, At at) const {
-    ForInputs([&](auto input) {
-      constexpr int kInput = decltype(input)::kValue,
-                    kBytes = ByteWidth(kRows.inputs[kInput].dtype);
-      CopyAsync<kWidth * kBytes, /*kWholeLine=*/true>(Staged<kInput>(ahead, at),
-                                                      In(kRows.inputs[kInput], ahead, at),
-                                                      InArray(ahead, at) * kBytes);
-    });
+    const auto for_vectors = [&](const auto& move) {
+      ForInputs([&](auto input) {
+        constexpr int kInput = decltype(input)::kValue;
+        move(Packed<kRows.inputs[kInput].dtype, kWidth>{}, Staged<kInput>(ahead, at),
+             In(kRows.inputs[kInput], ahead, at));
+      });
+    };
+    // A copy could stop at the array's end, but Compute Sanitizer counts all its bytes as read.
+    if (LiesInArray(ahead, at)) {
+      for_vectors([](auto vector, void* to, const void* from) {
+        CopyAsync<sizeof(vector), /*kWholeLine=*/true>(to, from, true);
+      });
+    } else {
+      for_vectors(
+          [&](auto vector, void* to, const void* from) { vector.LoadSome(from, at).Store(to); });
+    }
   }
 
   const Buffers& buffers_;

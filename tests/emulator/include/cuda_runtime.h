@@ -72,7 +72,7 @@ struct Aligned {
 void Poll(bool is_first);
 
 // An asynchronous copy lands only when it is waited for.
-void StartCopy(void* to, const void* from, int bytes, int read_bytes);
+void StartCopy(void* to, const void* from, int bytes, bool reads);
 void CommitCopies();
 void WaitForCopies(int pending);
 

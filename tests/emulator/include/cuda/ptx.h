@@ -16,8 +16,8 @@ struct AlignedWords : emulator::Aligned<4 * kCount> {
 };
 
 template <int kBytes, bool kWholeLine = false>
-void CopyAsync(void* to, const void* from, int bytes = kBytes) {
-  emulator::StartCopy(to, from, kBytes, bytes);
+void CopyAsync(void* to, const void* from, bool reads) {
+  emulator::StartCopy(to, from, kBytes, reads);
 }
 
 template <int kCount>
