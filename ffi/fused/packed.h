@@ -66,18 +66,25 @@ struct Packed {
   }
 
   // One by one, and only the elements i for which has(i). The others are zero.
-  template <class Has>
+  template <class Half = uint16_t, class Word = uint32_t, class Has>
   static JAXDENSE_FORMULA Packed LoadSome(const void* from, const Has& has) {
     Packed packed{};
     JAXDENSE_FOR(i, kCount) {
       if (!has(i)) continue;
       if (kHalves) {
-        packed.words[i / 2] |= uint32_t{static_cast<const uint16_t*>(from)[i]} << i % 2 * 16;
+        packed.words[i / 2] |= uint32_t{static_cast<const Half*>(from)[i]} << i % 2 * 16;
       } else {
-        packed.words[i] = static_cast<const uint32_t*>(from)[i];
+        packed.words[i] = static_cast<const Word*>(from)[i];
       }
     }
     return packed;
+  }
+
+  // For an array's ragged end. At an address that it knows to be aligned, the compiler would
+  // otherwise load all elements, and drop some.
+  template <class Has>
+  static JAXDENSE_FORMULA Packed LoadEnd(const void* from, const Has& has) {
+    return LoadSome<volatile uint16_t, volatile uint32_t>(from, has);
   }
 
   template <class Has>

@@ -26,7 +26,7 @@ class Piece {
     Packed<kTargets.dtype, kWidth> targets[kSlots] = {};
     ForVectors([&](int slot, uint32_t place, const auto& has) {
       const auto load = [&](auto& to, const void* from) {
-        to = has(kWidth - 1) ? to.Load(from) : to.LoadSome(from, has);
+        to = has(kWidth - 1) ? to.Load(from) : to.LoadEnd(from, has);
       };
       load(outputs[slot], At(kOutputs, place).data);
       if (kHasTargets) load(targets[slot], At(kTargets, place).data);

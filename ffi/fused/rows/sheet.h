@@ -21,7 +21,7 @@ class Sheet {
   JAXDENSE_FORMULA void Fetch() const {
     ForVectors(
         [&](int byte) { CopyAsync<16, /*kWholeLine=*/true>(shared_ + byte, global_ + byte, true); },
-        [&](int byte, auto has) { Stored::LoadSome(global_ + byte, has).Store(shared_ + byte); });
+        [&](int byte, auto has) { Stored::LoadEnd(global_ + byte, has).Store(shared_ + byte); });
   }
 
   JAXDENSE_FORMULA void Flush() const {

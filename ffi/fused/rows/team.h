@@ -158,7 +158,7 @@ class Team : public Dealing {
     using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
     if (kRows.stages) return Stored::Load(Staged<kInput>(looks_ahead_, at)).Widened();
     const void* const from = In(kRows.inputs[kInput], 0, at);
-    return (LiesInArray(0, at) ? Stored::Load(from) : Stored::LoadSome(from, at)).Widened();
+    return (LiesInArray(0, at) ? Stored::Load(from) : Stored::LoadEnd(from, at)).Widened();
   }
 
   template <int kOutput, class At>
@@ -351,7 +351,7 @@ class Team : public Dealing {
       });
     } else {
       for_vectors(
-          [&](auto vector, void* to, const void* from) { vector.LoadSome(from, at).Store(to); });
+          [&](auto vector, void* to, const void* from) { vector.LoadEnd(from, at).Store(to); });
     }
   }
 
