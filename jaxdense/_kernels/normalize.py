@@ -195,7 +195,7 @@ class NormalizeBackward(Op):
         unread = {"norm_b"} if forward.activation == "identity" else set()
         columns = len((given.keys() & _COLUMN_OPERANDS) - unread)
         traits = {"column_operands": columns, "column_sums": len(specs)}
-        traits["activates"] = forward.activates
+        traits |= {"activates": forward.activates, "is_backward": True}
         kernel = forward.is_row_norm and RowKernel.at(
             site, "normalize_backward", [x, dy, dpre_norm], matrices, **traits
         )

@@ -169,7 +169,7 @@ def cut_into_strips(monkeypatch, knobs, shared_bytes=99 << 10):
     made, own_choice = [], row_plans.plan_rows
 
     def choose(device, problem):
-        if problem.activates and problem.column_sums:
+        if problem.activates and problem.is_backward:
             return own_choice(device, problem)
         made.append(row_plans.in_strips(few, problem, *knobs))
         return made[-1]
@@ -210,6 +210,13 @@ def test_strips_get_new_mail_in_each_call_and_for_each_member(monkeypatch):
     args = [normal(2, 8, 1001), normal(3, 2, 1001, seed=1)], normal(2, 8, 1001, seed=2)
     check(both_passes(twice), *args, dtype="float32")
     assert {(plan.problem.groups, plan.strips) for plan in plans} == {(2, 3)}
+
+
+@pytest.mark.extended
+def test_only_the_input_gradient_of_a_wide_activated_norm():
+    """The forward pass takes strips. This backward pass has no column sums, and still may not."""
+    _, (x, *vectors), dy = problem("hidden_layer", (3, 70_001), "float16")
+    check(both_passes(lambda x: _hidden_layer(x, *vectors)), [x], dy, dtype="float16")
 
 
 @pytest.mark.extended

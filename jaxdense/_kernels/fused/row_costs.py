@@ -41,7 +41,7 @@ def _turn(plan: RowPlan, blocks: int) -> float:
     """A scheduler's warps work one after the other, and wait for their sums together."""
     p = plan.problem
     work = _COSTS["turn"] + _COSTS["held number"] * plan.held
-    activations = p.activates * (2 if p.column_sums else 1)  # backward, both passes need them
+    activations = p.activates * (1 + p.is_backward)  # backward, both passes need them
     work += _COSTS["activated element"] * activations * plan.slots * p.width
     wait = _COSTS["block of a cluster"] * plan.cluster
     wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)

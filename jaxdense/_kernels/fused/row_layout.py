@@ -32,6 +32,7 @@ class RowProblem(NamedTuple):
     has_one_type: bool = True
     only_reads: bool = False  # one input, of which it gives a number for each row
     activates: bool = False  # a norm's result, or drops some of it
+    is_backward: bool = False  # of a norm
 
     @property
     def period(self) -> int:

@@ -60,11 +60,9 @@ def arranged(
 
 def in_strips(gpu: Gpu, p: RowProblem, slots: int, team: int, teams: int) -> RowPlan | None:
     """With at most `slots`, and a block on each multiprocessor. It has all the stages that fit."""
-    in_strip = (slots * team - (p.period > 1)) // LINE * LINE
+    least_strips = ceil_div(p.vectors, (slots * team - (p.period > 1)) // LINE * LINE)
     for_group = gpu.multiprocessors // p.groups
-    sets = for_group // max(
-        2, ceil_div(p.vectors, in_strip)
-    )  # of blocks, which take different rows
+    sets = for_group // max(2, least_strips)  # of blocks, which take different rows
     step = 1 if teams == 1 else p.period // math.gcd(p.period, teams)
     sets = min(sets // step * step, ceil_div(p.rows, teams))
     if not sets or p.vectors < WARP * (strips := for_group // sets):
@@ -208,7 +206,7 @@ def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
 
 
 def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
-    if p.activates and p.column_sums:  # its second sum would wait for the mail in each row
+    if p.activates and p.is_backward:  # its second sum would wait for the mail in each row
         return None
     blocks = [(threads // teams, teams) for threads in (256, 384) for teams in (1, 2, 4, 8)]
     plans = (
@@ -221,7 +219,7 @@ def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
 
 
 def in_two_launches(gpu: Gpu, p: RowProblem) -> RowPlan:
-    """For a norm's row that no cluster holds. One launch measures it, and one reads it again."""
+    """For a norm's row that nothing holds. One launch measures it, and one reads it again."""
     to_fill = ceil_div(4 * gpu.multiprocessors, p.groups * p.rows)
     cluster = _least_cluster(gpu, min(to_fill, ceil_div(p.vectors, 2048)))
     threads = 256 if to_fill <= cluster else 512
