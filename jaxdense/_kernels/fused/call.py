@@ -41,9 +41,8 @@ class Launch(NamedTuple):
     shared_bytes: int
     blocks_at_once: int  # on a multiprocessor, which limits their registers
     cluster: int = 1
-    together: int = (
-        1  # blocks that wait for each other outside a cluster; all must then fit at once
-    )
+    # Blocks that wait for each other outside a cluster. All must then fit on the GPU at once.
+    together: int = 1
 
 
 class Box(NamedTuple):

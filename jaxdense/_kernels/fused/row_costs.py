@@ -15,7 +15,7 @@ _COSTS = {
     "lone warp": 0.03,  # where a scheduler has no second one
     "split sectors": 0.009,
     "crowding": 0.075,  # for each doubling of a turn's bytes beyond what the memory keeps busy
-    "missing stage": 0.012,  # times the cube of how many of their four strips lack
+    "missing stage": 0.012,  # in strips, times the cube of the stages short of four
     "turn": 0.059,
     "held number": 0.0051,
     "activated element": 0.0097,
@@ -25,7 +25,7 @@ _COSTS = {
     "doubling of teams": 0.25,  # that wait at the same barrier
     "sum of a cluster": 0.27,
     "block of a cluster": 0.013,
-    "thread of a block": 0.0033,  # in each wave, like the next two
+    "thread of a block": 0.0033,  # in each wave, like the next three
     "aligned number": 0.0056,
     "unaligned number": 0.0079,
     "block": 0.03,  # on the busiest multiprocessor

@@ -39,6 +39,10 @@ class RowProblem(NamedTuple):
         """Rows that are this far apart start equally far into a vector."""
         return self.width // math.gcd(self.width, self.columns)
 
+    def blocks_for_a_period(self, teams: int) -> int:
+        """The fewest blocks of so many `teams` that together take whole periods of rows."""
+        return self.period // math.gcd(self.period, teams)
+
     @property
     def vectors(self) -> int:
         """The most that a row touches."""

@@ -53,7 +53,7 @@ def arranged(
         return None
     if waves:
         resident = waves * at_once * gpu.clusters_of(cluster) // p.groups
-        step = 1 if may_sort and teams == 1 else p.period // math.gcd(p.period, teams)
+        step = 1 if may_sort and teams == 1 else p.blocks_for_a_period(teams)
         plan = plan._replace(clusters=min(plan.clusters, max(step, resident // step * step)))
     return plan._replace(blocks_at_once=at_once)
 
@@ -63,7 +63,7 @@ def in_strips(gpu: Gpu, p: RowProblem, slots: int, team: int, teams: int) -> Row
     least_strips = ceil_div(p.vectors, (slots * team - (p.period > 1)) // LINE * LINE)
     for_group = gpu.multiprocessors // p.groups
     sets = for_group // max(2, least_strips)  # of blocks, which take different rows
-    step = 1 if teams == 1 else p.period // math.gcd(p.period, teams)
+    step = 1 if teams == 1 else p.blocks_for_a_period(teams)
     sets = min(sets // step * step, ceil_div(p.rows, teams))
     if not sets or p.vectors < WARP * (strips := for_group // sets):
         return None
@@ -128,7 +128,7 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
 def _deepened(gpu: Gpu, plan: RowPlan) -> RowPlan:
     """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
     p, deeper = plan.problem, plan._replace(stages=3)
-    if plan.stages != 2 or p.activates or p.rows <= 3.5 * plan.clusters * plan.teams:
+    if p.activates or p.rows <= 3.5 * plan.clusters * plan.teams:
         return plan
     if p.all_bytes <= (_SMALL_BYTES if p.width == 1 else _MIDDLE_BYTES):
         pays = p.input_bytes == 2 or plan.teams > 1
@@ -218,6 +218,15 @@ def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     return min(filter(None, plans), key=lambda plan: microseconds(gpu, plan), default=None)
 
 
+def _staying(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    is_wide = p.columns * (p.column_operands + p.column_sums) > _CLUSTER_NUMBERS
+    if is_wide and (strips := _best_in_strips(gpu, p)):
+        return strips
+    if holding := _holding(gpu, p, 2):
+        return _deepened(gpu, holding)
+    return (None if is_wide else _best_in_strips(gpu, p)) or _holding(gpu, p, 1)
+
+
 def in_two_launches(gpu: Gpu, p: RowProblem) -> RowPlan:
     """For a norm's row that nothing holds. One launch measures it, and one reads it again."""
     to_fill = ceil_div(4 * gpu.multiprocessors, p.groups * p.rows)
@@ -238,13 +247,8 @@ def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan:
     if special := _streamed(gpu, p) if p.only_reads else _in_sheets(gpu, p):
         return special
     stays = p.column_sums or _has_slow_columns(gpu, p)
-    if stays:
-        holding = _holding(gpu, p, 2)
-        is_wide = p.columns * (p.column_operands + p.column_sums) > _CLUSTER_NUMBERS
-        if strips := (is_wide or not holding) and _best_in_strips(gpu, p):
-            return strips
-        if holding := holding or _holding(gpu, p, 1):
-            return _deepened(gpu, holding)
+    if staying := stays and _staying(gpu, p):
+        return staying
     if staged := not p.column_sums and _one_row_each(gpu, p):
         return staged
     if stays:
