@@ -6,7 +6,10 @@ os.environ.setdefault(
     "JAXDENSE_CACHE_DIR", os.path.join(os.path.dirname(__file__), "../build/kernels")
 )
 # The suite's time goes to compiling references, not to running them.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# On a GPU, XLA would also choose its kernels by timing them, and so vary their last bits.
+os.environ["XLA_FLAGS"] = (
+    f"--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 {os.getenv('XLA_FLAGS', '')}"
+)
 
 import hypothesis
 import jax
