@@ -123,7 +123,7 @@ class GpuTables(Tables):
     def odd(self) -> None:
         tuned, untuned = (
             [row for seed in seeds for row in op_rows.random_row_wise(14, seed)]
-            for seeds in ((0, 11, 12, 13, 14, 15, 16), (23, 24))
+            for seeds in ((0, 11, 12, 13, 14, 15, 16, 23, 24), (28, 29))
         )
         self._ops("Row-wise ops on odd widths", tuned)
         self._ops("The same on shapes that the plans were not tuned on", untuned)

@@ -60,9 +60,7 @@ JAXDENSE_FORMULA void WaitForPhase(uint64_t* barrier, uint32_t parity) {
 }
 
 // The same for what SendToBlock brings. All threads of the cluster must call it.
-JAXDENSE_FORMULA void WaitForSenders(uint64_t* barrier, uint32_t parity = 0) {
-  WaitForPhase(barrier, parity);
-}
+JAXDENSE_FORMULA void WaitForSenders(uint64_t* barrier) { WaitForPhase(barrier, 0); }
 
 // Starts copying the map's box from a place in its tensor to a panel (see fused/panels.h) of so
 // many bytes, and tells the barrier of them.

@@ -40,6 +40,16 @@ JAXDENSE_FORMULA void CopyAsync(void* to, const void* from, bool reads) {
   }
 }
 
+// A barrier for one of kTeams equal parts of a block. Were its number not a constant, the block
+// would take all 16 of its barriers, and fewer blocks would fit on a multiprocessor.
+template <int kTeams, int kTeamThreads>
+JAXDENSE_FORMULA void SyncTeam(uint32_t team) {
+  if constexpr (kTeams > 1) SyncTeam<kTeams - 1, kTeamThreads>(team);
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, %1; @p bar.sync %2, %3; }" ::"r"(team),
+               "n"(kTeams - 1), "n"(kTeams), "n"(kTeamThreads)
+               : "memory");
+}
+
 // Between blocks that run at once. Each word arrives whole, but in no order with anything else.
 template <int kCount>
 JAXDENSE_FORMULA void StoreForOtherBlocks(AlignedWords<kCount>* to, AlignedWords<kCount> piece) {

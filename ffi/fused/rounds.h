@@ -9,15 +9,14 @@
 
 namespace jaxdense::cuda {
 
-// A box has kFloats numbers. Its barrier and the other's lie before them, at `kSpec.mail_at`.
-template <int kCluster, int kFloats>
+// A box has kFloats numbers. Its barrier and the other's lie before them, from `kSpec.mail_at` on.
+// A block's threads may form several teams, each with its own mail and its own pace.
+template <int kCluster, int kFloats, int kTeams = 1>
 class Rounds {
  public:
-  static_assert(kSpec.mail_at + 16 + 2 * 4 * kFloats <= kSpec.shared_bytes);
-
   JAXDENSE_FORMULA Rounds() {
     if constexpr (kCluster > 1) {
-      if (Thread() == 0) {
+      if (Thread() % kTeamThreads == 0) {
         JAXDENSE_FOR(box, 2) CreateBarrier(Barrier(box), 1);
         PublishBarriers();
       }
@@ -34,7 +33,7 @@ class Rounds {
   }
 
   static JAXDENSE_FORMULA float* Box(uint32_t round) {
-    return Shared(kSpec.mail_at + 16) + round % 2 * kFloats;
+    return Shared(At() + 16) + round % 2 * kFloats;
   }
 
   template <int kCount>
@@ -49,8 +48,10 @@ class Rounds {
   // Ends a round that brings this block `count` numbers, and returns their box.
   JAXDENSE_FORMULA const float* Receive(int count) {
     if constexpr (kCluster > 1) {
-      if (Thread() == 0) ArriveExpecting(Barrier(round_), 4 * count);
-      WaitForSenders(Barrier(round_), round_ / 2 % 2);
+      if (Thread() % kTeamThreads == 0) ArriveExpecting(Barrier(round_), 4 * count);
+      WaitForPhase(Barrier(round_), round_ / 2 % 2);
+    } else if constexpr (kTeams > 1) {
+      SyncTeam<kTeams, kTeamThreads>(Thread() / kTeamThreads);
     } else {
       __syncthreads();
     }
@@ -58,8 +59,13 @@ class Rounds {
   }
 
  private:
+  static constexpr int kTeamThreads = kThreads / kTeams, kBytes = 16 + 2 * 4 * kFloats;
+  static_assert(kSpec.mail_at + kTeams * kBytes <= kSpec.shared_bytes);
+
+  static JAXDENSE_FORMULA int At() { return kSpec.mail_at + Thread() / kTeamThreads * kBytes; }
+
   static JAXDENSE_FORMULA uint64_t* Barrier(uint32_t round) {
-    return Shared<uint64_t>(kSpec.mail_at) + round % 2;
+    return Shared<uint64_t>(At()) + round % 2;
   }
 
   template <int kCount>

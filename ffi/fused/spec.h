@@ -196,9 +196,9 @@ struct NarrowSpec {
 struct RowsSpec {
   Slot inputs[3], outputs[3];  // [rows, columns], with no padding
   int width;                   // the elements of a vector
-  int team, cluster;           // a row's threads in each block, and its blocks
+  int team, cluster;           // a row's threads in each block, and the blocks of one strip
   int strips;                  // that a row is cut into; see rows/strips.h
-  Slot mail;                   // [rows, 2, strips, 4], for the strips' sums
+  Slot mail;                   // [rows, 2, strips, 4], for the sums of strips in no cluster
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers

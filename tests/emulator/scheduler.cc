@@ -10,6 +10,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -20,6 +21,7 @@ namespace emulator {
 namespace {
 
 constexpr unsigned kWarp = 32, kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kMaxCluster = 16;
+constexpr unsigned kNamedBarriers = 16;
 // The limits of the smallest supported GPU, compute capability 8.6.
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr size_t kGuardBytes = 4096, kStackBytes = 64 << 10;
@@ -43,6 +45,9 @@ struct Fibre {
 struct Block {
   std::vector<Fibre> fibres;
   bool is_flagged, was_flagged;  // at the coming barrier, and at the last
+  std::array<unsigned, kNamedBarriers> arrivals;
+  // Two sets take turns, so that a lane may offer again before the last has read.
+  char offers[kMaxThreads / kWarp][2][kWarp * kOfferBytes];
   alignas(16) char shared[kMaxSharedBytes + kGuardBytes];
 };
 
@@ -56,8 +61,6 @@ struct Machine {
   const char* error;
   bool has_moved;  // some thread has done more than poll in vain
   std::map<const void*, size_t> allowed_shared_bytes;
-  // Two sets take turns, so that a lane may offer again before the last has read.
-  char offers[2][kWarp * kOfferBytes];
 
   Block& block() { return blocks[position.block.x % cluster]; }
   Fibre& current() { return block().fibres[position.thread.x]; }
@@ -165,6 +168,7 @@ void RunCluster(Machine& machine, unsigned first_block, unsigned threads, size_t
   for (unsigned rank = 0; rank < machine.cluster; ++rank) {
     Block& block = machine.blocks[rank];
     std::memset(block.shared, 0xff, shared_bytes + kGuardBytes);
+    block.arrivals = {};
     if (block.fibres.size() < threads) block.fibres.resize(threads);
     for (unsigned thread = 0; thread < threads; ++thread) {
       Fibre& fibre = block.fibres[thread];
@@ -190,6 +194,13 @@ void Poll(bool is_first) {
   Yield(Waits::kPoll);
 }
 
+void NamedBarrier(unsigned number, unsigned threads) {
+  if (number >= kNamedBarriers || threads % kWarp) Fail("there is no such barrier");
+  unsigned& arrivals = TheMachine().block().arrivals[number];
+  const unsigned phase = arrivals++ / threads;
+  for (bool is_first = true; arrivals / threads == phase; is_first = false) Poll(is_first);
+}
+
 void ClusterBarrier() { Yield(Waits::kCluster); }
 
 bool BlockBarrier(bool flag) {
@@ -210,8 +221,9 @@ void Fail(const char* message) {
 
 const char* Exchange(const void* offer, int bytes) {
   Machine& machine = TheMachine();
-  char* const offers = machine.offers[machine.current().exchanges++ % 2];
-  std::memcpy(offers + machine.position.thread.x % kWarp * kOfferBytes, offer, bytes);
+  const unsigned thread = machine.position.thread.x;
+  char* const offers = machine.block().offers[thread / kWarp][machine.current().exchanges++ % 2];
+  std::memcpy(offers + thread % kWarp * kOfferBytes, offer, bytes);
   Yield(Waits::kWarp);
   return offers;
 }

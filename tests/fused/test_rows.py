@@ -148,6 +148,10 @@ def arrange(monkeypatch, knobs, **changes):
         emulated_if(True, "add_rms_norm", (29, 3001), (2, 0, 4, 1, True, 1, True)),
         emulated_if(True, "add_layer_norm", (21, 1027), (2, 96, 1, 2, True, 1, True)),
         emulated_if(True, "layer_norm", (29, 3001), (2, 0, 4, 2, True, 1, True)),
+        # A cluster's blocks take strips, with teams of one warp or of several.
+        emulated_if(True, "layer_norm", (29, 3001), (3, 256, 4, 3, True, 1)),
+        emulated_if(True, "add_layer_norm", (21, 2050), (2, 256, 3, 2, True, 1)),
+        emulated_if(True, "hidden_layer", (19, 1024), (1, 128, 2, 2, True, 1)),
         # Some teams take rows in turn, and the others share few rows or none.
         emulated_if(True, "layer_norm", (47, 1027), (2, 96, 1, 2, True, 3, True)),
         emulated_if(True, "layer_norm", (13, 1027), (2, 96, 1, 2, True, 3, True)),
@@ -308,7 +312,8 @@ def test_values_that_are_not_finite_stay_in_their_rows(monkeypatch, name, saved)
         emulated_if(True, (32, 64, 1, 1, False, 0)),  # teams share a warp
         emulated_if(True, (4, 192, 1, 1, False, 0)),  # or a block
         emulated_if(True, (2, 0, 4, 2, True, 1)),
-        emulated_if(True, (3, 32, 4)),  # in strips
+        emulated_if(True, (2, 256, 2, 2, True, 1)),  # a cluster's strips
+        emulated_if(True, (3, 32, 4)),  # strips with mail
         emulated_if(True, (2, 64, 4)),
     ],
 )
@@ -385,6 +390,14 @@ def test_members_with_their_own_scale():
 
 
 @pytest.mark.extended
+def test_members_whose_scales_start_unaligned_in_a_clusters_strips(monkeypatch):
+    arrange(monkeypatch, (2, 128, 2, 2, True, 1))
+    arguments = [normal(3, 8, 501), normal(3, 501, seed=1), normal(3, 501, seed=2)]
+    run = both_passes(jax.vmap(jd.ops.layer_norm))
+    check(run, arguments, normal(3, 8, 501, seed=3), dtype="float32")
+
+
+@pytest.mark.extended
 def test_members_with_their_own_total(monkeypatch):
     save_for_backward(monkeypatch, "statistics")
     run = both_passes(jax.vmap(lambda z: jd.loss(z, np.arange(12), "cross_entropy")))
@@ -409,7 +422,8 @@ def kind_of(plan):
     """What chooses among the kernels' branches."""
     members = plan.team * plan.cluster
     scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
-    scope += " in strips" * (plan.strips > 1) + " sharing columns" * plan.shares_columns
+    scope += " in strips" * (plan.all_strips > 1) + " with mail" * (plan.strips > 1)
+    scope += " sharing columns" * plan.shares_columns
     ends = "sheets" if plan.problem.width == 1 else "sorted" if plan.sorts_rows else "masks"
     return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1, not plan.measuring
 
@@ -444,6 +458,7 @@ def test_every_plan_fits_its_device(device):
                 assert plan.launch.blocks_at_once
                 assert device.clusters_of(plan.launch.cluster)
                 members = plan.team * plan.cluster * plan.strips
+                assert plan.team <= 32 or plan.teams < 16  # a block's barriers
                 assert plan.slots * members * plan.problem.width >= each.columns
                 assert plan.strips == 1 or plan.launch.blocks <= device.multiprocessors
                 assert plan.teams == 1 or not plan.sorts_rows
@@ -457,6 +472,13 @@ def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
         plan = row_plans.plan_rows(H100, each)
         assert plan.stages
         assert not plan.measuring
+
+
+def test_few_wide_rows_give_few_parts():
+    """Each part of the scales' gradients is as large as four rows of 16 bits."""
+    plan = row_plans.plan_rows(H100, RowProblem(522, 8657, 1, 8, 4, 1, 2, is_backward=True))
+    assert plan.all_strips == plan.cluster > 1
+    assert plan.parts <= H100.multiprocessors // 4
 
 
 def test_the_strips_of_all_members_run_at_once():

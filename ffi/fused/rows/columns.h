@@ -43,25 +43,22 @@ class SharedColumns {
  public:
   static constexpr bool kIsUsed = kRows.columns_at != 0;
 
-  // Before the first row is fetched: the columns would queue behind it.
-  static JAXDENSE_FORMULA void Fetch(const Buffers& buffers) {
-    if (!kIsUsed) return;
-    const auto fetch = [&](Slot operand) {
-      if (!operand) return;
-      JAXDENSE_FOR(step, CeilDiv(Min(kColumns, kDealt), kThreads)) {
-        if (const int column = step * kThreads + Thread(); column < Strip::Columns()) {
-          CopyAsync<4>(PlaceOf(operand, Thread()) + step * kThreads / kWidth,
-                       buffers.As<float>(operand) + Strip::Begin() + column, true);
-        }
-      }
-    };
-    fetch(kLayer.bias), fetch(kLayer.norm_w), fetch(kLayer.norm_b);
-    CommitCopies();
+  // Starts the loads. Before the first row is fetched: they would queue behind it.
+  JAXDENSE_FORMULA explicit SharedColumns(const Buffers& buffers) {
+    constexpr bool kStartsAligned = !kSpec.has_groups || kColumns % 4 == 0;
+    ForQuads([&](Slot operand, int column, Words& quad) {
+      const float* const from = buffers.As<float>(operand) + Strip::Begin() + column;
+      const auto has = [&](int i) { return Strip::Has(column + i); };
+      quad = kStartsAligned && has(3) ? Words::Load(from) : Words::LoadEnd(from, has);
+    });
   }
 
   // After the team has begun its run.
-  static JAXDENSE_FORMULA void Await() {
-    if (kIsUsed) WaitForCopies<kAhead - kLead>(), __syncthreads();
+  JAXDENSE_FORMULA void Share() {
+    ForQuads([&](Slot operand, int column, const Words& quad) {
+      JAXDENSE_FOR(i, 4) PlaceOf(operand, column)[i * kPlane] = quad.Widened()[i];
+    });
+    if (kIsUsed) __syncthreads();
   }
 
   static JAXDENSE_FORMULA Vector Get(Slot operand, const Team& team, int slot) {
@@ -72,7 +69,9 @@ class SharedColumns {
   }
 
  private:
-  // The padding puts a warp's 32 neighbouring columns into different banks.
+  using Words = Packed<DType::kF32, 4>;
+  static constexpr int kSteps = kIsUsed ? CeilDiv(Min(kColumns, kDealt), 4 * kThreads) : 1;
+  // The padding puts a warp's neighbouring quads into different banks.
   static constexpr int kPlane = RoundUp(kSlots * kMembers, kWarp) + kWarp / kWidth;
   static constexpr int kOperands = bool(kLayer.bias) + bool(kLayer.norm_w) + bool(kLayer.norm_b);
   static_assert(!kIsUsed ||
@@ -84,6 +83,22 @@ class SharedColumns {
     const uint32_t place = column + kWidth;  // a row's first vector may start before it
     return Shared(kRows.columns_at) + (before * kWidth + place % kWidth) * kPlane + place / kWidth;
   }
+
+  template <class Visit>
+  JAXDENSE_FORMULA void ForQuads(const Visit& visit) {
+    const auto for_operand = [&](Slot operand, Words* quads) {
+      if (!kIsUsed || !operand) return;
+      JAXDENSE_FOR(step, kSteps) {
+        const int column = 4 * (step * kThreads + Thread());
+        if (Strip::Has(column)) visit(operand, column, quads[step]);
+      }
+    };
+    for_operand(kLayer.bias, quads_[0]);
+    for_operand(kLayer.norm_w, quads_[1]);
+    for_operand(kLayer.norm_b, quads_[2]);
+  }
+
+  Words quads_[3][kSteps];
 };
 
 // An operand [columns], which may be absent. Elements outside the row are arbitrary.

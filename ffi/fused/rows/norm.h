@@ -54,41 +54,55 @@ class RowNorm {
         if constexpr (kHasBoth) AddTerms(sums + kEach, at, g(at), gaps);
       });
     };
-    const auto measure = [&](Sums& sums) -> RowCorrection<float> {
-      Measure(team, sums, add_up);
+    const auto conclude = [&](Sums& sums) -> RowCorrection<float> {
+      const float offset = Settle(sums);
       if constexpr (kHasBoth) {
         float* const of_g = sums + kEach;
-        of_g[0] = (of_g[0] - (kCentres ? of_g[kCentres] * offset_ : 0)) * inverse;
+        of_g[0] = (of_g[0] - (kCentres ? of_g[kCentres] * offset : 0)) * inverse;
         return CorrectionFrom(of_g);
       } else if constexpr (kIsBackward) {
         float of_g[kEach] = {};
         team.Pass([&](auto at) { AddTerms(of_g, at, g(at), Normalized(x(at))); });
-        static_assert(!kIsBackward || kStrips == 1);  // they would wait for the mail in each row
+        static_assert(!kIsBackward || !kHasMail);  // they would wait for the mail in each row
         team.Reduce(of_g);
         return CorrectionFrom(of_g);
       }
       return {};
     };
+    // From the sums about a pivot of 0. That costs at most one bit if the mean lies within a
+    // deviation of it. Any other row is measured again, from the mean just found.
+    const auto measure = [&](Sums& sums, const auto& then) {
+      const float mean = sums[kCentres] / kColumns;
+      const bool is_near = 2 * sums[kCentres] * mean <= sums[0] && sums[0] < kInfinity<float>;
+      if (kCentres && __builtin_expect(Team::AnyInWarp(!is_near), false)) {
+        if (!is_near) pivot_ = mean;
+        add_up(sums), team.AddUp(sums, 1);
+        // With its own copy of the rest here, the usual row's needs no pivot.
+        if constexpr (kIsPlain) return then(conclude(sums));
+      }
+      then(conclude(sums));
+    };
     const auto begin = [&] { key_ = dropout_.Row(team.row()), pivot_ = 0; };
-    if constexpr (kStrips > 1) {
-      team.ForRowsInStrips<sizeof(Sums) / 4>([&](Sums& sums) { begin(), add_up(sums); },
-                                             [&](Sums& sums) { begin(), use(measure(sums)); });
+    if constexpr (kHasMail) {
+      team.ForRowsByMail<sizeof(Sums) / 4>([&](Sums& sums) { begin(), add_up(sums); },
+                                           [&](Sums& sums) { begin(), measure(sums, use); });
     } else {
       team.ForRows([&] {
         begin();
+        if (kRows.is_measured) return use(Recall(team));
         Sums sums;
-        RowCorrection<float> correction = kRows.is_measured ? Recall(team) : measure(sums);
-        if (kRows.is_measured || !kRows.statistics) return use(correction);
-        if (team.speaks_for_row())
-          ForStatistics(team, correction, [](float own, float& kept) { kept = own; });
+        add_up(sums), team.Reduce(sums);
+        measure(sums, [&](RowCorrection<float> correction) {
+          if (!kRows.statistics) return use(correction);
+          if (team.speaks_for_row())
+            ForStatistics(team, correction, [](float own, float& kept) { kept = own; });
+        });
       });
     }
   }
 
   JAXDENSE_FORMULA Vector Normalized(Vector x) const {
-    // The norm would magnify what the mean's rounding has lost, if the row is almost constant.
-    const float mean = pivot_ + offset_, lost = (pivot_ - mean + offset_) * inverse;
-    JAXDENSE_FOR_VECTOR(i) x[i] = kCentres ? (x[i] - mean) * inverse - lost : x[i] * inverse;
+    JAXDENSE_FOR_VECTOR(i) x[i] = kCentres ? (x[i] - centre_) * inverse - rest_ : x[i] * inverse;
     return x;
   }
 
@@ -110,22 +124,16 @@ class RowNorm {
 
  private:
   static constexpr int kEach = 1 + kCentres, kStatistics = 5;
+  static constexpr bool kIsPlain = kLayer.activation == Activation::kIdentity && !kLayer.seed;
 
-  // A pivot of 0 costs at most one bit if the mean lies within a deviation of it. Any other row is
-  // measured again, from the mean just found. In strips, the first `sums` are given.
-  template <int kCount, class Sums>
-  JAXDENSE_FORMULA void Measure(Team& team, float (&sums)[kCount], const Sums& add_up) {
-#pragma unroll 1
-    for (int attempt = 0; attempt < kEach; ++attempt) {
-      if (kStrips == 1 || attempt) add_up(sums), team.AddUp(sums, attempt);
-      if (!kCentres) break;
-      offset_ = sums[kCentres] / kColumns;
-      const bool is_near = 2 * sums[kCentres] * offset_ <= sums[0] && sums[0] < kInfinity<float>;
-      if (attempt == 1 || !Team::AnyInStep(!is_near)) break;
-      if (!is_near) pivot_ = offset_;
-    }
-    if (kCentres) sums[0] -= sums[kCentres] * offset_;
-    inverse = InverseDeviation(Abs(sums[0]) / kColumns, kLayer.eps);
+  // Sets what Normalized needs, and returns the mean's offset from the pivot.
+  JAXDENSE_FORMULA float Settle(const float* sums) {
+    const float offset = kCentres ? sums[kCentres] / kColumns : 0;
+    const float squares = kCentres ? sums[0] - sums[kCentres] * offset : sums[0];
+    inverse = InverseDeviation(Abs(squares) / kColumns, kLayer.eps);
+    centre_ = pivot_ == 0 ? 0 : pivot_ + offset;
+    rest_ = (pivot_ - centre_ + offset) * inverse;
+    return offset;
   }
 
   // Calls visit(own, kept) for each number that the first of two launches keeps of a row.
@@ -133,7 +141,7 @@ class RowNorm {
   JAXDENSE_FORMULA void ForStatistics(const Team& team, RowCorrection<float>& correction,
                                       const Visit& visit) {
     float* const kept = statistics_ + int64_t{team.row()} * kStatistics;
-    float* const own[] = {&inverse, &correction.mean_g_normalized, &pivot_, &offset_,
+    float* const own[] = {&inverse, &correction.mean_g_normalized, &centre_, &rest_,
                           &correction.mean_g};
     JAXDENSE_FOR(i, kCentres ? kStatistics : 2) visit(*own[i], kept[i]);
   }
@@ -147,17 +155,19 @@ class RowNorm {
   float* const statistics_;
   const Dropout<float> dropout_;
   Dropout<float>::RowKey key_{};
-  // The row's mean is their sum.
-  float pivot_ = 0, offset_ = 0;
+  float pivot_ = 0;
+  // The row's mean is centre_ + rest_ / inverse. If the row is almost constant, the norm would
+  // magnify what a single rounded number loses.
+  float centre_ = 0, rest_ = 0;
 };
 
 // Calls body(team, norm, number) at each of the team's runs.
 template <class Body>
 JAXDENSE_FORMULA void ForNormRuns(const Buffers& buffers, const Body& body) {
-  SharedColumns::Fetch(buffers);
+  SharedColumns columns(buffers);
   Team team(buffers);
   team.ForRuns([&](int run) {
-    SharedColumns::Await();
+    columns.Share();
     RowNorm norm(buffers, team);
     body(team, norm, run);
   });

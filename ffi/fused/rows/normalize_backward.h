@@ -39,7 +39,7 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, RowNo
       team.Set<0>(at, g), team.Set<1>(at, g);
     });
   });
-  dbias.Finish(team), dnorm_w.Finish(team), dnorm_b.Finish(team);
+  ColumnSums::Finish(team, dbias, dnorm_w, dnorm_b);
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {

@@ -5,7 +5,8 @@
 
 namespace jaxdense::cuda {
 
-static_assert(kRows.holds_columns || !(kLayer.dbias || kLayer.dnorm_w || kLayer.dnorm_b));
+inline constexpr int kSums = bool(kLayer.dbias) + bool(kLayer.dnorm_w) + bool(kLayer.dnorm_b);
+static_assert(kRows.holds_columns || kSums == 0);
 
 // A sum over rows, for a result [parts, columns] that may be absent. Members hold their columns'
 // sums in registers, and each block gives one part for each run.
@@ -22,14 +23,41 @@ class ColumnSums {
     JAXDENSE_FOR_VECTOR(i) held_[at.slot][i] += terms[i];
   }
 
-  JAXDENSE_FORMULA void Finish(const Team& team) const {
-    if (!is_wanted_) return;
-    if (kTeamsInBlock > 1 || kSortsRows) return AddTeamsAndStore(team);
-    // The part has the number of one of the team's rows, and so starts as far into a vector.
-    JAXDENSE_FOR(slot, kSlots) Store(held_[slot], team.ColumnOf(slot), slot < kWholeSlots);
+  // Ends the run.
+  static JAXDENSE_FORMULA void Finish(const Team& team, const ColumnSums& dbias,
+                                      const ColumnSums& dnorm_w, const ColumnSums& dnorm_b) {
+    const auto for_sums = [&](const auto& visit) {
+      int number = 0;
+      if (kLayer.dbias) visit(dbias, number++);
+      if (kLayer.dnorm_w) visit(dnorm_w, number++);
+      if (kLayer.dnorm_b) visit(dnorm_b, number++);
+    };
+    if constexpr (kTeamsInBlock == 1 && !kSortsRows) {
+      for_sums([&](const ColumnSums& sums, int) { sums.StoreOwn(team); });
+    } else if constexpr (kSums > 0) {
+      // The teams' sums take the place of their rows, as many at once as fit.
+      constexpr int kFloats = kTeamsInBlock * kOfTeam, kAtOnce = kSpec.mail_at / (4 * kFloats);
+      JAXDENSE_FOR(turn, CeilDiv(kSums, kAtOnce)) {
+        __syncthreads();
+        for_sums([&](const ColumnSums& sums, int i) {
+          if (i / kAtOnce == turn) sums.Share(Shared(0) + i % kAtOnce * kFloats);
+        });
+        __syncthreads();
+        for_sums([&](const ColumnSums& sums, int i) {
+          if (i / kAtOnce == turn) sums.AddTeamsAndStore(team, Shared(0) + i % kAtOnce * kFloats);
+        });
+      }
+    }
   }
 
  private:
+  static constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
+
+  // The part has the number of one of the team's rows, and so starts as far into a vector.
+  JAXDENSE_FORMULA void StoreOwn(const Team& team) const {
+    JAXDENSE_FOR(slot, kSlots) Store(held_[slot], team.ColumnOf(slot), slot < kWholeSlots);
+  }
+
   template <int kCount>
   JAXDENSE_FORMULA void Store(const Floats<kCount>& sums, int column, bool is_whole) const {
     if constexpr (kCount == 8) {
@@ -52,14 +80,25 @@ class ColumnSums {
     }
   }
 
-  // The teams' sums take the place of their rows, from where neighbours store neighbouring columns.
-  JAXDENSE_FORMULA void AddTeamsAndStore(const Team& own_team) const {
-    constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
-    static_assert(!kRows.holds_columns || 4 * kTeamsInBlock * kOfTeam <= kSpec.mail_at);
-    float* const own = Shared(0) + Thread() / kRows.team * kOfTeam + Thread() % kRows.team * kWidth;
-    __syncthreads();
-    JAXDENSE_FOR(slot, kSlots) ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
-    __syncthreads();
+  JAXDENSE_FORMULA void Share(float* shared) const {
+    float* const own = shared + Thread() / kRows.team * kOfTeam + Thread() % kRows.team * kWidth;
+    JAXDENSE_FOR(slot, kSlots) {
+      if constexpr (kWidth == 8) {
+        // Half of the lanes store their second quad first, which avoids the others' banks.
+        const int first = Lane() & 4;
+        JAXDENSE_FOR(half, 2) {
+          Floats<4> quad;
+          JAXDENSE_FOR(i, 4) quad[i] = first == 4 * half ? held_[slot][i] : held_[slot][4 + i];
+          Packed<DType::kF32, 4>::Of(quad).Store(own + slot * kInSlot + (first ^ 4 * half));
+        }
+      } else {
+        ColumnWords::Of(held_[slot]).Store(own + slot * kInSlot);
+      }
+    }
+  }
+
+  // Neighbouring threads store neighbouring columns.
+  JAXDENSE_FORMULA void AddTeamsAndStore(const Team& own_team, const float* shared) const {
     const int first = own_team.first_row() - Team::InBlock(), start = Team::StartOf(first);
     const int own_column = Block() % kRows.cluster * kInSlot + Thread() + start;
     JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
@@ -76,7 +115,7 @@ class ColumnSums {
       float total = 0;
       JAXDENSE_FOR(team, kTeamsInBlock) {
         const int shift = start - Team::StartOf(first + team);
-        total += Shared(0)[team * kOfTeam + wrapped(place + shift, kOfTeam)];
+        total += shared[team * kOfTeam + wrapped(place + shift, kOfTeam)];
       }
       (is_whole ? (part_ + own_column)[offset] : part_[column]) = total;
     }

@@ -1,9 +1,9 @@
-// Rows that are cut into strips, each of which has blocks of its own anywhere on the GPU.
+// Rows that are cut into strips, each of which has blocks of its own. A team treats its strip as a
+// row, so all of a block's teams have the same columns, and load and add them up together.
 //
-// A team then treats its strip as a row, and trades sums with the other strips through global
-// memory. That is slower than within a cluster. But any number of blocks can share a row, so few of
-// them hold the same columns, and every multiprocessor has work. All blocks must run at once, or
-// they would wait for each other for ever.
+// The strips' blocks either form a cluster, or lie anywhere on the GPU and trade sums by mail,
+// through global memory. Mail is slower. But any number of blocks can then share a row, and every
+// multiprocessor has work. They must all run at once, or they would wait for each other for ever.
 #pragma once
 
 #include "fused/rows/reduce.h"
@@ -16,11 +16,13 @@ namespace jaxdense::cuda {
 inline constexpr int kStrips = kRows.strips, kLines = CeilDiv(kColumns, kLine);
 inline constexpr int kNarrowest =
     kLines / kStrips * kLine - (kLines % kStrips ? 0 : kLines * kLine - kColumns);
+inline constexpr bool kHasMail = bool(kRows.mail);
 
 class Strip {
  public:
   static JAXDENSE_FORMULA int Begin() { return Edge(Own()); }
   static JAXDENSE_FORMULA int Columns() { return Min(Edge(Own() + 1), kColumns) - Begin(); }
+  static JAXDENSE_FORMULA bool Has(int column) { return column < kNarrowest || column < Columns(); }
 
   // A bit for each element that lies in the strip, of the vector that starts at `column`.
   static JAXDENSE_FORMULA uint32_t InsideFrom(int column) {

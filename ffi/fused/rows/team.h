@@ -7,7 +7,7 @@
 // that suits one that is too long, or needs only one pass.
 //
 // A team takes its rows in runs, whose rows all start equally far into a vector, so that a member
-// keeps its columns. Short unaligned rows go another way, in sheets, and the widest in strips.
+// keeps its columns. Short unaligned rows go another way, in sheets, and wide ones in strips.
 #pragma once
 
 #include "fused/rounds.h"
@@ -18,8 +18,8 @@ namespace jaxdense::cuda {
 
 inline constexpr int kTeamsInBlock = kThreads / kRows.team;
 inline constexpr int kTeams = kSpec.blocks / (kRows.cluster * kStrips) * kTeamsInBlock;
-inline constexpr int kAhead = Max(kRows.stages - 1, 0);  // the rows that are fetched early
-inline constexpr int kLead = kStrips > 1 ? Max(kAhead - 1, 1) : 0;  // and that are measured early
+inline constexpr int kAhead = Max(kRows.stages - 1, 0);          // the rows that are fetched early
+inline constexpr int kLead = kHasMail ? Max(kAhead - 1, 1) : 0;  // and that are measured early
 // The teams take the rows in turn, which gives each a single run, if their number is a multiple of
 // the period. Any beyond such a multiple share the first rows instead, sorted by their start.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
@@ -75,26 +75,28 @@ class Team : public Dealing {
     }
   }
 
-  // Calls body() at each of the run's rows. A block's teams go in step, so the last time some may
-  // have none; they take part in sums, but their passes are empty.
+  // Calls body() at each of the run's rows. Teams that share a warp go in step, so one may have no
+  // row. It then takes part in sums, but its passes are empty.
   template <class Body>
   JAXDENSE_FORMULA void ForRows(const Body& body) {
     constexpr uint32_t kTurns = CeilDiv(kLayer.rows, kStep);
+    FetchBeforeFirstTurn(kAtStart, kAhead);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < kTurns; ++turn, Advance()) {
       if ((kSortsRows || kTurns > 1) && !IsInRun(row_ - InBlock())) break;
       if (!kRefills || turn == 0) Fetch(kAhead);
       if (!kSortsRows && turn == 0) rounds_.Open();
       if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
-      body();
+      if (kMembers < kWarp || has_row()) body();
       if (kHasSheets) FlushSheets();
     }
   }
 
-  // ForRows in strips. The mail is slow, so add_up(sums) goes over each row kLead turns before
-  // body(sums) gets the totals of all strips.
+  // ForRows for strips with mail. That is slow, so add_up(sums) goes over each row kLead turns
+  // before body(sums) gets the totals of all strips.
   template <int kCount, class Sums, class Body>
-  JAXDENSE_FORMULA void ForRowsInStrips(const Sums& add_up, const Body& body) {
+  JAXDENSE_FORMULA void ForRowsByMail(const Sums& add_up, const Body& body) {
+    FetchBeforeFirstTurn(kAtStart, kAhead);
 #pragma unroll 1
     for (int turn = -kLead; turn < 0 || IsInRun(row_ - InBlock()); ++turn, Advance()) {
       float totals[kCount] = {}, sums[kCount];
@@ -129,10 +131,9 @@ class Team : public Dealing {
   // True in one member of a team that has a row.
   JAXDENSE_FORMULA bool speaks_for_row() const { return Member() == 0 && has_row(); }
 
-  // Whether a flag that a team's members agree on is set in any team that goes in step with it.
-  static JAXDENSE_FORMULA bool AnyInStep(bool flag) {
-    if (kTeamsInBlock == 1 || kMembers == kWarp) return flag;
-    return kMembers < kWarp ? __any_sync(~0u, flag) : __syncthreads_or(flag);
+  // Whether a flag that a team's members agree on is set in any team of the same warp.
+  static JAXDENSE_FORMULA bool AnyInWarp(bool flag) {
+    return kMembers < kWarp ? __any_sync(~0u, flag) : flag;
   }
 
   // ForColumns, in the current row.
@@ -175,21 +176,19 @@ class Team : public Dealing {
   JAXDENSE_FORMULA void Reduce(float (&values)[kCount], const Combine& combine = {},
                                float neutral = 0) {
     AllAcrossLanes<Min(kRows.team, kWarp)>(values, combine);
-    if constexpr (kMembers > kWarp) {
-      constexpr int kWarps = kMembers / kWarp;
-      const int first = Thread() / kRows.team * kWarps;
-      if (Lane() < kRows.cluster) rounds_.Send(Lane(), (first + Member() / kWarp) * kCount, values);
-      const float* const of_warps = rounds_.Receive(kWarps * kCount) + first * kCount;
-      AllOfWarps<kWarps>(of_warps, values, combine, neutral);
+    if constexpr (kWarps > 1) {
+      const int own = Block() % kCluster * (kRows.team / kWarp) + Thread() % kRows.team / kWarp;
+      if (Lane() < kCluster) rounds_.Send(Lane(), own * kCount, values);
+      AllOfWarps<kWarps>(rounds_.Receive(kWarps * kCount), values, combine, neutral);
     }
   }
 
-  // Like Reduce, but over the whole row, of which a team may have only a strip. ForRowsInStrips
-  // has then taken round 0.
+  // Like Reduce, but also over strips that trade their sums by mail. ForRowsByMail has then taken
+  // round 0.
   template <int kCount>
   JAXDENSE_FORMULA void AddUp(float (&sums)[kCount], int round) {
     Reduce(sums);
-    if (kStrips == 1) return;
+    if (!kHasMail) return;
     if (speaks_for_row()) Strip::Post(buffers_, row_, round, sums);
     if (has_row()) Strip::Collect(buffers_, row_, round, sums);
   }
@@ -202,9 +201,15 @@ class Team : public Dealing {
 
  private:
   static constexpr int kInputs = 3, kStages = kAhead + 1;
-  static constexpr int kCluster = kRows.is_measured ? 1 : kRows.cluster;
+  static constexpr int kCluster = kRows.is_measured || kHasMail ? 1 : kRows.cluster * kStrips;
+  static constexpr int kWarps = kCluster * kRows.team / kWarp;      // that share a sum
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;       // between a run's rows
   static constexpr bool kDescends = kRows.descends && !kSortsRows;  // or ForRuns sets the order
+  // The rows that a run fetches before it loads its columns. The barrier for shared columns waits
+  // until all their copies have started, so it follows the first row, unless that has few bytes.
+  static constexpr bool kHasFewBytes = !kRows.inputs[1] && kWidth == 8;
+  static constexpr int kAtStart =
+      kRows.columns_at && !kHasFewBytes ? Min(kLead + 1, kAhead) : kAhead;
   // Where only one row fits, the next takes each of its places as soon as that is free.
   static constexpr bool kRefills = kRows.holds_columns && kRows.stages == 1;
   static_assert(!kRefills || (kTeamsInBlock == 1 && !kHasSheets));
@@ -229,7 +234,11 @@ class Team : public Dealing {
     DealFrom(row);
     JAXDENSE_FOR(stage, kStages) stages_[stage] = SharedMemory() + stage * StageBytes();
     row_ -= kLead * onward_, start_ = StartAhead(-kLead);
-    JAXDENSE_FOR(ahead, kAhead - kLead) Fetch(kLead + ahead);
+    FetchBeforeFirstTurn(kLead, kAtStart);
+  }
+
+  JAXDENSE_FORMULA void FetchBeforeFirstTurn(int begin, int end) const {
+    JAXDENSE_FOR(i, end - begin) Fetch(begin + i);
   }
 
   JAXDENSE_FORMULA void Advance() {
@@ -356,7 +365,7 @@ class Team : public Dealing {
   }
 
   const Buffers& buffers_;
-  Rounds<kCluster, 4 * kThreads / kWarp * kCluster> rounds_;
+  Rounds<kCluster, 4 * kWarps, (kWarps > 1 ? kTeamsInBlock : 1)> rounds_;
   // Of the run.
   uint32_t row_ = 0, least_ = 0, end_ = kLayer.rows, onward_ = kDescends ? -kStep : kStep;
   int looks_ahead_ = 0;  // by so many rows, in a pass

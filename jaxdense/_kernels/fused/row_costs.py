@@ -6,51 +6,116 @@ from .gpu import Gpu
 from .row_layout import LINE, RowPlan
 from .tiles import WARP, ceil_div
 
-# In microseconds, fitted so that the quickest of several thousand plans on an H100 come first.
-_COSTS = {
-    "latency": 0.96,  # of a turn's rows
-    "own byte": 1.8e-5,  # of a multiprocessor, where others are idle
-    "short of a line": 0.3,  # as a share of the bytes' cost, like the next five
-    "idle": 0.08,  # for the share of multiprocessors beyond 15% that have no work
-    "lone warp": 0.03,  # where a scheduler has no second one
-    "split sectors": 0.009,
-    "crowding": 0.075,  # for each doubling of a turn's bytes beyond what the memory keeps busy
-    "missing stage": 0.012,  # in strips, times the cube of the stages short of four
-    "turn": 0.059,
-    "held number": 0.0051,
-    "activated element": 0.0097,
-    "spills": 0.22,  # as a share of a turn
-    "sum of warps": 0.21,
-    "doubling of warps": 0.055,
-    "doubling of teams": 0.25,  # that wait at the same barrier
-    "sum of a cluster": 0.27,
-    "block of a cluster": 0.013,
-    "thread of a block": 0.0033,  # in each wave, like the next three
-    "aligned number": 0.0056,
-    "unaligned number": 0.0079,
-    "block": 0.03,  # on the busiest multiprocessor
-    "start of a cluster": 0.15,
-    "further run": 3.0,
-    "number of a part": 2.2e-6,
+# Fitted so that the quickest of several thousand plans on an H100 come first.
+_MICROSECONDS = {
+    "latency": 0.68,  # of a turn's rows
+    "own byte": 1.3e-5,  # of a multiprocessor, where others are idle
+    "turn": 0.015,
+    "held number": 0.0023,
+    "unaligned end": 0.063,
+    "activated element": 0.011,
+    "sum of warps": 0.042,
+    "doubling of warps": 0.026,
+    "sum of a cluster": 0.31,
+    "block of a cluster": 0.012,
+    "thread of a team": 0.0024,  # in each wave, like the next seven
+    "shared number": 0.0068,
+    "aligned number": 0.002,
+    "unaligned number": 0.017,
+    "unaligned load": 4.9e-6,  # on the busiest multiprocessor, like the next
+    "number of a team's sums": 9e-6,
+    "sums of teams": 0.81,
+    "lone block": 0.38,  # without sums
+    "start of a cluster": 0.08,
+    "team in a cluster": 0.077,
+    "further run": 2.3,
+    "number of a part": 1.6e-6,
 }
-# Crowding starts at turns of so many microseconds, and has half its weight at so many bytes in all.
-_UNCROWDED, _HALF_CROWDED_BYTES = 0.7, 82e6
+_SHARES = {
+    "short of a line": 0.26,  # of the bytes' cost, like the next ten
+    "idle": 0.025,  # for the share of multiprocessors beyond 15% that have no work
+    "lone warp": 0.02,  # where a scheduler has no second one
+    "split sectors": 0.0098,
+    "few registers": 0.013,
+    "sorted rows": 0.005,
+    "lone team": 0.017,  # in each block of a large cluster
+    "crowding": 0.16,  # for each doubling of a turn's bytes beyond what the memory keeps busy
+    "needless stage": 0.078,  # the third, with a residual and no sums
+    "missing stage": 0.012,  # with mail, times the cube of the stages short of four
+    "cached": 0.52,  # is gained on the smallest inputs
+    "spills": 0.25,  # of a turn
+    "absent row": 0.4,  # of the last turn, which it saves
+    "third stage": 0.54,  # more rows arrive within one latency
+}
+# Crowding starts at turns of so many microseconds, with two stages and with three.
+_UNCROWDED = {2: 0.96, 3: 0.32}
+# Crowding and the cache have half their weight at so many bytes in all.
+_HALF_CROWDED_BYTES, _HALF_CACHED_BYTES = 150e6, 40e6
 
 
 def _turn(plan: RowPlan, blocks: int) -> float:
     """A scheduler's warps work one after the other, and wait for their sums together."""
-    p = plan.problem
-    work = _COSTS["turn"] + _COSTS["held number"] * plan.held
+    p, cost = plan.problem, _MICROSECONDS
+    work = cost["turn"] + cost["held number"] * plan.held
+    work += cost["unaligned end"] * plan.ends * (p.period > 1)
     activations = p.activates * (1 + p.is_backward)  # backward, both passes need them
-    work += _COSTS["activated element"] * activations * plan.slots * p.width
-    wait = _COSTS["block of a cluster"] * plan.cluster
-    wait += _COSTS["sum of a cluster"] * (plan.cluster > 1)
+    work += cost["activated element"] * activations * plan.slots * p.width
+    wait = cost["block of a cluster"] * plan.cluster + cost["sum of a cluster"] * (plan.cluster > 1)
     if plan.team > WARP:
-        wait += _COSTS["sum of warps"] + _COSTS["doubling of warps"] * math.log2(plan.team / WARP)
-        wait += _COSTS["doubling of teams"] * math.log2(plan.teams)
+        wait += cost["sum of warps"] + cost["doubling of warps"] * math.log2(plan.team / WARP)
     wait *= max(1, activations)  # the correction then needs a sum of its own
     turn = math.hypot(work * ceil_div(blocks * plan.threads, 4 * WARP), work + wait)
-    return turn * (1 + _COSTS["spills"] * plan.spills)
+    return turn * (1 + _SHARES["spills"] * plan.spills)
+
+
+def _waste(gpu: Gpu, plan: RowPlan, blocks: int, busy: float, all_bytes: float) -> float:
+    """The time that the memory takes, as a multiple of a copy's. A share of it is `busy`."""
+    p = plan.problem
+    counts = {
+        "short of a line": max(0, min(LINE, p.vectors) / plan.team - 1),
+        "idle": max(0, 0.85 - busy),
+        "lone warp": blocks * plan.threads <= 4 * WARP,
+        "split sectors": plan.splits_sectors,
+        "few registers": plan.has_few_registers,
+        "sorted rows": plan.sorts_rows,
+        "lone team": plan.cluster > 2 and plan.teams == 1,
+    }
+    if plan.strips > 1:
+        counts["missing stage"] = (4 - plan.stages) ** 3
+    elif p.column_sums:
+        rows = busy * blocks * plan.teams / plan.cluster  # in a multiprocessor's turn
+        turn = rows * all_bytes / (p.groups * p.rows * gpu.bandwidth)
+        doublings = min(2, max(0, math.log2(turn / _UNCROWDED[max(2, plan.stages)])))
+        counts["crowding"] = doublings * all_bytes / (all_bytes + _HALF_CROWDED_BYTES)
+    else:
+        counts["needless stage"] = plan.stages > 2 and p.input_bytes > 2
+    waste = 1 + sum(_SHARES[name] * count for name, count in counts.items())
+    return waste / (1 + _SHARES["cached"] / (1 + (all_bytes / _HALF_CACHED_BYTES) ** 2))
+
+
+def _once(plan: RowPlan, blocks: int, waves: int) -> float:
+    """Each block loads its columns and stores its sums once, and those are read again."""
+    p, cost = plan.problem, _MICROSECONDS
+    wave = cost["thread of a team"] * plan.team
+    if plan.shares_columns:
+        wave += cost["shared number"] * plan.held
+    elif p.period > 1:
+        loads = blocks * p.columns * p.column_operands / (plan.cluster * plan.strips)
+        wave += cost["unaligned number"] * plan.held + cost["unaligned load"] * loads
+    else:
+        wave += cost["aligned number"] * plan.held
+    if plan.teams > 1 and p.column_sums:
+        numbers = blocks * plan.threads * plan.slots * p.width * p.column_sums
+        wave += cost["sums of teams"] + cost["number of a team's sums"] * numbers
+    vectors = p.column_sums + p.column_operands * (plan.strips > 1)
+    start_of_cluster = cost["start of a cluster"] + cost["team in a cluster"] * plan.teams
+    return (
+        waves * wave
+        + cost["number of a part"] * p.groups * plan.parts * p.columns * vectors
+        + cost["lone block"] * (blocks == 1 and not p.column_sums)
+        + start_of_cluster * (plan.cluster > 1)
+        + cost["further run"] * plan.sorts_rows
+    )
 
 
 def microseconds(gpu: Gpu, plan: RowPlan) -> float:
@@ -58,30 +123,18 @@ def microseconds(gpu: Gpu, plan: RowPlan) -> float:
     p, at_once = plan.problem, gpu.clusters_of(plan.cluster)
     clusters = p.groups * plan.clusters * plan.strips
     waves = ceil_div(clusters, plan.blocks_at_once * at_once)
-    together = ceil_div(clusters, waves * at_once)  # blocks on the busiest multiprocessor
-    turns = waves * ceil_div(p.rows, plan.clusters * plan.teams)
+    blocks = ceil_div(clusters, waves * at_once)  # on the busiest multiprocessor
+    busy = clusters * plan.cluster / (waves * blocks * gpu.multiprocessors)
+    turns = waves * (math.ceil(plan.turns) - _SHARES["absent row"] * (-plan.turns % 1))
     row_bytes = p.columns * (p.input_bytes + 16 / p.width)
     all_bytes = p.groups * p.rows * row_bytes
-    own_bytes = together * plan.teams * row_bytes / (plan.cluster * plan.strips)
-    waste = 1 + _COSTS["short of a line"] * max(0, min(LINE, p.vectors) / plan.team - 1)
-    busy = clusters * plan.cluster / (waves * together * gpu.multiprocessors)
-    waste += _COSTS["idle"] * max(0, 0.85 - busy) + _COSTS["split sectors"] * plan.splits_sectors
-    waste += _COSTS["lone warp"] * (together * plan.threads <= 4 * WARP)
-    if plan.strips > 1:
-        waste += _COSTS["missing stage"] * (4 - plan.stages) ** 3
-    elif p.column_sums:
-        doublings = min(2, max(0, math.log2(busy * own_bytes / (_UNCROWDED * gpu.bandwidth))))
-        waste += _COSTS["crowding"] * doublings * all_bytes / (all_bytes + _HALF_CROWDED_BYTES)
+    own_bytes = blocks * plan.teams * row_bytes / (plan.cluster * plan.strips)
+    latency = _MICROSECONDS["latency"] / (1 + _SHARES["third stage"] * (plan.stages > 2))
+    copy = all_bytes / (gpu.bandwidth * gpu.multiprocessors)
     limits = (
-        turns * _turn(plan, together),
-        turns * (_COSTS["latency"] + _COSTS["own byte"] * own_bytes),
-        waste * all_bytes / (gpu.bandwidth * gpu.multiprocessors),
+        turns * _turn(plan, blocks),
+        turns * (latency + _MICROSECONDS["own byte"] * own_bytes),
+        copy * _waste(gpu, plan, blocks, busy, all_bytes),
     )
-    # Each block loads its columns and stores its sums once, and those are read again.
-    number = _COSTS["unaligned number" if p.period > 1 else "aligned number"]
-    once = waves * (number * plan.held + _COSTS["thread of a block"] * plan.threads)
-    vectors = p.column_sums + p.column_operands * (plan.strips > 1)
-    once += _COSTS["number of a part"] * p.groups * plan.parts * p.columns * vectors
-    once += waves * _COSTS["block"] * together + _COSTS["start of a cluster"] * (plan.cluster > 1)
-    once += _COSTS["further run"] * plan.sorts_rows
-    return sum(limit**10 for limit in limits) ** (1 / 10) + once  # a little above the largest
+    overlapped = sum(limit**3 for limit in limits) ** (1 / 3)  # somewhat above the largest
+    return overlapped + _once(plan, blocks, waves)

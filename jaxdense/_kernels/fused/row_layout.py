@@ -79,15 +79,38 @@ class RowPlan(NamedTuple):
     clusters: int
     # An earlier launch that finds a norm's statistics. Then a row's blocks form no real cluster.
     measuring: "RowPlan | None" = None
-    strips: int = 1
+    strips: int = 1  # that trade their sums by mail
+
+    @property
+    def all_strips(self) -> int:
+        """A cluster's blocks take strips too if they have several teams, which share columns."""
+        return self.strips * (self.cluster if self.teams > 1 else 1)
+
+    @property
+    def _blocks_in_strip(self) -> int:
+        return self.cluster * self.strips // self.all_strips
 
     @property
     def slots(self) -> int:
-        return ceil_div(self.problem.vectors_in(self.strips), self.team * self.cluster)
+        vectors = self.problem.vectors_in(self.all_strips)
+        return ceil_div(vectors, self.team * self._blocks_in_strip)
+
+    @property
+    def ends(self) -> int:
+        """The slots that can reach beyond a row or a strip, as in ``dealing.h``."""
+        p, line = self.problem, LINE * self.problem.width
+        narrowest = min(p.columns, ceil_div(p.columns, line) // self.all_strips * line)
+        inside = narrowest // p.width - LINE * (p.columns % line != 0)
+        return self.slots - max(0, inside) // (self.team * self._blocks_in_strip)
 
     @property
     def threads(self) -> int:
         return self.team * self.teams
+
+    @property
+    def turns(self) -> float:
+        """The rows of a team, in the mean."""
+        return self.problem.rows / (self.clusters * self.teams)
 
     @property
     def held(self) -> int:
@@ -102,7 +125,10 @@ class RowPlan(NamedTuple):
 
     @property
     def spills(self) -> bool:
-        return self.sorts_rows and self.held == _MOST_HELD  # its runs take the last registers
+        """Further runs, shared columns or a second end's masks take the last registers."""
+        if self.held == _MOST_HELD and (self.sorts_rows or self.shares_columns):
+            return True
+        return self.held > _MOST_HELD - 32 and self.ends > 1
 
     @property
     def splits_sectors(self) -> bool:
@@ -127,7 +153,8 @@ class RowPlan(NamedTuple):
 
     @property
     def _of_warps_at(self) -> int:
-        return self._mail_at + 16 + self.threads * self._launched_cluster
+        mailboxes = min(self.teams, self.threads // WARP)
+        return self._mail_at + 16 * mailboxes + self.threads * self._launched_cluster
 
     @property
     def shares_columns(self) -> bool:
@@ -145,8 +172,9 @@ class RowPlan(NamedTuple):
         return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster, self.strips)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
-        p, own = self.problem, ("team", "cluster", "strips", "slots", "stages", "holds_columns")
+        p, own = self.problem, ("team", "slots", "stages", "holds_columns")
         derived = {"width": p.width, "columns_at": self._of_warps_at * self.shares_columns}
+        derived |= {"cluster": self._blocks_in_strip, "strips": self.all_strips}
         return {
             "mail_at": self._mail_at,
             "of_warps_at": self._of_warps_at,
@@ -163,6 +191,12 @@ class RowPlan(NamedTuple):
             return min(255, 40 + self.slots * p.width)
         starts_on_lines = p.columns % (LINE * p.width) == 0 or p.width == 1
         return 40 + p.width * p.column_operands * (not starts_on_lines)
+
+    @property
+    def has_few_registers(self) -> bool:
+        """Whether the blocks that run at once leave a thread none to spare."""
+        each = _REGISTERS // (round_up(self.threads, 4 * WARP) * self.blocks_at_once) // 8 * 8
+        return each < min(255, self._registers + 8)
 
     def room_on(self, gpu: Gpu) -> int:
         """How many such blocks a multiprocessor holds."""

@@ -1,6 +1,7 @@
 """Chooses how a row-wise kernel shares out its rows."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -38,6 +39,7 @@ def arranged(
 ) -> RowPlan | None:
     """With at most `slots`, and about `threads` in a block. No `waves` gives each team one row.
 
+    A cluster's blocks have several teams only if they hold their columns.
     Unless it `may_sort` the rows, the number of teams is a multiple of their period.
     """
     members = ceil_div(p.vectors, slots * cluster)
@@ -46,7 +48,9 @@ def arranged(
         if members > WARP or cluster > 1
         else 2 ** (members - 1).bit_length()
     )
-    teams = 1 if cluster > 1 else max(1, threads // team)
+    if cluster > 1 and holds_columns and threads >= 2 * team:
+        team = round_up(ceil_div(p.vectors_in(cluster), slots), WARP)  # for the widest strip
+    teams = 1 if cluster > 1 and not holds_columns else max(1, threads // team)
     plan = RowPlan(p, team, cluster, teams, stages, holds_columns, 1, ceil_div(p.rows, teams))
     at_once = min(most_at_once, plan.room_on(gpu))
     if at_once == 0 or not gpu.clusters_of(cluster):
@@ -121,22 +125,17 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     least = 4 if p.period == 1 and p.vectors <= 32 else 8
     slots = max(least, min(32, slots, ceil_div(p.vectors, 128)))
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
+    if cluster > 1 and 0.9 < p.groups * p.rows / gpu.clusters_of(cluster // 2) <= 1:
+        cluster //= 2  # which gives each multiprocessor one block
     slots = max(slots, ceil_div(p.vectors, 512 * cluster))
     return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
 
 
-def _deepened(gpu: Gpu, plan: RowPlan) -> RowPlan:
+def _deepened(gpu: Gpu, sheets: RowPlan) -> RowPlan:
     """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
-    p, deeper = plan.problem, plan._replace(stages=3)
-    if p.activates or p.rows <= 3.5 * plan.clusters * plan.teams:
-        return plan
-    if p.all_bytes <= (_SMALL_BYTES if p.width == 1 else _MIDDLE_BYTES):
-        pays = p.input_bytes == 2 or plan.teams > 1
-    else:
-        turn_bytes = plan.clusters * plan.teams * p.all_bytes / p.rows
-        microseconds_of_turn = turn_bytes / (gpu.bandwidth * gpu.multiprocessors)
-        pays = p.column_sums > 0 and p.width > 1 and microseconds_of_turn < 1
-    return deeper if pays and deeper.room_on(gpu) >= plan.blocks_at_once else plan
+    p, deeper = sheets.problem, sheets._replace(stages=3)
+    pays = sheets.turns > 3.5 and p.all_bytes <= _SMALL_BYTES and not p.activates
+    return deeper if pays and deeper.room_on(gpu) >= sheets.blocks_at_once else sheets
 
 
 def _longest_in_sheets(p: RowProblem) -> int:
@@ -187,22 +186,26 @@ def _holding_plans(gpu: Gpu, p: RowProblem, stages: int) -> Iterator[RowPlan | N
     # So it pays to run fewer than fit, or several waves.
     fillings = [(waves, _BLOCKS) for waves in (1, 2, 4)]
     fillings += [] if p.activates else [(1, most) for most in (1, 2, 3, 4)]
-    # A block's teams go in step, which is slow where there is much to compute.
-    blocks = (0,) if stages == 1 else (128,) if p.activates else (128, 256)
+    blocks = (0,) if stages == 1 else (128,) if p.activates else (128, 256, 384)
+    shapes: dict[RowPlan | None, tuple[int, int, int]] = {}  # many arguments give the same block
+    for cluster, slots, threads in itertools.product(sizes, range(1, 17), blocks):
+        if cluster == 1 or p.vectors >= WARP * slots * cluster:
+            knobs = slots, threads, cluster
+            shapes.setdefault(arranged(gpu, p, *knobs, stages, True, 0), knobs)
     return (
-        arranged(gpu, p, slots, threads, cluster, stages, True, waves, may_sort, most_at_once)
-        for cluster in sizes
-        for slots in range(1, 17 if cluster == sizes[-1] else 9)
-        if cluster == 1 or p.vectors >= 96 * slots * cluster
-        for threads in blocks
+        arranged(gpu, p, *knobs, stages, True, waves, may_sort, most_at_once)
+        for block, knobs in shapes.items()
+        if block and block.threads >= 3 * WARP and not (block.teams > 1 and block.spills)
+        if block.slots <= (16 if block.cluster == sizes[-1] else 12 if block.teams > 1 else 8)
         for waves, most_at_once in fillings
-        for may_sort in sorts
+        for may_sort in (sorts if block.teams == 1 else (False,))
     )
 
 
-def _holding(gpu: Gpu, p: RowProblem, stages: int) -> RowPlan | None:
-    plans = dict.fromkeys(filter(None, _holding_plans(gpu, p, stages)))
-    return min(plans, key=lambda plan: microseconds(gpu, plan), default=None)
+def _holding(gpu: Gpu, p: RowProblem, *stages: int) -> RowPlan | None:
+    plans = dict.fromkeys(plan for each in stages for plan in _holding_plans(gpu, p, each) if plan)
+    useful = (plan for plan in plans if plan.stages < 3 or plan.turns > 3)
+    return min(useful, key=lambda plan: microseconds(gpu, plan), default=None)
 
 
 def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
@@ -215,15 +218,17 @@ def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         if team % WARP == 0
         for slots in range(3, 17)
     )
-    return min(filter(None, plans), key=lambda plan: microseconds(gpu, plan), default=None)
+    # A lone team with three slots mostly waits for its sums.
+    useful = (plan for plan in plans if plan and (plan.teams > 1 or plan.slots > 3))
+    return min(useful, key=lambda plan: microseconds(gpu, plan), default=None)
 
 
 def _staying(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     is_wide = p.columns * (p.column_operands + p.column_sums) > _CLUSTER_NUMBERS
     if is_wide and (strips := _best_in_strips(gpu, p)):
         return strips
-    if holding := _holding(gpu, p, 2):
-        return _deepened(gpu, holding)
+    if holding := _holding(gpu, p, 2) if p.activates else _holding(gpu, p, 2, 3):
+        return holding
     return (None if is_wide else _best_in_strips(gpu, p)) or _holding(gpu, p, 1)
 
 

@@ -32,6 +32,7 @@ const Position& CurrentPosition();
 [[noreturn]] void Fail(const char* message);
 // Returns whether any thread of the block gave a true `flag`.
 bool BlockBarrier(bool flag = false);
+void NamedBarrier(unsigned number, unsigned threads);
 void ClusterBarrier();
 char* SharedMemory();
 char* SharedMemoryOf(int rank);  // in the cluster

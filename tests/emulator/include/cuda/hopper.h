@@ -35,9 +35,9 @@ inline void WaitForPhase(uint64_t* barrier, uint32_t parity) {
     emulator::Poll(is_first);
 }
 
-inline void WaitForSenders(uint64_t* barrier, uint32_t parity = 0) {
+inline void WaitForSenders(uint64_t* barrier) {
   emulator::ClusterBarrier();
-  if (BarrierAt(barrier).phase % 2 == parity)
+  if (BarrierAt(barrier).phase % 2 == 0)
     emulator::Fail("a barrier did not receive the bytes that it expected");
 }
 

@@ -20,6 +20,11 @@ void CopyAsync(void* to, const void* from, bool reads) {
   emulator::StartCopy(to, from, kBytes, reads);
 }
 
+template <int kTeams, int kTeamThreads>
+void SyncTeam(uint32_t team) {
+  emulator::NamedBarrier(1 + team, kTeamThreads);
+}
+
 template <int kCount>
 void StoreForOtherBlocks(AlignedWords<kCount>* to, const AlignedWords<kCount>& piece) {
   *to = piece;
