@@ -99,6 +99,7 @@ class Team : public Dealing {
     FetchBeforeFirstTurn(kAtStart, kAhead);
 #pragma unroll 1
     for (int turn = -kLead; turn < 0 || IsInRun(row_ - InBlock()); ++turn, Advance()) {
+      __syncthreads();  // only for speed: teams that drift apart are up to 5% slower
       float totals[kCount] = {}, sums[kCount];
       const auto collect = [&] {
         if (turn >= 0 && has_row()) Strip::Collect(buffers_, row_, 0, totals);

@@ -114,7 +114,7 @@ def _once(plan: RowPlan, blocks: int, waves: int) -> float:
         + cost["number of a part"] * p.groups * plan.parts * p.columns * vectors
         + cost["lone block"] * (blocks == 1 and not p.column_sums)
         + start_of_cluster * (plan.cluster > 1)
-        + cost["further run"] * plan.sorts_rows
+        + cost["further run"] * plan.sorts_rows * max(1, p.period / plan.clusters)
     )
 
 

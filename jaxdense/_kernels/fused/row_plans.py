@@ -142,6 +142,8 @@ def _longest_in_sheets(p: RowProblem) -> int:
     """In periods. Single elements cost more than vectors, and repay that on rows of mostly ends."""
     if p.width == 4:
         return 10 if p.is_loss else 48 if p.column_operands else 128
+    if p.column_sums and p.all_bytes <= _TINY_BYTES:  # the memory then hides fewer instructions
+        return 11
     return 20 if p.is_loss or p.column_sums else 40 if p.column_operands else 64
 
 
@@ -150,8 +152,11 @@ def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         return None
     single, slots = p._replace(width=1), min(32, 80 // p.input_bytes)
     if p.column_sums or (p.column_operands and p.all_bytes <= _MIDDLE_BYTES):
-        slots = max(min(20, slots), ceil_div(p.columns, WARP))
-        plan = arranged(gpu, single, slots, 256, 1, 2, True, 1)
+        slots, threads = max(min(20, slots), ceil_div(p.columns, WARP)), 256
+        is_small = p.width == 8 and p.all_bytes <= _SMALL_BYTES and not p.activates
+        if p.column_sums and is_small and 32 < p.columns <= 48:  # half the threads, fewer shuffles
+            slots, threads = 36, 128
+        plan = arranged(gpu, single, slots, threads, 1, 2, True, 1)
         plan = plan and _deepened(gpu, plan)
     else:
         threads = 128 if p.columns <= 4 * slots else 256  # fewer than 32 rows waste bandwidth
@@ -218,9 +223,7 @@ def _best_in_strips(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         if team % WARP == 0
         for slots in range(3, 17)
     )
-    # A lone team with three slots mostly waits for its sums.
-    useful = (plan for plan in plans if plan and (plan.teams > 1 or plan.slots > 3))
-    return min(useful, key=lambda plan: microseconds(gpu, plan), default=None)
+    return min(filter(None, plans), key=lambda plan: microseconds(gpu, plan), default=None)
 
 
 def _staying(gpu: Gpu, p: RowProblem) -> RowPlan | None:
