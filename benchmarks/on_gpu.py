@@ -121,11 +121,11 @@ class GpuTables(Tables):
         self._ops("Row-wise ops by width", op_rows.BY_WIDTH)
 
     def odd(self) -> None:
-        tuned, untuned = (
+        tuned, further = (
             [row for seed in seeds for row in op_rows.random_row_wise(14, seed)]
             for seeds in ((0, 11, 12, 13, 14, 15, 16, 23, 24), (28, 29))
         )
         self._ops("Row-wise ops on odd widths", tuned)
-        self._ops("The same on shapes that the plans were not tuned on", untuned)
+        self._ops("The same on further shapes", further)
         recurrent = [row for seed in (0, 1) for row in op_rows.random_recurrent(8, seed)]
         self._ops("Recurrent layers of odd sizes", recurrent)
