@@ -76,7 +76,7 @@ class RowNorm {
       const bool is_near = 2 * sums[kCentres] * mean <= sums[0] && sums[0] < kInfinity<float>;
       if (kCentres && __builtin_expect(Team::AnyInWarp(!is_near), false)) {
         if (!is_near) pivot_ = mean;
-        add_up(sums), team.AddUp(sums, 1);
+        add_up(sums), team.AddUpAgain(sums);
         // With its own copy of the rest here, the usual row's needs no pivot.
         if constexpr (kIsPlain) return then(conclude(sums));
       }

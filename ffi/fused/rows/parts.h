@@ -37,6 +37,7 @@ class ColumnSums {
     } else if constexpr (kSums > 0) {
       // The teams' sums take the place of their rows, as many at once as fit.
       constexpr int kFloats = kTeamsInBlock * kOfTeam, kAtOnce = kSpec.mail_at / (4 * kFloats);
+      static_assert(kSums == 0 || kAtOnce > 0);
       JAXDENSE_FOR(turn, CeilDiv(kSums, kAtOnce)) {
         __syncthreads();
         for_sums([&](const ColumnSums& sums, int i) {

@@ -184,14 +184,13 @@ class Team : public Dealing {
     }
   }
 
-  // Like Reduce, but also over strips that trade their sums by mail. ForRowsByMail has then taken
-  // round 0.
+  // For a row's second sums. Like Reduce, but also over strips that trade theirs by mail.
   template <int kCount>
-  JAXDENSE_FORMULA void AddUp(float (&sums)[kCount], int round) {
+  JAXDENSE_FORMULA void AddUpAgain(float (&sums)[kCount]) {
     Reduce(sums);
     if (!kHasMail) return;
-    if (speaks_for_row()) Strip::Post(buffers_, row_, round, sums);
-    if (has_row()) Strip::Collect(buffers_, row_, round, sums);
+    if (speaks_for_row()) Strip::Post(buffers_, row_, /*round=*/1, sums);
+    if (has_row()) Strip::Collect(buffers_, row_, /*round=*/1, sums);
   }
 
   JAXDENSE_FORMULA float SumOf(float own) {
