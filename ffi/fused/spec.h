@@ -202,8 +202,10 @@ struct RowsSpec {
   int slots;                   // a thread's vectors in a row
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
+  bool keeps_row;              // in registers too, between its passes
   int columns_at;              // in shared memory, if the operands get there by way of it
   bool descends;               // from the last rows, which the kernel before has left in cache
+  bool spreads;                // a block's teams take rows that lie far apart; see rows/team.h
   bool log;
   bool adds_up;  // a loss gives a sum for each block, and not one for each row
   Slot first_row;

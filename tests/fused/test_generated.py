@@ -23,6 +23,7 @@ from jaxdense._train.gpu_step import TrainStep
 from ..recording import calls_of
 from ..support import (
     KEY,
+    as_on_a_gpu,
     assert_close,
     assert_same,
     compiled_text,
@@ -107,6 +108,16 @@ def test_the_general_kernels_load_ahead_and_still_run():
     assert np.array_equal(jd.ops.matmul(np.ones((70, 90)), np.ones((90, 3))), np.full((70, 3), 90))
 
 
+@pytest.fixture
+def library(monkeypatch):
+    monkeypatch.setattr(
+        sys, "path", [*sys.path, os.path.join(os.environ.get("JAXDENSE_TOOLS", ""), "nvrtc")]
+    )
+    found = nvrtc.find(12, 120)
+    require(found, "NVRTC from `make test-extended`")
+    return found
+
+
 def sources_of(workload, device, monkeypatch):
     """The kernels of a step on an absent device, by their names."""
     sources = {}
@@ -138,12 +149,8 @@ def sources_of(workload, device, monkeypatch):
         ("sm_120", RTX_5090, "policy", ["HMMA.1688.F32.TF32", "STAS"]),
     ],
 )
-def test_the_machine_code(tmp_path, monkeypatch, architecture, device, name, instructions):
-    monkeypatch.setattr(
-        sys, "path", [*sys.path, os.path.join(os.environ.get("JAXDENSE_TOOLS", ""), "nvrtc")]
-    )
-    library = nvrtc.find(12, 120)
-    require(library and shutil.which("nvdisasm"), "nvdisasm, and NVRTC from `make test-extended`")
+def test_the_machine_code(tmp_path, monkeypatch, library, architecture, device, name, instructions):
+    require(shutil.which("nvdisasm"), "nvdisasm")
     (workload,) = (each for each in GPU_WORKLOADS if each.name == name)
     listing, options = "", [*compiler.ForGpu(library, architecture).options(), "-Xptxas=-v"]
     for source, kernel in sources_of(workload, device, monkeypatch).items():
@@ -156,6 +163,34 @@ def test_the_machine_code(tmp_path, monkeypatch, architecture, device, name, ins
     for instruction in instructions:
         assert instruction in listing
     assert not re.search(r" (ATOMG?|ATOMS|REDG?)\.", listing)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("architecture", "device"), [("sm_90a", H100), ("sm_80", A100)])
+@pytest.mark.parametrize("shape", [(40_000, 103), (2048, 2049), (510, 8705), (64, 150_001)])
+def test_a_norm_has_no_object_in_local_memory(monkeypatch, library, architecture, device, shape):
+    """A team that the compiler cannot take apart into registers makes its kernel twice as slow."""
+    logs, options = {}, [*compiler.ForGpu(library, architecture).options(), "-Xptxas=-v"]
+
+    class Recorder:
+        def build(self, source):
+            code, logs[source] = library.compile(source, options)
+            return code
+
+    target = gpu.Target(device, Recorder(), ())
+    monkeypatch.setattr(call, "target_at", lambda _: target)
+    x, scale = jax.ShapeDtypeStruct(shape, "bfloat16"), jax.ShapeDtypeStruct(shape[1:], "float32")
+
+    def both_passes(dy, *arguments):
+        y, pull_back = jax.vjp(jd.ops.layer_norm, *arguments)
+        return y, pull_back(dy)
+
+    with as_on_a_gpu():
+        jax.jit(both_passes).lower(x, x, scale, scale)
+    assert len(logs) >= 2
+    for log in logs.values():
+        frame, spills = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", log).groups()
+        assert int(frame) < int(spills) + 8  # a frame is rounded up
 
 
 @pytest.mark.hardware

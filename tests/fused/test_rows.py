@@ -167,6 +167,23 @@ def test_each_arrangement(monkeypatch, name, shape, knobs):
     check(*problem(name, shape, "float16"), dtype="float16")
 
 
+@pytest.mark.parametrize(
+    ("shape", "knobs"),
+    [
+        emulated_if(True, (27, 1001), (2, 256, 1, 2, True, 1, False, 1)),
+        emulated_if(True, (37, 1001), (2, 128, 2, 3, True, 1, False, 2)),
+    ],
+)
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_norm_whose_last_turn_has_few_rows(monkeypatch, shape, knobs, is_small):
+    """On small inputs those rows are spread over the blocks, and each is kept in registers."""
+    monkeypatch.setattr(RowProblem, "is_small", is_small)
+    arrange(monkeypatch, knobs)
+    plan = row_plans.plan_rows(H100, RowProblem(*shape, 1, 8, 4, 1, 2, is_backward=True))
+    assert plan.spreads == plan.keeps_row == is_small
+    check(*problem("layer_norm", shape, "bfloat16"), dtype="bfloat16")
+
+
 def cut_into_strips(monkeypatch, knobs, shared_bytes=99 << 10):
     """The `knobs` are `in_strips`'s arguments, from `slots` on. Returns the plans that it made."""
     few = H100._replace(multiprocessors=7, shared_bytes=shared_bytes)
@@ -235,16 +252,23 @@ def test_no_nan_looks_like_empty_mail(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "dtype", "knobs"),
+    ("name", "shape", "dtype", "width", "knobs"),
     [
-        emulated_if(True, "add_layer_norm", (301, 7), "bfloat16", (4, 64, 1, 2, True, 1)),
-        emulated_if(True, "hidden_layer", (77, 131), "float32", (9, 128, 1, 2, True, 1)),
-        emulated_if(True, "log_softmax", (33, 47), "float16", (12, 128, 1, 1, False, 0)),
-        emulated_if(True, "soft_targets", (70, 10), "bfloat16", (12, 64, 1, 1, False, 0)),
+        emulated_if(True, "add_layer_norm", (301, 7), "bfloat16", 1, (4, 64, 1, 2, True, 1)),
+        emulated_if(True, "hidden_layer", (77, 131), "float32", 1, (9, 128, 1, 2, True, 1)),
+        emulated_if(True, "log_softmax", (33, 47), "float16", 1, (12, 128, 1, 1, False, 0)),
+        emulated_if(True, "soft_targets", (70, 10), "bfloat16", 1, (12, 64, 1, 1, False, 0)),
+        # An odd row shares a pair with its neighbour, at its start or at its end.
+        emulated_if(True, "add_layer_norm", (301, 7), "float16", 2, (2, 64, 1, 2, True, 1)),
+        emulated_if(True, "layer_norm", (301, 103), "bfloat16", 2, (7, 128, 1, 3, True, 1)),
+        emulated_if(True, "hidden_layer", (301, 33), "float16", 2, (9, 64, 1, 2, True, 1)),
+        emulated_if(True, "add_rms_norm", (51, 251), "bfloat16", 2, (4, 256, 1, 2, True, 1)),
+        emulated_if(True, "layer_norm", (301, 50), "float16", 2, (7, 128, 1, 2, True, 1)),
+        emulated_if(True, "log_softmax", (33, 47), "float16", 2, (6, 128, 1, 1, False, 0)),
     ],
 )
-def test_short_rows_in_sheets(monkeypatch, name, shape, dtype, knobs):
-    arrange(monkeypatch, knobs, width=1)
+def test_short_rows_in_sheets(monkeypatch, name, shape, dtype, width, knobs):
+    arrange(monkeypatch, knobs, width=width)
     save_for_backward(monkeypatch, "nothing")
     check(*problem(name, shape, dtype), dtype=dtype)
 
@@ -337,6 +361,7 @@ def test_a_large_mean_costs_a_norm_no_digits(monkeypatch, knobs):
     [
         emulated_if(True, "labels", 0, None),  # the shape's own plan
         emulated_if(True, "labels", 0, (3, 0, 2, 0, False, 0)),
+        emulated_if(True, "labels", 0, (3, 0, 2, 1, False, 0)),
         emulated_if(True, "labels", 0.25, (12, 64, 1, 0, False, 0)),
         emulated_if(True, "one_hot", 0, (3, 0, 2, 0, False, 0)),
     ],
@@ -368,9 +393,16 @@ def test_cross_entropy_keeps_its_digits(monkeypatch, targets, smoothing, knobs, 
     np.testing.assert_allclose(gradient, slopes, 2e-5, 1e-9 if smoothing else 1e-37)
 
 
-@pytest.mark.extended
-def test_a_softmax_that_is_not_staged_keeps_its_digits(monkeypatch):
-    arrange(monkeypatch, (3, 0, 2, 0, False, 0))
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        emulated_if(True, (3, 128, 1, 0, False, 0)),  # a row that is read only once
+        emulated_if(True, (3, 0, 2, 0, False, 0)),
+        emulated_if(True, (3, 0, 2, 1, False, 0)),  # a cluster's warps have their own maxima
+    ],
+)
+def test_a_softmax_without_a_common_maximum_keeps_its_digits(monkeypatch, knobs):
+    arrange(monkeypatch, knobs)
     z = normal(6, 1001)
     z[0, 900], z[1, [3, 500]] = 30, 30  # one output has almost all of the probability, or two have
     z[2] = np.linspace(-500, 500, 1001)  # ever new maxima
@@ -424,7 +456,10 @@ def kind_of(plan):
     scope = "lanes" if members <= 32 else "cluster" if plan.cluster > 1 else "warps"
     scope += " in strips" * (plan.all_strips > 1) + " with mail" * (plan.strips > 1)
     scope += " sharing columns" * plan.shares_columns
-    ends = "sheets" if plan.problem.width == 1 else "sorted" if plan.sorts_rows else "masks"
+    scope += " keeping rows" * plan.keeps_row + " spread" * plan.spreads
+    ends = {1: "sheets", 2: "pairs"}.get(
+        plan.problem.width, "sorted" if plan.sorts_rows else "masks"
+    )
     return scope, plan.stages, plan.holds_columns, ends, plan.problem.period > 1, not plan.measuring
 
 
@@ -441,7 +476,8 @@ def drawn_problems(elements):
         size = jnp.dtype(dtype := TYPES[i % 3]).itemsize
         base = functools.partial(RowProblem, *shape, 1, 16 // size)
         yield ("softmax", shape, dtype), [base(size), base(2 * size)]
-        yield ("add_layer_norm", shape, dtype), [base(2 * size, 2), base(3 * size, 1, 2)]
+        norms = [base(2 * size, 2), base(3 * size, 1, 2, is_backward=True)]
+        yield ("add_layer_norm", shape, dtype), norms
         losses = [base(size, is_loss=True, only_reads=only_reads) for only_reads in (True, False)]
         yield ("cross_entropy", shape, dtype), losses
 
@@ -537,6 +573,7 @@ def test_every_sheet_starts_on_a_vector_and_fits_its_device(device):
         if plan := row_plans._in_sheets(device, each):
             sheets += 1
             assert plan.teams * columns * size % 16 == 0
+            assert plan.slots * plan.team * plan.problem.width >= columns
             assert plan.launch.shared_bytes <= device.shared_bytes
     assert sheets > 1000
 

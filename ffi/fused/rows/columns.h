@@ -20,6 +20,10 @@ template <class At>
 JAXDENSE_FORMULA Vector LoadColumns(const float* array, At at) {
   const float* const from = array + at.column;
   if (kIsAligned) return ColumnWords::Load(from).Widened();
+  if (kHasSheets) {
+    const auto has = [&](int i) { return at.slot < kWholeSlots || at(i); };
+    return ColumnWords::LoadSome(from, has).Widened();
+  }
   const bool is_inner =
       EndsEarly(at.slot) || (at.column >= 0 && at.column + kWidth + 4 <= Strip::Columns());
   const auto at_end = [&] {
@@ -62,7 +66,9 @@ class SharedColumns {
   }
 
   static JAXDENSE_FORMULA Vector Get(Slot operand, const Team& team, int slot) {
-    const int vectors = (team.ColumnOf(slot) - team.ColumnOf(0)) / kWidth;
+    // Only a vector that is put off lies before the first slot's.
+    const int vectors =
+        slot * kMembers - (team.ColumnOf(slot) < team.ColumnOf(0)) * kDealt / kWidth;
     Vector own;
     JAXDENSE_FOR_VECTOR(i) own[i] = PlaceOf(operand, team.ColumnOf(0) + i)[vectors];
     return own;

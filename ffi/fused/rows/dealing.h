@@ -15,13 +15,14 @@ inline constexpr int kDealt = kSlots * kMembers * kWidth;  // the elements that 
 // Rows that are this far apart start equally far into a vector.
 inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
 inline constexpr bool kIsAligned = kPeriod == 1;
-// In a sheet, a vector is a single element; see sheet.h.
-inline constexpr bool kHasSheets = kWidth == 1;
+// In a sheet, a vector is a single element or a pair of 16-bit ones; see sheet.h.
+inline constexpr bool kHasSheets = kWidth <= 2;
 // The most vectors at a row's start that are dealt out last.
 inline constexpr int kPutOff =
     !kHasSheets && kMembers >= kInLine && kColumns % kLine != 0 ? kInLine : !kIsAligned;
 // The slots in which every member's vector lies inside the row.
-inline constexpr int kWholeSlots = Max(kNarrowest / kWidth - kPutOff, 0) / kMembers;
+inline constexpr int kWholeSlots =
+    Max(kNarrowest / kWidth - (kHasSheets ? 0 : kPutOff), 0) / kMembers;
 
 class Dealing {
  public:
@@ -31,6 +32,7 @@ class Dealing {
 
   // The column of a row's first vector that is not put off.
   static JAXDENSE_FORMULA int StartOf(uint32_t row) {
+    if (kHasSheets) return row * kColumns % kWidth;
     constexpr int kMost = Max(kPutOff, 1) * kWidth;
     return kPutOff ? kMost - row * (kColumns % kMost) % kMost : 0;
   }

@@ -14,46 +14,44 @@ JAXDENSE_FORMULA Vector TargetsAt(const Team& team, At at) {
 }
 
 // The sums of a cross-entropy, in which `shifted` is an output less `top`.
-struct EntropySums {
-  static constexpr bool kHasWeighted = kHasTargets || kLayer.label_smoothing != 0;
-
-  float top = 0;
-  float others = 0;  // the exponentials, but for those set apart
-  // A tiny loss keeps its digits if the largest output stays out of `others`. With targets, this
+enum EntropySum {
+  kOthers,  // the exponentials, but for those set apart
+  // A tiny loss keeps its digits if the largest output stays out of kOthers. With targets, this
   // counts such outputs, as in `ExpTerms`. With labels it is the label's output: unless that is the
   // largest, the loss is not tiny.
-  float apart = 0;
-  float weighted = 0;  // the targets times `shifted`
-  float total_target = 0;
+  kApart,
+  kWeighted,  // the targets times `shifted`
+  kTotalTarget
+};
 
-  JAXDENSE_FORMULA void Restate(float fall) {
-    if (kHasTargets) RestateExpTerms(fall, apart, others);
-    if (!kHasTargets) others *= Exp(fall);
-    if (kHasWeighted) weighted += Weighted(total_target, fall);
+struct EntropySums {
+  static constexpr bool kHasWeighted = kHasTargets || kLayer.label_smoothing != 0;
+  static constexpr int kCount = kHasWeighted ? 4 : 2;
+
+  float top = 0, values[kCount] = {};
+
+  static JAXDENSE_FORMULA void Restate(float* sums, float fall) {
+    if (kHasTargets) RestateExpTerms(fall, sums[kApart], sums[kOthers]);
+    if (!kHasTargets) sums[kOthers] *= Exp(fall);
+    if (kHasWeighted) sums[kWeighted] += Weighted(sums[kTotalTarget], fall);
   }
 
   JAXDENSE_FORMULA void Include(float output, float shifted, float target, bool is_label) {
+    float* const sums = values;
     if (kHasTargets) {
-      AddExpTerms(shifted, apart, others);
+      AddExpTerms(shifted, sums[kApart], sums[kOthers]);
     } else {
       float exponential = Exp(shifted);
 #ifdef JAXDENSE_FULL_PRECISION
       Pin(exponential);  // or the compiler branches around its many instructions
 #endif
-      if (is_label) apart = output;
-      if (!is_label) others += exponential;
+      if (is_label) sums[kApart] = output;
+      if (!is_label) sums[kOthers] += exponential;
     }
-    if (kHasWeighted) weighted += Weighted(target, shifted), total_target += target;
+    if (kHasWeighted) sums[kWeighted] += Weighted(target, shifted), sums[kTotalTarget] += target;
   }
 
-  JAXDENSE_FORMULA void AddUp(Team& team) {
-    constexpr int kCount = kHasWeighted ? 4 : 2;
-    float sums[kCount];
-    float* const own[] = {&others, &apart, &weighted, &total_target};
-    JAXDENSE_FOR(i, kCount) sums[i] = *own[i];
-    team.Reduce(sums);
-    JAXDENSE_FOR(i, kCount) *own[i] = sums[i];
-  }
+  JAXDENSE_FORMULA float operator[](int sum) const { return sum < kCount ? values[sum] : 0; }
 };
 
 JAXDENSE_FORMULA EntropySums SumsOfRow(Team& team, const RowLoss<float>& row) {
@@ -63,22 +61,22 @@ JAXDENSE_FORMULA EntropySums SumsOfRow(Team& team, const RowLoss<float>& row) {
     JAXDENSE_FOR_VECTOR(i)
     sums.Include(z[i], z[i] - top, at(i) ? row.Smooth(t[i]) : 0, at.IsColumn(i, row.label));
   };
-  sums.top = PassOverLogits(team, include, [&](float fall) { sums.Restate(fall); });
-  sums.AddUp(team);
+  const auto restate = [](float* of, float fall) { EntropySums::Restate(of, fall); };
+  sums.top = PassOverLogits(team, sums.values, include, restate);
   return sums;
 }
 
 JAXDENSE_FORMULA float CrossEntropyOfRow(const Buffers& buffers, Team& team,
                                          const RowLoss<float>& row) {
   const EntropySums sums = SumsOfRow(team, row);
-  const float label_shifted = sums.apart - sums.top, own = Exp(label_shifted);
-  const Categorical<float> all({kHasTargets ? sums.apart : own, sums.others},
-                               kHasTargets ? sums.total_target : 1);
+  const float label_shifted = sums[kApart] - sums.top, own = Exp(label_shifted);
+  const Categorical<float> all({kHasTargets ? sums[kApart] : own, sums[kOthers]},
+                               kHasTargets ? sums[kTotalTarget] : 1);
   if (kRows.statistics && team.speaks_for_row())
     all.Keep(StatisticsOf(buffers, team.row()), sums.top, kHasTargets);
   if (kRows.outputs[0]) {
     const EntropySlopes slopes(row, sums.top, all);
-    const float of_label = slopes.At(sums.apart, row.Smooth(1.0f));
+    const float of_label = slopes.At(sums[kApart], row.Smooth(1.0f));
     team.Pass([&](auto at) {
       Vector z = team.Get<0>(at);
       const Vector t = TargetsAt(team, at);
@@ -91,7 +89,7 @@ JAXDENSE_FORMULA float CrossEntropyOfRow(const Buffers& buffers, Team& team,
       team.Set<0>(at, z);
     });
   }
-  return all.Shared() - sums.weighted - (kHasTargets ? 0 : Weighted(row.keep, label_shifted));
+  return all.Shared() - sums[kWeighted] - (kHasTargets ? 0 : Weighted(row.keep, label_shifted));
 }
 
 JAXDENSE_FORMULA float ElementLossesOfRow(Team& team, const RowLoss<float>& row) {

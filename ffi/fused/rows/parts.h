@@ -13,8 +13,7 @@ static_assert(kRows.holds_columns || kSums == 0);
 class ColumnSums {
  public:
   JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, int run, Slot parts) : is_wanted_(parts) {
-    if (is_wanted_)
-      part_ = buffers.As<float>(parts) + int64_t{run / kTeamsInBlock} * kColumns + Strip::Begin();
+    if (is_wanted_) part_ = buffers.As<float>(parts) + int64_t{run} * kColumns + Strip::Begin();
   }
 
   template <class At>
@@ -100,7 +99,7 @@ class ColumnSums {
 
   // Neighbouring threads store neighbouring columns.
   JAXDENSE_FORMULA void AddTeamsAndStore(const Team& own_team, const float* shared) const {
-    const int first = own_team.first_row() - Team::InBlock(), start = Team::StartOf(first);
+    const int first = own_team.first_row() - Team::Offset(), start = Team::StartOf(first);
     const int own_column = Block() % kRows.cluster * kInSlot + Thread() + start;
     JAXDENSE_FOR(step, CeilDiv(kOfTeam, kThreads)) {
       const int place = step * kThreads + int(Thread());
@@ -108,14 +107,16 @@ class ColumnSums {
       // The row's first vectors lie behind its last, which only the steps at the ends notice.
       const bool may_wrap = kPutOff && (step * kThreads < kPutOff * kWidth ||
                                         (step + 1) * kThreads + kPutOff * kWidth > kOfTeam);
-      const auto wrapped = [&](int i, int end) { return may_wrap ? (i + end) % end : i; };
+      const auto wrapped = [&](uint32_t i, uint32_t end) -> int {
+        return may_wrap ? Min(Min(i, i + end), i - end) : i;
+      };
       const int offset = step * kThreads + step / kWidth * (kRows.cluster - 1) * kInSlot;
       const int column = wrapped(own_column + offset, kOfTeam * kRows.cluster);
       const bool is_whole = (step + 1) * kThreads <= kWholeSlots * kInSlot;
       if (!is_whole && column >= Strip::Columns()) continue;
       float total = 0;
       JAXDENSE_FOR(team, kTeamsInBlock) {
-        const int shift = start - Team::StartOf(first + team);
+        const int shift = start - Team::StartOf(first + Team::Offset(team));
         total += shared[team * kOfTeam + wrapped(place + shift, kOfTeam)];
       }
       (is_whole ? (part_ + own_column)[offset] : part_[column]) = total;

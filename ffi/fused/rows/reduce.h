@@ -16,15 +16,25 @@ JAXDENSE_FORMULA void FromShares(float own, float (&results)[kCount], const Comb
     results[i] = kCount == 1 ? own : __shfl_sync(~0u, own, Lane() / kLanes * kLanes + i);
 }
 
+// Lane l's share of the number l % kCount, for the kCount lanes around it.
+template <int kCount, class Combine>
+JAXDENSE_FORMULA float ShareOf(const float (&values)[kCount], const Combine& combine) {
+  const auto keep_one = [&](float a, float b, int distance) {
+    const bool keeps_b = Lane() & distance;
+    return combine(keeps_b ? b : a, __shfl_xor_sync(~0u, keeps_b ? a : b, distance));
+  };
+  if constexpr (kCount == 1) return values[0];
+  if constexpr (kCount == 2) return keep_one(values[0], values[1], 1);
+  if constexpr (kCount == 4) {
+    const float low = keep_one(values[0], values[1], 1), high = keep_one(values[2], values[3], 1);
+    return keep_one(low, high, 2);
+  }
+}
+
 template <int kLanes, int kCount, class Combine>
 JAXDENSE_FORMULA void AllAcrossLanes(float (&values)[kCount], const Combine& combine) {
   if constexpr (kCount == 4 && kLanes >= 16) {
-    const auto keep_one = [&](float a, float b, int distance) {
-      const bool keeps_b = Lane() & distance;
-      return combine(keeps_b ? b : a, __shfl_xor_sync(~0u, keeps_b ? a : b, distance));
-    };
-    const float low = keep_one(values[0], values[1], 1), high = keep_one(values[2], values[3], 1);
-    FromShares<kLanes>(keep_one(low, high, 2), values, combine);
+    FromShares<kLanes>(ShareOf(values, combine), values, combine);
   } else {
     JAXDENSE_FOR(i, kCount) values[i] = AcrossLanes<1, kLanes>(values[i], combine);
   }

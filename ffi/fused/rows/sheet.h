@@ -1,8 +1,8 @@
 // A block's rows as one piece of memory, for short rows that start unaligned.
 //
 // The ends of such rows would leave many vectors part-filled. So the block copies all its rows as
-// they lie, in whole vectors, and a team reads single elements of that sheet. Results take the
-// inputs' places, and leave in the same way.
+// they lie, in whole vectors, and a team reads single elements of that sheet, or pairs of 16-bit
+// ones. Results take the inputs' places, and leave in the same way.
 #pragma once
 
 #include "fused/packed.h"

@@ -12,9 +12,8 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     const auto include = [&](const Vector& x, auto, float top) {
       JAXDENSE_FOR_VECTOR(i) AddExpTerms(x[i] - top, sums[0], sums[1]);
     };
-    const float largest =
-        PassOverLogits(team, include, [&](float fall) { RestateExpTerms(fall, sums[0], sums[1]); });
-    team.Reduce(sums);
+    const float largest = PassOverLogits(
+        team, sums, include, [](float* of, float fall) { RestateExpTerms(fall, of[0], of[1]); });
     const float excess = Excess<float>({sums[0], sums[1]});
     const float inverse = 1 / (1 + excess), log_total = Log1p(excess);
     team.Pass([&](auto at) {

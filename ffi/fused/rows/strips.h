@@ -41,20 +41,37 @@ class Strip {
     StoreForOtherBlocks(Box<kCount>(buffers, row, round) + Own(), own);
   }
 
-  // A warp waits for all strips' sums, and adds them up in a fixed order.
+  // A lane's share of a box.
+  template <int kCount>
+  struct Letters {
+    AlignedWords<kCount> of_strips[CeilDiv(kStrips, kWarp)];
+  };
+
+  // Starts loading whatever has arrived.
+  template <int kCount>
+  static JAXDENSE_FORMULA Letters<kCount> Look(const Buffers& buffers, uint32_t row, int round) {
+    const AlignedWords<kCount>* const box = Box<kCount>(buffers, row, round);
+    Letters<kCount> letters;
+    JAXDENSE_FOR(turn, CeilDiv(kStrips, kWarp)) {
+      letters.of_strips[turn] =
+          LoadFromOtherBlock(box + Min<int>(turn * kWarp + Lane(), kStrips - 1));
+    }
+    return letters;
+  }
+
+  // A warp looks again until it has all strips' sums, and adds them up in a fixed order.
   template <int kCount>
   static JAXDENSE_FORMULA void Collect(const Buffers& buffers, uint32_t row, int round,
-                                       float (&sums)[kCount]) {
-    const AlignedWords<kCount>* const box = Box<kCount>(buffers, row, round);
+                                       Letters<kCount> letters, float (&sums)[kCount]) {
     constexpr int kTurns = CeilDiv(kStrips, kWarp);
-    AlignedWords<kCount> theirs[kTurns];
-    for (bool is_first = true, lacks = true; lacks; is_first = false) {
-      LetOthersRun(is_first);
-      JAXDENSE_FOR(turn, kTurns)
-        theirs[turn] = LoadFromOtherBlock(box + Min<int>(turn * kWarp + Lane(), kStrips - 1));
-      lacks = false;
+    auto& theirs = letters.of_strips;
+    for (bool is_first = true;; is_first = false) {
+      bool lacks = false;
       JAXDENSE_FOR(turn, kTurns)
         JAXDENSE_FOR(i, kCount) lacks |= theirs[turn].words[i] == kEmpty;
+      if (!lacks) break;
+      LetOthersRun(is_first);
+      letters = Look<kCount>(buffers, row, round);
     }
     __syncwarp();
     JAXDENSE_FOR(i, kCount) {

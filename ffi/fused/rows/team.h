@@ -10,42 +10,44 @@
 // keeps its columns. Short unaligned rows go another way, in sheets, and wide ones in strips.
 #pragma once
 
-#include "fused/rounds.h"
-#include "fused/rows/dealing.h"
+#include "fused/rows/exchange.h"
 #include "fused/rows/sheet.h"
 
 namespace jaxdense::cuda {
 
-inline constexpr int kTeamsInBlock = kThreads / kRows.team;
-inline constexpr int kTeams = kSpec.blocks / (kRows.cluster * kStrips) * kTeamsInBlock;
+inline constexpr int kSets = kSpec.blocks / (kRows.cluster * kStrips);  // of blocks that share rows
+inline constexpr int kTeams = kSets * kTeamsInBlock;
 inline constexpr int kAhead = Max(kRows.stages - 1, 0);          // the rows that are fetched early
 inline constexpr int kLead = kHasMail ? Max(kAhead - 1, 1) : 0;  // and that are measured early
 // The teams take the rows in turn, which gives each a single run, if their number is a multiple of
 // the period. Any beyond such a multiple share the first rows instead, sorted by their start.
 inline constexpr bool kSortsRows = kTeams % kPeriod != 0 && kTeams < kLayer.rows;
 static_assert(!kSortsRows || kTeamsInBlock == 1);
+static_assert(!kRows.spreads || !kHasSheets);
 static_assert(kStrips == 1 || (kRows.team >= kWarp && kRows.cluster == 1 && kLead <= kAhead));
 
-class Team : public Dealing {
+class Team : public Dealing, public Exchange {
  public:
   JAXDENSE_FORMULA explicit Team(const Buffers& buffers) : buffers_(buffers) {}
 
-  // Among the block's teams, in the order of their rows. In a sheet a warp's teams take rows that
-  // lie some way apart, so that their elements are in different banks.
-  static JAXDENSE_FORMULA uint32_t InBlock() {
-    const uint32_t own = Thread() / kRows.team;
+  // How many rows one of a block's teams is behind the first.
+  //
+  // If they spread, all blocks' first teams take neighbouring rows, and then all second ones. A
+  // last turn with few rows then gives each block some, and not a few blocks all. In a sheet, a
+  // warp's teams take rows that lie some way apart, so that their elements are in different banks.
+  static JAXDENSE_FORMULA uint32_t Offset(uint32_t team = Thread() / kRows.team) {
     if constexpr (kHasSheets && kRows.team < kWarp) {
       constexpr int kInWarp = kWarp / kRows.team, kWarps = kThreads / kWarp;
       constexpr int kInWord = 4 / ByteWidth(kRows.inputs[0].dtype);
       constexpr int kApart =
           Max(1, Min(kWarps & -kWarps, kRows.team * kInWord / (kColumns & -kColumns)));
-      const uint32_t warp = own / kInWarp;
-      return (warp / kApart * kInWarp + own % kInWarp) * kApart + warp % kApart;
+      const uint32_t warp = team / kInWarp;
+      return (warp / kApart * kInWarp + team % kInWarp) * kApart + warp % kApart;
     }
-    return own;
+    return kRows.spreads ? team * kSets : team;
   }
 
-  // Calls body(number) at each of the team's runs. All teams' runs are numbered without a gap, so
+  // Calls body(number) at each of the block's runs. All sets' runs are numbered without a gap, so
   // one may be empty.
   template <class Body>
   JAXDENSE_FORMULA void ForRuns(const Body& body) {
@@ -60,7 +62,7 @@ class Team : public Dealing {
       };
       const int begin = sorted_before(Index()), end = sorted_before(Index() + 1);
       if (!shares) least_ = kSorted, onward_ = -kInTurn;
-      rounds_.Open();
+      OpenExchange();
 #pragma unroll 1
       for (int start = begin / kAlike; start <= Min(end / kAlike, kPeriod - 1); ++start) {
         if (shares) end_ = Min(kSorted, start + kPeriod * Min(end - start * kAlike, kAlike));
@@ -70,7 +72,7 @@ class Team : public Dealing {
         __syncthreads();  // the body may have lent the rows' places to others
       }
     } else {
-      BeginRun(Index());
+      BeginRun(Index() * (kRows.spreads ? 1 : kTeamsInBlock) + Offset());
       body(Index());
     }
   }
@@ -83,11 +85,11 @@ class Team : public Dealing {
     FetchBeforeFirstTurn(kAtStart, kAhead);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < kTurns; ++turn, Advance()) {
-      if ((kSortsRows || kTurns > 1) && !IsInRun(row_ - InBlock())) break;
+      if ((kSortsRows || kTurns > 1) && !IsInRun(row_ - Offset())) break;
       if (!kRefills || turn == 0) Fetch(kAhead);
-      if (!kSortsRows && turn == 0) rounds_.Open();
+      if (!kSortsRows && turn == 0) OpenExchange();
       if (kHasSheets) WaitForCopies<kAhead>(), __syncthreads();
-      if (kMembers < kWarp || has_row()) body();
+      if (kMembers < kWarp || has_row()) Keep(), body();
       if (kHasSheets) FlushSheets();
     }
   }
@@ -96,23 +98,33 @@ class Team : public Dealing {
   // before body(sums) gets the totals of all strips.
   template <int kCount, class Sums, class Body>
   JAXDENSE_FORMULA void ForRowsByMail(const Sums& add_up, const Body& body) {
+    // A wait for the mail before each fetch keeps aligned rows, which are quick, from crowding the
+    // memory. Others are better off if they wait after add_up.
+    constexpr bool kCollectsFirst = kLead > 1 && kIsAligned;
     FetchBeforeFirstTurn(kAtStart, kAhead);
 #pragma unroll 1
-    for (int turn = -kLead; turn < 0 || IsInRun(row_ - InBlock()); ++turn, Advance()) {
+    for (int turn = -kLead; turn < 0 || IsInRun(row_ - Offset()); ++turn, Advance()) {
       __syncthreads();  // only for speed: teams that drift apart are up to 5% slower
       float totals[kCount] = {}, sums[kCount];
+      const bool collects = turn >= 0 && has_row();
+      Strip::Letters<kCount> letters;
+      const auto look = [&] {
+        if (collects) letters = Strip::Look<kCount>(buffers_, row_, 0);
+      };
       const auto collect = [&] {
-        if (turn >= 0 && has_row()) Strip::Collect(buffers_, row_, 0, totals);
+        if (collects) Strip::Collect(buffers_, row_, 0, letters, totals);
       };
       // Loads return in order, so sums that have had time to arrive go before the next row.
-      if (kLead > 1) collect();
+      if (kLead > 1) look();
+      if (kCollectsFirst) collect();
       Fetch(kAhead);
       WaitForCopies<kAhead - kLead>();
       looks_ahead_ = kLead;
       add_up(sums), Reduce(sums);
       if (speaks_for_row()) Strip::Post(buffers_, row(), 0, sums);
       looks_ahead_ = 0;
-      if (kLead == 1) collect();
+      if (kLead == 1) look();
+      if (!kCollectsFirst) collect();
       if (turn >= 0) body(totals);
     }
   }
@@ -157,10 +169,9 @@ class Team : public Dealing {
   // Elements outside the row are arbitrary.
   template <int kInput, class At>
   JAXDENSE_FORMULA Vector Get(At at) const {
-    using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-    if (kRows.stages) return Stored::Load(Staged<kInput>(looks_ahead_, at)).Widened();
-    const void* const from = In(kRows.inputs[kInput], 0, at);
-    return (LiesInArray(0, at) ? Stored::Load(from) : Stored::LoadEnd(from, at)).Widened();
+    if constexpr (kRows.keeps_row && kInput == 0) return kept_first_[at.slot].Widened();
+    if constexpr (kRows.keeps_row && kInput == 1) return kept_second_[at.slot].Widened();
+    return Read<kInput>(at).Widened();
   }
 
   template <int kOutput, class At>
@@ -168,19 +179,8 @@ class Team : public Dealing {
     if constexpr (constexpr Slot kSlot = kRows.outputs[kOutput]; kSlot) {
       const auto packed = Packed<kSlot.dtype, kWidth>::Of(values);
       void* const to = kHasSheets ? Staged<kOutput>(0, at) : In(kSlot, 0, at);
-      at.IsInside() ? packed.Store(to) : packed.StoreSome(to, at);
-    }
-  }
-
-  // Combines 1, 2 or 4 numbers over the team, in a fixed order, and gives all members the results.
-  template <int kCount, class Combine = Add>
-  JAXDENSE_FORMULA void Reduce(float (&values)[kCount], const Combine& combine = {},
-                               float neutral = 0) {
-    AllAcrossLanes<Min(kRows.team, kWarp)>(values, combine);
-    if constexpr (kWarps > 1) {
-      const int own = Block() % kCluster * (kRows.team / kWarp) + Thread() % kRows.team / kWarp;
-      if (Lane() < kCluster) rounds_.Send(Lane(), own * kCount, values);
-      AllOfWarps<kWarps>(rounds_.Receive(kWarps * kCount), values, combine, neutral);
+      const bool is_whole = kHasSheets ? At::kIsWhole : at.IsInside();  // pairs need no branch
+      is_whole ? packed.Store(to) : packed.StoreSome(to, at);
     }
   }
 
@@ -190,19 +190,11 @@ class Team : public Dealing {
     Reduce(sums);
     if (!kHasMail) return;
     if (speaks_for_row()) Strip::Post(buffers_, row_, /*round=*/1, sums);
-    if (has_row()) Strip::Collect(buffers_, row_, /*round=*/1, sums);
-  }
-
-  JAXDENSE_FORMULA float SumOf(float own) {
-    float sum[] = {own};
-    Reduce(sum);
-    return sum[0];
+    if (has_row()) Strip::Collect(buffers_, row_, 1, Strip::Look<kCount>(buffers_, row_, 1), sums);
   }
 
  private:
   static constexpr int kInputs = 3, kStages = kAhead + 1;
-  static constexpr int kCluster = kRows.is_measured || kHasMail ? 1 : kRows.cluster * kStrips;
-  static constexpr int kWarps = kCluster * kRows.team / kWarp;      // that share a sum
   static constexpr int kStep = kSortsRows ? kPeriod : kTeams;       // between a run's rows
   static constexpr bool kDescends = kRows.descends && !kSortsRows;  // or ForRuns sets the order
   // The rows that a run fetches before it loads its columns. The barrier for shared columns waits
@@ -217,10 +209,9 @@ class Team : public Dealing {
   static constexpr bool kRotates = kRows.stages > 1 && !kHasSheets && kRows.team >= kWarp &&
                                    int64_t{kTeams} * kColumns % kLine != 0;
 
-  // Among all teams.
+  // Among all sets.
   static JAXDENSE_FORMULA uint32_t Index() {
-    return (kDescends ? DescendingBlock() : Block()) / (kRows.cluster * kStrips) * kTeamsInBlock +
-           InBlock();
+    return (kDescends ? DescendingBlock() : Block()) / (kRows.cluster * kStrips);
   }
 
   // A row number that falls below 0 wraps around, and so lies past the run's end.
@@ -228,7 +219,7 @@ class Team : public Dealing {
 
   JAXDENSE_FORMULA void BeginRun(uint32_t row) {
     if (kDescends && kTeams < kLayer.rows)
-      row += (kLayer.rows - 1 - (row - InBlock())) / kStep * kStep;
+      row += (kLayer.rows - 1 - (row - Offset())) / kStep * kStep;
     row_ = row;
     start_ = Position{row} * kColumns + Strip::Begin() + StartOf(row) + Member() * kWidth;
     DealFrom(row);
@@ -278,8 +269,40 @@ class Team : public Dealing {
         kRotates ? Thread() / kWarp * kWarp | uint32_t(StartAhead(ahead)) / kWidth % kWarp
                  : Thread();
     constexpr int kOwn = BytesBefore(kInput + 1) - BytesBefore(kInput);
-    const uint32_t place = kHasSheets ? InBlock() * kColumns + at.column : at.slot * kThreads + own;
-    return StageOf<kInput>(ahead) + place * kOwn;
+    const uint32_t place = kHasSheets ? Offset() * kColumns + at.column : at.slot * kThreads + own;
+    return StageOf<kInput>(ahead) + place * (kHasSheets ? kOwn / kWidth : kOwn);
+  }
+
+  template <int kInput>
+  using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
+
+  template <int kInput, class At>
+  JAXDENSE_FORMULA Stored<kInput> Read(At at) const {
+    using Words = Stored<kInput>;
+    // Another team may be writing to the rest of a pair.
+    if (kHasSheets && !At::kIsWhole) return Words::LoadEnd(Staged<kInput>(0, at), at);
+    if (kRows.stages) return Words::Load(Staged<kInput>(looks_ahead_, at));
+    const void* const from = In(kRows.inputs[kInput], 0, at);
+    return LiesInArray(0, at) ? Words::Load(from) : Words::LoadEnd(from, at);
+  }
+
+  // Both passes need the first two inputs. If those stay in registers, they are widened only once.
+  JAXDENSE_FORMULA void Keep() {
+    if constexpr (kRows.keeps_row) {
+      WaitForCopies<kAhead>();
+      const auto keep = [&](auto at) {
+        kept_first_[at.slot] = Read<0>(at);
+        if constexpr (kRows.inputs[1]) kept_second_[at.slot] = Read<1>(at);
+      };
+      JAXDENSE_FOR(slot, kSlots) {
+        const int column = ColumnOf(slot);
+        if (kHasSheets && slot >= kWholeSlots) {
+          keep(Stretch<true>{slot, column, Strip::InsideFrom(column)});
+        } else {
+          keep(Stretch<false>{slot, column});
+        }
+      }
+    }
   }
 
   // Of the block's rows in `matrix`.
@@ -287,7 +310,7 @@ class Team : public Dealing {
   JAXDENSE_FORMULA auto SheetOf(Slot matrix, int ahead) const {
     return Sheet<kRows.inputs[kInput].dtype, kTeamsInBlock * kColumns, kElements>(
         StageOf<kInput>(ahead), buffers_[matrix],
-        int64_t{row_ + ahead * onward_ - InBlock()} * kColumns);
+        int64_t{row_ + ahead * onward_ - Offset()} * kColumns);
   }
 
   JAXDENSE_FORMULA void FlushSheets() const {
@@ -349,8 +372,7 @@ class Team : public Dealing {
     const auto for_vectors = [&](const auto& move) {
       ForInputs([&](auto input) {
         constexpr int kInput = decltype(input)::kValue;
-        move(Packed<kRows.inputs[kInput].dtype, kWidth>{}, Staged<kInput>(ahead, at),
-             In(kRows.inputs[kInput], ahead, at));
+        move(Stored<kInput>{}, Staged<kInput>(ahead, at), In(kRows.inputs[kInput], ahead, at));
       });
     };
     // A copy could stop at the array's end, but Compute Sanitizer counts all its bytes as read.
@@ -365,7 +387,8 @@ class Team : public Dealing {
   }
 
   const Buffers& buffers_;
-  Rounds<kCluster, 4 * kWarps, (kWarps > 1 ? kTeamsInBlock : 1)> rounds_;
+  Stored<0> kept_first_[kRows.keeps_row ? kSlots : 1];
+  Stored<1> kept_second_[kRows.keeps_row ? kSlots : 1];
   // Of the run.
   uint32_t row_ = 0, least_ = 0, end_ = kLayer.rows, onward_ = kDescends ? -kStep : kStep;
   int looks_ahead_ = 0;  // by so many rows, in a pass

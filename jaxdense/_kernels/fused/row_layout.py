@@ -18,13 +18,14 @@ _REGISTERS, _THREADS = 65536, 2048
 _MOST_HELD = 192
 # The driver keeps this much shared memory for each block.
 _RESERVED_BYTES = 1024
+_SMALL_BYTES = 48 << 20
 
 
 class RowProblem(NamedTuple):
     rows: int
     columns: int
     groups: int
-    width: int  # the elements of a vector; 1 in sheets
+    width: int  # the elements of a vector; 1 or 2 in sheets
     input_bytes: int  # for each element, in all inputs together
     column_operands: int = 0
     column_sums: int = 0
@@ -33,6 +34,10 @@ class RowProblem(NamedTuple):
     only_reads: bool = False  # one input, of which it gives a number for each row
     activates: bool = False  # a norm's result, or drops some of it
     is_backward: bool = False  # of a norm
+
+    @property
+    def has_sheets(self) -> bool:
+        return self.width <= 2
 
     @property
     def period(self) -> int:
@@ -63,9 +68,14 @@ class RowProblem(NamedTuple):
         return self.all_vectors * self.width * self.input_bytes
 
     @property
+    def is_small(self) -> bool:
+        """Whether the inputs about fit in the cache, so that instructions count more than bytes."""
+        return self.all_bytes <= _SMALL_BYTES
+
+    @property
     def is_short(self) -> bool:
         """Whether a row lies in a sheet, or leaves a warp at most two vectors for each lane."""
-        return self.vectors <= 2 * WARP or self.width == 1
+        return self.vectors <= 2 * WARP or self.has_sheets
 
 
 class RowPlan(NamedTuple):
@@ -159,7 +169,8 @@ class RowPlan(NamedTuple):
     @property
     def shares_columns(self) -> bool:
         """Whether a block's teams take their operands from one copy; see ``columns.h``."""
-        return self.holds_columns and self.teams > 1 and self.problem.period > 1
+        p = self.problem
+        return self.holds_columns and self.teams > 1 and p.period > 1 and not p.has_sheets
 
     @property
     def launch(self) -> Launch:
@@ -172,7 +183,7 @@ class RowPlan(NamedTuple):
         return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster, self.strips)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
-        p, own = self.problem, ("team", "slots", "stages", "holds_columns")
+        p, own = self.problem, ("team", "slots", "stages", "holds_columns", "keeps_row", "spreads")
         derived = {"width": p.width, "columns_at": self._of_warps_at * self.shares_columns}
         derived |= {"cluster": self._blocks_in_strip, "strips": self.all_strips}
         return {
@@ -189,14 +200,37 @@ class RowPlan(NamedTuple):
             return min(255, self.held + (56 if p.column_sums else 40) + 16 * (p.period > 1))
         if p.is_loss and p.is_short:  # it is quicker with room for all its slots at once
             return min(255, 40 + self.slots * p.width)
-        starts_on_lines = p.columns % (LINE * p.width) == 0 or p.width == 1
+        starts_on_lines = p.columns % (LINE * p.width) == 0 or p.has_sheets
         return 40 + p.width * p.column_operands * (not starts_on_lines)
+
+    @property
+    def _register_limit(self) -> int:
+        return _REGISTERS // (round_up(self.threads, 4 * WARP) * self.blocks_at_once) // 8 * 8
 
     @property
     def has_few_registers(self) -> bool:
         """Whether the blocks that run at once leave a thread none to spare."""
-        each = _REGISTERS // (round_up(self.threads, 4 * WARP) * self.blocks_at_once) // 8 * 8
-        return each < min(255, self._registers + 8)
+        return self._register_limit < min(255, self._registers + 8)
+
+    @property
+    def keeps_row(self) -> bool:
+        """Whether a row of 16 bits stays in registers between its passes, and is widened once."""
+        p = self.problem
+        if p.width not in (2, 8) or not self.holds_columns or self.stages < 2:
+            return False
+        if self.strips > 1 or self.measuring or not (p.is_small or p.has_sheets or p.activates):
+            return False
+        row = min(2, p.input_bytes // 2) * self.slots * p.width
+        # An activation is then worked out only once, which is worth the last registers.
+        others = 28 + p.is_backward * (8 if p.activates else 16) + 2 * p.width * (p.input_bytes > 4)
+        return self.held + row + others <= min(255, self._register_limit)
+
+    @property
+    def spreads(self) -> bool:
+        """Whether all blocks share the last turn's rows. The memory prefers neighbouring ones."""
+        p = self.problem
+        has_teams = self.teams > 1 and self.team >= WARP and not p.has_sheets
+        return has_teams and p.is_backward and p.is_small and self.turns > 1
 
     def room_on(self, gpu: Gpu) -> int:
         """How many such blocks a multiprocessor holds."""

@@ -18,8 +18,10 @@ _BLOCK_BYTES = 36 << 10
 # limit is for a lone scale beside large inputs.
 _COLUMN_BYTES, _SCALE_BYTES = 64 << 10, 160 << 10
 # Up to these sizes of the inputs, blocks that stay gain more at their start than they lose at their
-# end: with aligned rows, with unaligned ones, and with columns that are slow to load.
-_TINY_BYTES, _SMALL_BYTES, _MIDDLE_BYTES = 30 << 20, 48 << 20, 80 << 20
+# end: with aligned rows, and with columns that are slow to load. Unaligned rows lie between.
+_TINY_BYTES, _MIDDLE_BYTES = 30 << 20, 80 << 20
+# Beyond this size, the memory hides the instructions of most short rows.
+_LARGE_BYTES = 160 << 20
 # To hold more numbers of its columns, a cluster must be so large that few fit, and they leave
 # multiprocessors idle.
 _CLUSTER_NUMBERS = 200_000
@@ -134,33 +136,53 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
 def _deepened(gpu: Gpu, sheets: RowPlan) -> RowPlan:
     """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
     p, deeper = sheets.problem, sheets._replace(stages=3)
-    pays = sheets.turns > 3.5 and p.all_bytes <= _SMALL_BYTES and not p.activates
+    pays = sheets.turns > 3.5 and p.is_small and not p.activates
     return deeper if pays and deeper.room_on(gpu) >= sheets.blocks_at_once else sheets
 
 
+def _holds_in_sheets(p: RowProblem) -> bool:
+    return bool(p.column_sums or (p.column_operands and p.all_bytes <= _MIDDLE_BYTES))
+
+
+def _takes_pairs(p: RowProblem) -> bool:
+    """They save instructions, but make a block's turn larger, which crowds a busy memory."""
+    if p.width != 8 or p.is_loss or (p.columns % 2 and p.columns < 16):
+        return False
+    if _holds_in_sheets(p):
+        return p.all_bytes <= _LARGE_BYTES or p.input_bytes <= 2 * p.column_sums
+    return p.input_bytes > 2 and not p.column_operands
+
+
 def _longest_in_sheets(p: RowProblem) -> int:
-    """In periods. Single elements cost more than vectors, and repay that on rows of mostly ends."""
+    """In periods. Sheets cost more than vectors, and repay that on rows of mostly ends."""
     if p.width == 4:
         return 10 if p.is_loss else 48 if p.column_operands else 128
-    if p.column_sums and p.all_bytes <= _TINY_BYTES:  # the memory then hides fewer instructions
-        return 11
-    return 20 if p.is_loss or p.column_sums else 40 if p.column_operands else 64
+    if p.column_sums:
+        return 32 if _takes_pairs(p) else 20
+    return 20 if p.is_loss else 40 if p.column_operands else 64
+
+
+def _holding_knobs(p: RowProblem) -> tuple[int, int]:
+    """The most elements of a row for a thread, and a block's threads."""
+    if not _takes_pairs(p):
+        return max(min(20, 80 // p.input_bytes), ceil_div(p.columns, WARP)), 256
+    if p.column_sums:
+        return 18, 128 if p.all_bytes <= _TINY_BYTES and p.columns <= 144 else 256
+    return 32 if p.input_bytes == 2 else 24, 128 if p.is_small else 256
 
 
 def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     if p.period == 1 or p.columns > _longest_in_sheets(p) * p.period or not p.has_one_type:
         return None
-    single, slots = p._replace(width=1), min(32, 80 // p.input_bytes)
-    if p.column_sums or (p.column_operands and p.all_bytes <= _MIDDLE_BYTES):
-        slots, threads = max(min(20, slots), ceil_div(p.columns, WARP)), 256
-        is_small = p.width == 8 and p.all_bytes <= _SMALL_BYTES and not p.activates
-        if p.column_sums and is_small and 32 < p.columns <= 48:  # half the threads, fewer shuffles
-            slots, threads = 36, 128
-        plan = arranged(gpu, single, slots, threads, 1, 2, True, 1)
+    narrow = p._replace(width=1 + _takes_pairs(p))
+    if _holds_in_sheets(p):
+        elements, threads = _holding_knobs(p)
+        plan = arranged(gpu, narrow, elements // narrow.width, threads, 1, 2, True, 1)
         plan = plan and _deepened(gpu, plan)
     else:
-        threads = 128 if p.columns <= 4 * slots else 256  # fewer than 32 rows waste bandwidth
-        plan = arranged(gpu, single, slots, threads, 1, 1, False, 0)
+        elements = min(32, 80 // p.input_bytes)
+        threads = 128 if p.columns <= 4 * elements else 256  # fewer than 32 rows waste bandwidth
+        plan = arranged(gpu, narrow, elements // narrow.width, threads, 1, 1, False, 0)
     return plan if plan and plan.teams % p.period == 0 else None  # a sheet must start aligned
 
 
@@ -168,7 +190,7 @@ def _has_slow_columns(gpu: Gpu, p: RowProblem) -> bool:
     """Whether loading the per-column operands for each row costs more than holding them."""
     if not p.column_operands:
         return False
-    if p.all_bytes <= (_SMALL_BYTES if p.period > 1 else _TINY_BYTES):
+    if p.is_small if p.period > 1 else p.all_bytes <= _TINY_BYTES:
         return True
     if p.width == 8 and (p.is_short if p.period > 1 else p.activates and p.vectors <= 16):
         return True  # few bytes for each row cannot hide many instructions

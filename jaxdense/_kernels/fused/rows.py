@@ -129,10 +129,11 @@ class RowKernel:
         rows, columns = self.plan.parts, self.plan.problem.columns
         if rows == 1 or not parts:
             return {name: only[0] for name, only in parts.items()}
-        across = 32 if columns * len(parts) >= 2048 else 8
+        numbers = columns * len(parts)
+        across = 64 if numbers >= 8192 else 32 if numbers >= 2048 else 8
         threads = min(1024, round_up(ceil_div(rows, 8) * across, WARP))
-        if rows <= 32 and columns * len(parts) >= 1 << 16:  # a thread for each column is enough
-            across = threads = 256
+        if rows <= 32 and numbers >= (1 << 14 if rows <= 16 else 1 << 16):
+            across = threads = 256  # a thread for each column is enough
         blocks = len(parts) * ceil_div(columns, across)
         totals = {name: Result((columns,)) for name in parts}
         slots = {"inputs": list(parts.values()), "outputs": list(totals.values()), "team": across}
