@@ -58,12 +58,14 @@ def _turn(plan: RowPlan, blocks: int) -> float:
     p, cost = plan.problem, _MICROSECONDS
     work = cost["turn"] + cost["held number"] * plan.held
     work += cost["unaligned end"] * plan.ends * (p.period > 1)
-    activations = p.activates * (1 + p.is_backward)  # backward, both passes need them
+    # Backward, both passes need the activation's slopes. A kept row keeps those too.
+    passes = 1 + p.is_backward
+    activations = p.activates * (1 if plan.keeps_row else passes)
     work += cost["activated element"] * activations * plan.slots * p.width
     wait = cost["block of a cluster"] * plan.cluster + cost["sum of a cluster"] * (plan.cluster > 1)
     if plan.team > WARP:
         wait += cost["sum of warps"] + cost["doubling of warps"] * math.log2(plan.team / WARP)
-    wait *= max(1, activations)  # the correction then needs a sum of its own
+    wait *= passes if p.activates else 1  # the correction then needs a sum of its own
     turn = math.hypot(work * ceil_div(blocks * plan.threads, 4 * WARP), work + wait)
     return turn * (1 + _SHARES["spills"] * plan.spills)
 

@@ -137,6 +137,8 @@ def _deepened(gpu: Gpu, sheets: RowPlan) -> RowPlan:
     """A third stage fills the memory's queues sooner. Once they are full, it only does harm."""
     p, deeper = sheets.problem, sheets._replace(stages=3)
     pays = sheets.turns > 3.5 and p.is_small and not p.activates
+    if p.width == 2 and p.column_sums:  # such turns are large
+        pays &= sheets.turns > 7 and p.input_bytes == 4
     return deeper if pays and deeper.room_on(gpu) >= sheets.blocks_at_once else sheets
 
 
