@@ -130,6 +130,14 @@ def force_narrow(monkeypatch, suits, team=1, has_few_multiprocessors=True):
     monkeypatch.setattr(narrow_plans, "plan_narrow", choose)
 
 
+def both_passes(function):
+    def run(arguments, cotangents):
+        results, pull_back = jax.vjp(function, *arguments)
+        return results, pull_back(cotangents)
+
+    return run
+
+
 def fused(function, *args):
     """The function's results, and the kernels that gave them, which must all be the fused ones."""
     compiled = jax.jit(lambda *args: function(*args)).lower(*args).compile()

@@ -32,7 +32,7 @@ from ..support import (
     reference,
     require,
 )
-from .support import A100, H100, RTX_5090, Case, fused
+from .support import A100, H100, RTX_5090, Case, both_passes, fused
 
 ONE_LAYER = Case(4, (8, 8))
 
@@ -180,13 +180,8 @@ def test_a_norm_has_no_object_in_local_memory(monkeypatch, library, architecture
     target = gpu.Target(device, Recorder(), ())
     monkeypatch.setattr(call, "target_at", lambda _: target)
     x, scale = jax.ShapeDtypeStruct(shape, "bfloat16"), jax.ShapeDtypeStruct(shape[1:], "float32")
-
-    def both_passes(dy, *arguments):
-        y, pull_back = jax.vjp(jd.ops.layer_norm, *arguments)
-        return y, pull_back(dy)
-
     with as_on_a_gpu():
-        jax.jit(both_passes).lower(x, x, scale, scale)
+        jax.jit(both_passes(jd.ops.layer_norm)).lower([x, scale, scale], x)
     assert len(logs) >= 2
     for log in logs.values():
         frame, spills = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", log).groups()

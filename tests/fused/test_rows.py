@@ -25,20 +25,12 @@ from ..support import (
     normal,
     reference,
 )
-from .support import A100, H100, RTX_5090, TYPES, emulated_if, fused
+from .support import A100, H100, RTX_5090, TYPES, both_passes, emulated_if, fused
 
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(rows, "LEAST_ELEMENTS", 0)
-
-
-def both_passes(function):
-    def run(arguments, cotangents):
-        results, pull_back = jax.vjp(function, *arguments)
-        return results, pull_back(cotangents)
-
-    return run
 
 
 def _hidden_layer(x, bias, norm_w, norm_b):
