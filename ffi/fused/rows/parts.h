@@ -38,11 +38,11 @@ class ColumnSums {
       constexpr int kFloats = kTeamsInBlock * kOfTeam, kAtOnce = kSpec.mail_at / (4 * kFloats);
       static_assert(kSums == 0 || kAtOnce > 0);
       JAXDENSE_FOR(turn, CeilDiv(kSums, kAtOnce)) {
-        __syncthreads();
+        MeetOtherTeams();
         for_sums([&](const ColumnSums& sums, int i) {
           if (i / kAtOnce == turn) sums.Share(Shared(0) + i % kAtOnce * kFloats);
         });
-        __syncthreads();
+        MeetOtherTeams();
         for_sums([&](const ColumnSums& sums, int i) {
           if (i / kAtOnce == turn) sums.AddTeamsAndStore(team, Shared(0) + i % kAtOnce * kFloats);
         });
@@ -52,6 +52,13 @@ class ColumnSums {
 
  private:
   static constexpr int kInSlot = kRows.team * kWidth, kOfTeam = kSlots * kInSlot;
+
+  // One barrier is enough. But if the teams have passed their own ones unequally often, Compute
+  // Sanitizer's racecheck reports races across it.
+  static JAXDENSE_FORMULA void MeetOtherTeams() {
+    __syncthreads();
+    if (kTeamsInBlock > 1 && Team::kWarps > 1 && Team::kCluster == 1) __syncthreads();
+  }
 
   // The part has the number of one of the team's rows, and so starts as far into a vector.
   JAXDENSE_FORMULA void StoreOwn(const Team& team) const {
