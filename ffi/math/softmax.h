@@ -52,13 +52,21 @@ JAXDENSE_FORMULA V SoftmaxBackwardTerm(bool log, V y, V dy) {
 }
 
 template <class V>
-JAXDENSE_FORMULA V SoftmaxBackward(bool log, V y, V dy, ScalarOf<V> row_sum) {
+JAXDENSE_FORMULA auto IsCloseToZero(V log_y) {
+  using Real = ScalarOf<V>;
+  return log_y > Real(sizeof(Real) == 4 ? -1.0 / 16 : -1.0 / 1024);
+}
+
+template <class V>
+JAXDENSE_FORMULA V SoftmaxBackward(bool log, V y, V dy, ScalarOf<V> row_sum,
+                                   bool may_be_close = true) {
   using Real = ScalarOf<V>;
   if (!log) return y * (dy - row_sum);
+  const V far = dy - Exp(y) * row_sum;
+  if (!may_be_close) return far;
   // Close to 0, four terms give exp(y) - 1 for a fraction of Expm1's cost.
-  constexpr Real kClose = sizeof(Real) == 4 ? -1.0 / 16 : -1.0 / 1024;
   const V series = y * (1 + y * (Real(1.0 / 2) + y * (Real(1.0 / 6) + y * Real(1.0 / 24))));
-  return y > kClose ? dy - row_sum - series * row_sum : dy - Exp(y) * row_sum;
+  return IsCloseToZero(y) ? dy - row_sum - series * row_sum : far;
 }
 
 }  // namespace jaxdense::JAXDENSE_TARGET

@@ -61,8 +61,7 @@ JAXDENSE_FORMULA EntropySums SumsOfRow(Team& team, const RowLoss<float>& row) {
     JAXDENSE_FOR_VECTOR(i)
     sums.Include(z[i], z[i] - top, at(i) ? row.Smooth(t[i]) : 0, at.IsColumn(i, row.label));
   };
-  const auto restate = [](float* of, float fall) { EntropySums::Restate(of, fall); };
-  sums.top = PassOverLogits(team, sums.values, include, restate);
+  sums.top = PassOverLogits(team, sums.values, include, EntropySums::Restate);
   return sums;
 }
 

@@ -32,8 +32,15 @@ JAXDENSE_FORMULA void Run(const Buffers& buffers) {
     team.Pass([&](auto at) {
       const Vector y = team.Get<0>(at);
       Vector dx = team.Get<1>(at);
-      JAXDENSE_FOR_VECTOR(i) dx[i] = SoftmaxBackward(kRows.log, y[i], dx[i] - pivot, sum);
-      team.Set<0>(at, dx);
+      const auto finish = [&](bool may_be_close) {
+        JAXDENSE_FOR_VECTOR(i)
+        dx[i] = SoftmaxBackward(kRows.log, y[i], dx[i] - pivot, sum, may_be_close);
+        team.Set<0>(at, dx);
+      };
+      // At most one of a row's elements is close to 0, so in a long row few warps have any.
+      bool may_be_close = !kRows.log || kColumns <= 512;
+      JAXDENSE_FOR_VECTOR(i) may_be_close |= IsCloseToZero(y[i]);
+      may_be_close ? finish(true) : finish(false);
     });
   });
 }
