@@ -203,6 +203,7 @@ struct RowsSpec {
   int stages;                  // a team's rows in shared memory
   bool holds_columns;          // per-column operands and sums stay in registers
   bool keeps_row;              // in registers too, between its passes
+  bool keeps_slopes;           // so does the gradient before a norm's activation and dropout
   int columns_at;              // in shared memory, if the operands get there by way of it
   bool descends;               // from the last rows, which the kernel before has left in cache
   bool spreads;                // a block's teams take rows that lie far apart; see rows/team.h
@@ -211,6 +212,9 @@ struct RowsSpec {
   Slot first_row;
   Slot statistics;   // [rows, a few]: what one launch finds out about the rows, for a later one
   bool is_measured;  // a norm reads them, so any number of blocks can share a row, in no cluster
+  // See rows/column_blocks.h.
+  Slot scalings;  // [rows, 3], from a norm's forward pass
+  int column_blocks, column_vectors, column_turns;
 };
 
 // A recurrent layer, with the operands of ops/recurrence/op.h; see recurrent/.

@@ -1,6 +1,7 @@
 """Residual, norm, activation and dropout in one pass."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -9,11 +10,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Op, Path, Site, Spec, Substitute, like, nominal
+from .._primitive import (
+    Arrays,
+    Keeping,
+    Op,
+    Path,
+    Site,
+    Spec,
+    Substitute,
+    expects_gpu,
+    like,
+    nominal,
+)
 from .._primitive.derivatives import pull_back
 from . import masks
 from .activations import activate
 from .fused.call import Result, enumerator
+from .fused.row_layout import SCALING
+from .fused.row_plans import suits_column_blocks
 from .fused.rows import RowKernel
 from .parts import row_parts
 
@@ -30,10 +44,11 @@ def rounded(x: Array, dtype: Any) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Normalize(Op):
+class Normalize(Keeping):
     """``y = dropout(activation(norm(x + residual + bias) * norm_w + norm_b))``, or a part of it.
 
-    The norm "columns" uses the operands `mean` and `var`.
+    The norm "columns" uses the operands `mean` and `var`. If a row norm `saves_scalings`, they
+    are three numbers for each row, as in ``ffi/fused/rows/scaling.h``.
     """
 
     norm: str = "none"
@@ -43,16 +58,33 @@ class Normalize(Op):
     dropout: float = 0.0
     stream: int = 0
     overwrites_x: bool = False
+    saves_scalings: bool = False
 
     target = "normalize"
-    rows = ("x", "residual", "y", "pre_norm")
+    rows = ("x", "residual", "y", "pre_norm", "scalings")
 
     @property
     def numbers_rows(self) -> bool:
         return self.dropout > 0
 
+    @property
+    def keeps(self) -> tuple[str, ...]:
+        return ("scalings",) * self.saves_scalings
+
+    @property
+    def _returns_scalings(self) -> bool:
+        return self.saves_scalings and self.returns_kept
+
+    def for_shape(self, x: Array) -> "Normalize":
+        """Saves the scalings where a GPU's backward pass gains from them."""
+        *lead, columns = map(nominal, x.shape)
+        gains = expects_gpu() and suits_column_blocks(math.prod(lead), columns, x.dtype.itemsize)
+        return dataclasses.replace(self, saves_scalings=gains)
+
     def results(self, x: Spec, residual: Spec | None = None, **_: Spec) -> dict[str, Spec]:
-        return {"y": like(x)} if residual is None else {"y": like(x), "pre_norm": like(residual)}
+        own = {"y": like(x)} if residual is None else {"y": like(x), "pre_norm": like(residual)}
+        scalings = {"scalings": Spec((*x.shape[:-1], SCALING), jnp.float32)}
+        return own | scalings if self._returns_scalings else own
 
     def reference(self, x: Array, residual: Array | None = None, **given: Array) -> Arrays:
         real = arithmetic_type(x.dtype, x.dtype if residual is None else residual.dtype)
@@ -70,10 +102,14 @@ class Normalize(Op):
         if self.norm == "columns":
             h = (h - column["mean"]) * jax.lax.rsqrt(column["var"] + self.eps)
         elif self.norm != "none":
+            centre = rest = jnp.zeros_like(h[..., :1])
             if self.norm == "layer":
-                h -= h.mean(-1, keepdims=True)
-                h -= h.mean(-1, keepdims=True)  # the first one's rounding error
-            h *= jax.lax.rsqrt(jnp.square(h).mean(-1, keepdims=True) + self.eps)
+                h -= (centre := h.mean(-1, keepdims=True))
+                h -= (rest := h.mean(-1, keepdims=True))  # the first one's rounding error
+            h *= (inverse := jax.lax.rsqrt(jnp.square(h).mean(-1, keepdims=True) + self.eps))
+            if self._returns_scalings:
+                scalings = jnp.concatenate([inverse, centre, rest * inverse], -1)
+                results["scalings"] = scalings.astype(jnp.float32)
         if "norm_w" in column:
             h *= column["norm_w"]
         if "norm_b" in column:
@@ -102,10 +138,18 @@ class Normalize(Op):
             "activation": enumerator("Activation", self.activation),
         }
 
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
+        """Only a generated kernel gives scalings. XLA drops the others if nothing reads them."""
+        if not self._returns_scalings or (site.devices == 1 and self.generated(site, **operands)):
+            return None
+        usual = dataclasses.replace(self, saves_scalings=False)
+        return lambda **operands: self.reference(**operands) | usual(**operands)
+
     def generated(
         self, site: Site, x: Spec, residual: Spec | None = None, **given: Spec
     ) -> Substitute:
         results, columns = self.results(x, residual), len(given.keys() & _COLUMN_OPERANDS)
+        scalings = Result(*results.pop("scalings")) if self._returns_scalings else None
         traits = {"column_operands": columns, "activates": self.activates}
         kernel = self.is_row_norm and RowKernel.at(
             site, "normalize", [x, residual], results, **traits
@@ -113,7 +157,7 @@ class Normalize(Op):
         if not kernel:
             return None
         return lambda x, residual=None, first_row=None, **rest: kernel(
-            [x, residual], self.options | rest, first_row=first_row
+            [x, residual], self.options | rest, first_row=first_row, scalings=scalings
         )
 
     def plain(self, site: Site, **operands: Spec) -> Substitute:
@@ -124,7 +168,7 @@ class Normalize(Op):
         return {("y",): ("x",)} if self.overwrites_x else {}
 
     def for_gradient(self) -> "Normalize":
-        return dataclasses.replace(self, overwrites_x=False)
+        return dataclasses.replace(self, overwrites_x=False, returns_kept=self.saves_scalings)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         operands = dict(saved)
@@ -135,7 +179,11 @@ class Normalize(Op):
     def gradients(
         self, operands: Arrays, dy: Array, dpre_norm: Array | None, wanted: Collection[str]
     ) -> Arrays:
-        op = NormalizeBackward(self.for_gradient(), tuple(wanted))
+        op = NormalizeBackward(
+            dataclasses.replace(self, overwrites_x=False, saves_scalings=False), tuple(wanted)
+        )
+        if "scalings" in operands:
+            operands = operands | {"scalings": jax.lax.stop_gradient(operands["scalings"])}
         gradients = op(**operands, dy=dy, dpre_norm=dpre_norm)
         return {name: gradients[f"d{name}"] for name in wanted}
 
@@ -144,7 +192,9 @@ class Normalize(Op):
 class AddNormalize(Normalize):
     """With a residual, the backward pass starts from the rounded sum and needs neither term."""
 
-    keeps = ("pre_norm",)
+    @property
+    def keeps(self) -> tuple[str, ...]:
+        return ("pre_norm", *super().keeps)
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
         operands = dict(saved)
@@ -159,13 +209,16 @@ class AddNormalize(Normalize):
 
 @dataclasses.dataclass(frozen=True)
 class NormalizeBackward(Op):
-    """The gradients of `Normalize`. Row statistics and the mask are computed again."""
+    """The gradients of `Normalize`. Row statistics and the mask are computed again.
+
+    Any `scalings` only save work, so no derivative passes through them.
+    """
 
     forward: Normalize
     wanted: tuple[str, ...]
 
     target = "normalize_backward"
-    rows = ("x", "dy", "dpre_norm", "dx", "dresidual")
+    rows = ("x", "dy", "dpre_norm", "dx", "dresidual", "scalings")
 
     @property
     def numbers_rows(self) -> bool:
@@ -187,28 +240,47 @@ class NormalizeBackward(Op):
         gradients |= {"x": dx.astype(dy.dtype), "residual": dx.astype(x.dtype)}
         return {f"d{name}": gradients[name] for name in self.wanted}
 
-    def generated(
-        self, site: Site, x: Spec, dy: Spec, dpre_norm: Spec | None = None, **given: Spec
-    ) -> Substitute:
-        forward, specs = self.forward, self.results(x, dy)
-        matrices = {name: specs.pop(name, None) for name in ("dx", "dresidual")}
-        unread = {"norm_b"} if forward.activation == "identity" else set()
-        columns = len((given.keys() & _COLUMN_OPERANDS) - unread)
-        traits = {"column_operands": columns, "column_sums": len(specs)}
-        traits |= {"activates": forward.activates, "is_backward": True}
-        kernel = forward.is_row_norm and RowKernel.at(
-            site, "normalize_backward", [x, dy, dpre_norm], matrices, **traits
-        )
-        if not kernel:
-            return None
-        sums = {name: Result((kernel.plan.parts, x.shape[-1])) for name in specs}
+    @property
+    def _sums(self) -> list[str]:
+        return [f"d{name}" for name in self.wanted if name in _COLUMN_OPERANDS]
 
-        def run(
-            x: Array, dy: Array, dpre_norm: Any = None, first_row: Any = None, **rest: Any
-        ) -> Any:
-            read = {name: each for name, each in rest.items() if name not in unread}
-            layer = forward.options | read | sums
-            made = kernel([x, dy, dpre_norm], layer, first_row=first_row, descends=True)
+    def _read(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if name != "norm_b" or self.forward.activation != "identity"]
+
+    def _kernel(
+        self, site: Site, x: Spec, dy: Spec, dpre_norm: Spec | None = None, **given: Spec
+    ) -> RowKernel | None:
+        if not self.forward.is_row_norm:
+            return None
+        return RowKernel.at(
+            site,
+            "normalize_backward",
+            [x, dy, dpre_norm],
+            {name: self.results(x, dy).get(name) for name in ("dx", "dresidual")},
+            column_operands=len(self._read(given.keys() & _COLUMN_OPERANDS)),
+            column_sums=len(self._sums),
+            activates=self.forward.activates,
+            is_backward=True,
+            has_scalings="scalings" in given and "norm_w" in self.wanted,
+        )
+
+    def expansion(self, site: Site, **operands: Spec) -> Substitute:
+        """A kernel that has no use for the scalings need not wait for them."""
+        if "scalings" not in operands:
+            return None
+        if site.devices == 1 and (kernel := self._kernel(site, **operands)) and kernel.plan.beside:
+            return None
+        return lambda scalings, **rest: self(**rest)
+
+    def generated(self, site: Site, x: Spec, **given: Spec) -> Substitute:
+        if not (kernel := self._kernel(site, x, **given)):
+            return None
+        sums = {name: Result((kernel.plan.parts, x.shape[-1])) for name in self._sums}
+
+        def run(x: Array, dy: Array, dpre_norm: Any = None, **rest: Any) -> Arrays:
+            of_rows = {name: rest.pop(name, None) for name in ("first_row", "scalings")}
+            layer = self.forward.options | {name: rest[name] for name in self._read(rest)} | sums
+            made = kernel([x, dy, dpre_norm], layer, **of_rows, descends=True)
             return made | kernel.totals({name: made[name] for name in sums})
 
         return run

@@ -29,7 +29,8 @@ def _row_norm(norm: str, eps: float, x: Any, scale: Any, bias: Any, **residual: 
             f"residual has shape {residual['residual'].shape}, expected x's {x.shape}."
         )
     real = arithmetic_type(x.dtype, *(array.dtype for array in residual.values()))
-    return (AddNormalize if residual else Normalize)(norm, as_eps(eps))(
+    op = (AddNormalize if residual else Normalize)(norm, as_eps(eps))
+    return (op if scale is None else op.for_shape(x))(
         x=x,
         **residual,
         norm_w=per_feature("scale", scale, x.shape[-1], real),

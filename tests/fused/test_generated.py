@@ -167,7 +167,9 @@ def test_the_machine_code(tmp_path, monkeypatch, library, architecture, device, 
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("architecture", "device"), [("sm_90a", H100), ("sm_80", A100)])
-@pytest.mark.parametrize("shape", [(40_000, 103), (2048, 2049), (510, 8705), (64, 150_001)])
+@pytest.mark.parametrize(
+    "shape", [(40_000, 103), (2048, 2049), (510, 8705), (1261, 5521), (64, 150_001)]
+)
 def test_a_norm_has_no_object_in_local_memory(monkeypatch, library, architecture, device, shape):
     """A team that the compiler cannot take apart into registers makes its kernel twice as slow."""
     logs, options = {}, [*compiler.ForGpu(library, architecture).options(), "-Xptxas=-v"]

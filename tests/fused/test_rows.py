@@ -176,6 +176,73 @@ def test_a_norm_whose_last_turn_has_few_rows(monkeypatch, shape, knobs, is_small
     check(*problem("layer_norm", shape, "bfloat16"), dtype="bfloat16")
 
 
+def check_column_blocks(run, *args, dtype="float32"):
+    actual, kernels = fused(run, *args)
+    assert sorted(kernels) == ["rows_normalize", "rows_normalize_backward"]  # and no totals
+    assert_close(actual, reference(run, *args), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "types"),
+    [
+        ("layer_norm", (45, 523), ["bfloat16"]),
+        emulated_if(True, "layer_norm", (131, 1026), ["float16"]),
+        emulated_if(True, "add_layer_norm", (2, 1025), ["float32"]),
+        emulated_if(True, "add_rms_norm", (70, 1000), ["float32"]),
+        emulated_if(True, "add_rms_norm", (21, 1027), ["bfloat16", "float32"]),
+        emulated_if(False, "layer_norm", (522, 8657), ["float16"]),
+        emulated_if(False, "add_rms_norm", (16, 65536), ["bfloat16"]),
+    ],
+)
+def test_few_wide_rows_have_no_parts_to_add(name, shape, types):
+    check_column_blocks(*problem(name, shape, *types), dtype=types[0])
+
+
+@pytest.mark.extended
+def test_column_blocks_keep_their_digits_and_their_columns():
+    x, dy = np.float32(1000 + normal(7, 1001) / 100), normal(7, 1001, seed=1)
+    x[-1] = 2.0**100  # whose distance from 0 would overflow, once it is normalized
+    dy[3, 0] = dy[4, -1] = np.nan  # each shares a vector with another row
+    run = both_passes(functools.partial(jd.ops.layer_norm, eps=1e-30))
+    (_, (_, dscale, dbias)), kernels = fused(run, [x, *np.ones((2, 1001), np.float32)], dy)
+    assert "rows_totals" not in kernels
+    wide = x.astype(np.float64)
+    y = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-30)
+    assert_close([dscale[1:-1], dbias[1:-1]], [(dy * y).sum(0)[1:-1], dy.sum(0)[1:-1]])
+    assert np.isnan([dscale[0], dscale[-1], dbias[0], dbias[-1]]).all()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["layer_norm", "add_rms_norm"])
+def test_column_blocks_after_a_forward_pass_on_the_general_kernel(monkeypatch, name):
+    monkeypatch.setattr(Normalize, "generated", lambda *_, **__: None)
+    run, (x, *rest), cotangents = problem(name, (20, 523), "float32")
+    args = [x + 3, *rest], cotangents
+    kernels = kernels_in(compiled_text(run, *args))
+    assert sorted(kernels) == ["fused_rows_normalize_backward", "normalize"]
+    assert_close(jax.jit(run)(*args), reference(run, *args))
+
+
+@pytest.mark.extended
+def test_a_second_derivative_passes_through_no_scalings():
+    _, (x, scale, bias), dy = problem("layer_norm", (20, 523), "float32")
+
+    def size_of_gradient(x, scale):
+        dscale = jax.grad(lambda scale: (jd.ops.layer_norm(x, scale, bias) * dy).sum())(scale)
+        return jnp.square(dscale).sum()
+
+    check(jax.value_and_grad(size_of_gradient), x, scale, dtype="float32")
+
+
+@pytest.mark.parametrize(("shape", "argnums"), [((64, 1024), 0), ((4096, 1024), (0, 1))])
+def test_a_norms_gradient_needs_its_forward_pass_only_for_column_blocks(shape, argnums):
+    gradient = jax.grad(lambda x, scale: jd.ops.rms_norm(x, scale).sum(), argnums)
+    args = (jax.ShapeDtypeStruct(each, "float32") for each in (shape, shape[1:]))
+    kernels = kernels_in(compiled_text(gradient, *args))
+    assert "fused_rows_normalize_backward" in kernels
+    assert "fused_rows_normalize" not in kernels
+
+
 def cut_into_strips(monkeypatch, knobs, shared_bytes=99 << 10):
     """The `knobs` are `in_strips`'s arguments, from `slots` on. Returns the plans that it made."""
     few = H100._replace(multiprocessors=7, shared_bytes=shared_bytes)
@@ -407,6 +474,18 @@ def test_a_softmax_without_a_common_maximum_keeps_its_digits(monkeypatch, knobs)
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("columns", [101, 1001])
+def test_the_gradient_of_a_confident_log_softmax_keeps_its_digits(columns):
+    z, labels = normal(3, columns), [0, 50, columns - 1]
+    z[range(3), labels] = 25
+    hot = np.eye(columns, dtype=np.float32)[labels]
+    _, (gradient,) = fused(both_passes(jd.ops.log_softmax), [z], hot)[0]
+    others = np.exp(z.astype(np.float64) - 25) * (1 - hot)
+    excess = others.sum(-1, keepdims=True)
+    np.testing.assert_allclose(gradient, (hot * excess - others) / (1 + excess), 2e-5)
+
+
+@pytest.mark.extended
 def test_members_with_their_own_scale():
     _, (x, scale, bias), _ = problem("layer_norm", (12, 21), "float32")
     run = both_passes(jax.vmap(jd.ops.layer_norm, (None, 0, None)))
@@ -429,15 +508,16 @@ def test_members_with_their_own_total(monkeypatch):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", ["hidden_layer", "smoothed"])
+@pytest.mark.parametrize("name", ["hidden_layer", "add_layer_norm", "smoothed"])
 def test_each_device_takes_its_own_rows(monkeypatch, name):
     if jax.device_count() == 1:
         pytest.skip("needs several devices")
     save_for_backward(monkeypatch, "statistics")
-    run, arguments, cotangents = problem(name, (48, 21), "float32")
+    run, arguments, cotangents = problem(name, (48, 53), "float32")
     mesh = jax.sharding.Mesh(jax.devices(), "batch")
     by_rows = NamedSharding(mesh, PartitionSpec("batch"))
-    arguments[0], cotangents = jax.device_put((arguments[0], cotangents), by_rows)
+    matrices = slice(OPS[name][1])
+    arguments[matrices], cotangents = jax.device_put((arguments[matrices], cotangents), by_rows)
     check(run, arguments, cotangents, dtype="float32")
     assert "all-gather" not in compiled_text(run, arguments, cotangents)
 
@@ -449,6 +529,7 @@ def kind_of(plan):
     scope += " in strips" * (plan.all_strips > 1) + " with mail" * (plan.strips > 1)
     scope += " sharing columns" * plan.shares_columns
     scope += " keeping rows" * plan.keeps_row + " spread" * plan.spreads
+    scope += " beside column blocks" * bool(plan.beside)
     ends = {1: "sheets", 2: "pairs"}.get(
         plan.problem.width, "sorted" if plan.sorts_rows else "masks"
     )
@@ -468,7 +549,8 @@ def drawn_problems(elements):
         size = jnp.dtype(dtype := TYPES[i % 3]).itemsize
         base = functools.partial(RowProblem, *shape, 1, 16 // size)
         yield ("softmax", shape, dtype), [base(size), base(2 * size)]
-        norms = [base(2 * size, 2), base(3 * size, 1, 2, is_backward=True)]
+        saves = row_plans.suits_column_blocks(*shape, size)
+        norms = [base(2 * size, 2), base(3 * size, 1, 2, is_backward=True, has_scalings=saves)]
         yield ("add_layer_norm", shape, dtype), norms
         losses = [base(size, is_loss=True, only_reads=only_reads) for only_reads in (True, False)]
         yield ("cross_entropy", shape, dtype), losses
@@ -504,9 +586,11 @@ def test_an_h100_holds_the_widest_rows_on_chip(columns, size):
 
 def test_few_wide_rows_give_few_parts():
     """Each part of the scales' gradients is as large as four rows of 16 bits."""
-    plan = row_plans.plan_rows(H100, RowProblem(522, 8657, 1, 8, 4, 1, 2, is_backward=True))
+    each = RowProblem(522, 8657, 1, 8, 4, 1, 2, is_backward=True)
+    plan = row_plans.plan_rows(H100, each)
     assert plan.all_strips == plan.cluster > 1
     assert plan.parts <= H100.multiprocessors // 4
+    assert row_plans.plan_rows(H100, each._replace(has_scalings=True)).parts == 1
 
 
 def test_the_strips_of_all_members_run_at_once():

@@ -12,9 +12,6 @@ namespace jaxdense::cuda {
 
 inline constexpr int kMembers = kRows.team * kRows.cluster;
 inline constexpr int kDealt = kSlots * kMembers * kWidth;  // the elements that all slots hold
-// Rows that are this far apart start equally far into a vector.
-inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
-inline constexpr bool kIsAligned = kPeriod == 1;
 // In a sheet, a vector is a single element or a pair of 16-bit ones; see sheet.h.
 inline constexpr bool kHasSheets = kWidth <= 2;
 // The most vectors at a row's start that are dealt out last.

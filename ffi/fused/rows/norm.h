@@ -2,12 +2,11 @@
 #pragma once
 
 #include "fused/rows/columns.h"
+#include "fused/rows/scaling.h"
 #include "math/dropout.h"
 #include "math/norm.h"
 
 namespace jaxdense::cuda {
-
-inline constexpr bool kCentres = kLayer.norm == Norm::kLayer;
 
 // Adds to a row's sum of a * b and, in a LayerNorm, to that of a.
 template <class At>
@@ -24,7 +23,7 @@ JAXDENSE_FORMULA RowCorrection<float> CorrectionFrom(const float* sums) {
   return {kCentres ? sums[kCentres] / kColumns : 0, sums[0] / kColumns};
 }
 
-class RowNorm {
+class RowNorm : public Scaling {
  public:
   JAXDENSE_FORMULA RowNorm(const Buffers& buffers, const Team& team)
       : bias(buffers, team, kLayer.bias),
@@ -101,11 +100,6 @@ class RowNorm {
     }
   }
 
-  JAXDENSE_FORMULA Vector Normalized(Vector x) const {
-    JAXDENSE_FOR_VECTOR(i) x[i] = kCentres ? (x[i] - centre_) * inverse - rest_ : x[i] * inverse;
-    return x;
-  }
-
   template <class At>
   JAXDENSE_FORMULA Vector Affine(const Vector& normalized, At at) const {
     return norm_b.Plus(norm_w.Times(normalized, at), at);
@@ -120,7 +114,6 @@ class RowNorm {
   }
 
   const ColumnOperand bias, norm_w, norm_b;
-  float inverse = 1;  // of the row's deviation
 
  private:
   static constexpr int kEach = 1 + kCentres, kStatistics = 5;
@@ -131,8 +124,8 @@ class RowNorm {
     const float offset = kCentres ? sums[kCentres] / kColumns : 0;
     const float squares = kCentres ? sums[0] - sums[kCentres] * offset : sums[0];
     inverse = InverseDeviation(Abs(squares) / kColumns, kLayer.eps);
-    centre_ = pivot_ == 0 ? 0 : pivot_ + offset;
-    rest_ = (pivot_ - centre_ + offset) * inverse;
+    centre = pivot_ == 0 ? 0 : pivot_ + offset;
+    rest = (pivot_ - centre + offset) * inverse;
     return offset;
   }
 
@@ -141,7 +134,7 @@ class RowNorm {
   JAXDENSE_FORMULA void ForStatistics(const Team& team, RowCorrection<float>& correction,
                                       const Visit& visit) {
     float* const kept = statistics_ + int64_t{team.row()} * kStatistics;
-    float* const own[] = {&inverse, &correction.mean_g_normalized, &centre_, &rest_,
+    float* const own[] = {&inverse, &correction.mean_g_normalized, &centre, &rest,
                           &correction.mean_g};
     JAXDENSE_FOR(i, kCentres ? kStatistics : 2) visit(*own[i], kept[i]);
   }
@@ -156,9 +149,6 @@ class RowNorm {
   const Dropout<float> dropout_;
   Dropout<float>::RowKey key_{};
   float pivot_ = 0;
-  // The row's mean is centre_ + rest_ / inverse. If the row is almost constant, the norm would
-  // magnify what a single rounded number loses.
-  float centre_ = 0, rest_ = 0;
 };
 
 // Calls body(team, norm, number) at each of the team's runs.

@@ -7,7 +7,7 @@ namespace jaxdense::cuda {
 
 inline constexpr Slot kResidual = kRows.inputs[1];
 
-JAXDENSE_FORMULA void NormalizeRun(Team& team, RowNorm& norm) {
+JAXDENSE_FORMULA void NormalizeRun(const Buffers& buffers, Team& team, RowNorm& norm) {
   const auto pre_norm = [&](auto at) {
     Vector sum = team.Get<0>(at);
     if constexpr (kResidual) {
@@ -19,6 +19,8 @@ JAXDENSE_FORMULA void NormalizeRun(Team& team, RowNorm& norm) {
   };
   const auto x = [&](auto at) { return norm.bias.Plus(pre_norm(at), at); };
   norm.ForRows</*kIsBackward=*/false>(team, x, nullptr, [&](RowCorrection<float>) {
+    if (kRows.scalings && team.speaks_for_row() && Strip::Begin() == 0)
+      buffers.As<Scaling>(kRows.scalings)[team.row()] = norm;
     team.LastPass([&](auto at) {
       const Vector sum = pre_norm(at);
       Vector y = norm.Affine(norm.Normalized(norm.bias.Plus(sum, at)), at);
@@ -31,7 +33,7 @@ JAXDENSE_FORMULA void NormalizeRun(Team& team, RowNorm& norm) {
 }
 
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
-  ForNormRuns(buffers, [](Team& team, RowNorm& norm, int) { NormalizeRun(team, norm); });
+  ForNormRuns(buffers, [&](Team& team, RowNorm& norm, int) { NormalizeRun(buffers, team, norm); });
 }
 
 }  // namespace jaxdense::cuda

@@ -1,7 +1,8 @@
 // The op `normalize_backward` with a row norm: from x, dy and any dpre_norm to dx and dresidual,
-// and to parts of the per-column gradients.
+// and to the per-column gradients or their parts.
 #pragma once
 
+#include "fused/rows/column_blocks.h"
 #include "fused/rows/norm.h"
 #include "fused/rows/parts.h"
 
@@ -20,13 +21,16 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, RowNo
     }
     return g;
   };
+  Vector kept[kRows.keeps_slopes ? kSlots : 1];
   const auto of_normalized = [&](auto at) {
-    return norm.norm_w.Times(before_activation(at, norm.Normalized(x(at))), at);
+    const Vector g = before_activation(at, norm.Normalized(x(at)));
+    if (kRows.keeps_slopes) kept[at.slot] = g;
+    return norm.norm_w.Times(g, at);
   };
   norm.ForRows</*kIsBackward=*/true>(team, x, of_normalized, [&](RowCorrection<float> correction) {
     team.LastPass([&](auto at) {
       const Vector normalized = norm.Normalized(x(at));
-      Vector g = before_activation(at, normalized), product;
+      Vector g = kRows.keeps_slopes ? kept[at.slot] : before_activation(at, normalized), product;
       JAXDENSE_FOR_VECTOR(i) product[i] = g[i] * normalized[i];
       dnorm_b.Add(at, g), dnorm_w.Add(at, product);
       g = norm.norm_w.Times(g, at);
@@ -42,7 +46,12 @@ JAXDENSE_FORMULA void DifferentiateRun(const Buffers& buffers, Team& team, RowNo
   ColumnSums::Finish(team, dbias, dnorm_w, dnorm_b);
 }
 
+// A template, so that a kernel without column blocks does not compile them.
+template <int kAcross = kRows.column_vectors>
 JAXDENSE_FORMULA void Run(const Buffers& buffers) {
+  if constexpr (kAcross > 0) {
+    if (Block() >= kRowBlocks) return ColumnBlock<kAcross>(buffers, Block() - kRowBlocks).Sum();
+  }
   ForNormRuns(buffers, [&](Team& team, RowNorm& norm, int run) {
     DifferentiateRun(buffers, team, norm, run);
   });

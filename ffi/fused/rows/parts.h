@@ -5,14 +5,16 @@
 
 namespace jaxdense::cuda {
 
-inline constexpr int kSums = bool(kLayer.dbias) + bool(kLayer.dnorm_w) + bool(kLayer.dnorm_b);
+inline constexpr int kSums =
+    kRows.column_blocks ? 0 : bool(kLayer.dbias) + bool(kLayer.dnorm_w) + bool(kLayer.dnorm_b);
 static_assert(kRows.holds_columns || kSums == 0);
 
 // A sum over rows, for a result [parts, columns] that may be absent. Members hold their columns'
 // sums in registers, and each block gives one part for each run.
 class ColumnSums {
  public:
-  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, int run, Slot parts) : is_wanted_(parts) {
+  JAXDENSE_FORMULA ColumnSums(const Buffers& buffers, int run, Slot parts)
+      : is_wanted_(kSums && parts) {
     if (is_wanted_) part_ = buffers.As<float>(parts) + int64_t{run} * kColumns + Strip::Begin();
   }
 
@@ -31,7 +33,7 @@ class ColumnSums {
       if (kLayer.dnorm_w) visit(dnorm_w, number++);
       if (kLayer.dnorm_b) visit(dnorm_b, number++);
     };
-    if constexpr (kTeamsInBlock == 1 && !kSortsRows) {
+    if constexpr (kSums > 0 && kTeamsInBlock == 1 && !kSortsRows) {
       for_sums([&](const ColumnSums& sums, int) { sums.StoreOwn(team); });
     } else if constexpr (kSums > 0) {
       // The teams' sums take the place of their rows, as many at once as fit.

@@ -15,7 +15,7 @@
 
 namespace jaxdense::cuda {
 
-inline constexpr int kSets = kSpec.blocks / (kRows.cluster * kStrips);  // of blocks that share rows
+inline constexpr int kSets = kRowBlocks / (kRows.cluster * kStrips);  // of blocks that share rows
 inline constexpr int kTeams = kSets * kTeamsInBlock;
 inline constexpr int kAhead = Max(kRows.stages - 1, 0);          // the rows that are fetched early
 inline constexpr int kLead = kHasMail ? Max(kAhead - 1, 1) : 0;  // and that are measured early

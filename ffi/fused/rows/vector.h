@@ -10,9 +10,14 @@ inline constexpr LayerSpec kLayer = kSpec.layer;
 inline constexpr int kColumns = kLayer.columns, kWidth = kRows.width, kSlots = kRows.slots;
 inline constexpr int kInLine = 8, kLine = kInLine * kWidth;  // a line of the cache
 inline constexpr int64_t kElements = int64_t{kLayer.rows} * kColumns;
+// Rows that are this far apart start equally far into a vector.
+inline constexpr int kPeriod = kWidth / Min(kWidth, kColumns & -kColumns);
+inline constexpr bool kIsAligned = kPeriod == 1;
+// Any others take columns; see column_blocks.h.
+inline constexpr int kRowBlocks = kSpec.blocks - kRows.column_blocks;
 
 JAXDENSE_FORMULA uint32_t DescendingBlock() {
-  uint32_t block = kSpec.blocks - 1 - Block();
+  uint32_t block = kRowBlocks - 1 - Block();
   Pin(block);  // NVRTC 13.0 widens this difference wrongly in some addresses, unless it is hidden
   return block;
 }

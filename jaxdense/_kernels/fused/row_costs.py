@@ -30,6 +30,8 @@ _MICROSECONDS = {
     "team in a cluster": 0.077,
     "further run": 2.3,
     "number of a part": 1.6e-6,
+    "load of a column block": 0.5,
+    "held number beside it": 0.031,
 }
 _SHARES = {
     "short of a line": 0.26,  # of the bytes' cost, like the next ten
@@ -58,9 +60,9 @@ def _turn(plan: RowPlan, blocks: int) -> float:
     p, cost = plan.problem, _MICROSECONDS
     work = cost["turn"] + cost["held number"] * plan.held
     work += cost["unaligned end"] * plan.ends * (p.period > 1)
-    # Backward, both passes need the activation's slopes. A kept row keeps those too.
+    # Backward, both passes need the activation's slopes.
     passes = 1 + p.is_backward
-    activations = p.activates * (1 if plan.keeps_row else passes)
+    activations = p.activates * (1 if plan.keeps_slopes else passes)
     work += cost["activated element"] * activations * plan.slots * p.width
     wait = cost["block of a cluster"] * plan.cluster + cost["sum of a cluster"] * (plan.cluster > 1)
     if plan.team > WARP:
@@ -122,6 +124,10 @@ def _once(plan: RowPlan, blocks: int, waves: int) -> float:
 
 def microseconds(gpu: Gpu, plan: RowPlan) -> float:
     """A turn is one row for each team. It waits for arithmetic, its own rows, or the memory."""
+    if plan.beside:
+        alone = plan._replace(beside=None, blocks_at_once=plan.blocks_at_once - 1)
+        loads = _MICROSECONDS["load of a column block"] * plan.beside.loads
+        return microseconds(gpu, alone) + loads + _MICROSECONDS["held number beside it"] * plan.held
     p, at_once = plan.problem, gpu.clusters_of(plan.cluster)
     clusters = p.groups * plan.clusters * plan.strips
     waves = ceil_div(clusters, plan.blocks_at_once * at_once)

@@ -12,6 +12,8 @@ from .tiles import WARP, ceil_div, round_up
 
 # The vectors in a line of the cache.
 LINE = 8
+# The numbers of a row's `Scaling`.
+SCALING = 3
 # A multiprocessor's.
 _REGISTERS, _THREADS = 65536, 2048
 # A thread has 255 registers, and spills if it holds more numbers of its columns than this.
@@ -34,6 +36,7 @@ class RowProblem(NamedTuple):
     only_reads: bool = False  # one input, of which it gives a number for each row
     activates: bool = False  # a norm's result, or drops some of it
     is_backward: bool = False  # of a norm
+    has_scalings: bool = False  # from its forward pass, so that `ColumnBlocks` can give the sums
 
     @property
     def has_sheets(self) -> bool:
@@ -78,6 +81,28 @@ class RowProblem(NamedTuple):
         return self.vectors <= 2 * WARP or self.has_sheets
 
 
+class ColumnBlocks(NamedTuple):
+    """A launch's further blocks, as in ``ffi/fused/rows/column_blocks.h``."""
+
+    blocks: int
+    vectors: int  # of each row
+    turns: int  # that are loaded at once
+    loads: int  # of so many turns each
+
+    @classmethod
+    def beside(cls, plan: "RowPlan", blocks: int) -> "ColumnBlocks":
+        """About so many `blocks`, with the threads and the registers of the plan's own."""
+        p = plan.problem
+        own = max(2, ceil_div(p.columns, blocks * p.width))
+        # Aligned rows are read in whole sectors. The others need a spare vector.
+        spare = p.period > 1
+        vectors = min(own + (spare or own % 2), plan.threads // p.period)
+        turns = ceil_div(p.rows, plan.threads // vectors // p.period * p.period)
+        loads = ceil_div(turns, min(11, plan.register_limit // 15))
+        blocks = round_up(ceil_div(p.columns, (vectors - spare) * p.width), plan.cluster)
+        return cls(blocks, vectors, ceil_div(turns, loads), loads)
+
+
 class RowPlan(NamedTuple):
     problem: RowProblem
     team: int
@@ -90,6 +115,7 @@ class RowPlan(NamedTuple):
     # An earlier launch that finds a norm's statistics. Then a row's blocks form no real cluster.
     measuring: "RowPlan | None" = None
     strips: int = 1  # that trade their sums by mail
+    beside: ColumnBlocks | None = None  # which give the sums that the `problem` then lacks
 
     @property
     def all_strips(self) -> int:
@@ -150,7 +176,7 @@ class RowPlan(NamedTuple):
     @property
     def parts(self) -> int:
         """Of each sum over rows: one for each run of a cluster."""
-        return self.clusters + (self.problem.period - 1) * self.sorts_rows
+        return 1 if self.beside else self.clusters + (self.problem.period - 1) * self.sorts_rows
 
     @property
     def _mail_at(self) -> int:
@@ -180,12 +206,21 @@ class RowPlan(NamedTuple):
             padded = round_up(self.slots * self.team, WARP) * p.width + WARP
             shared += 4 * p.column_operands * padded
         blocks, cluster = self.clusters * self.cluster * self.strips, self._launched_cluster
+        if self.beside:
+            blocks += self.beside.blocks
+            shared = max(shared, 4 * SCALING * p.rows, 2 * 4 * self.threads * p.width)
         return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster, self.strips)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
-        p, own = self.problem, ("team", "slots", "stages", "holds_columns", "keeps_row", "spreads")
+        p = self.problem
+        own = "team", "slots", "stages", "holds_columns", "keeps_row", "keeps_slopes", "spreads"
         derived = {"width": p.width, "columns_at": self._of_warps_at * self.shares_columns}
         derived |= {"cluster": self._blocks_in_strip, "strips": self.all_strips}
+        if self.beside:
+            derived |= {
+                f"column_{name}": getattr(self.beside, name)
+                for name in ("blocks", "vectors", "turns")
+            }
         return {
             "mail_at": self._mail_at,
             "of_warps_at": self._of_warps_at,
@@ -204,13 +239,14 @@ class RowPlan(NamedTuple):
         return 40 + p.width * p.column_operands * (not starts_on_lines)
 
     @property
-    def _register_limit(self) -> int:
-        return _REGISTERS // (round_up(self.threads, 4 * WARP) * self.blocks_at_once) // 8 * 8
+    def register_limit(self) -> int:
+        threads = round_up(self.threads, 4 * WARP) * self.blocks_at_once
+        return min(255, _REGISTERS // threads // 8 * 8)
 
     @property
     def has_few_registers(self) -> bool:
         """Whether the blocks that run at once leave a thread none to spare."""
-        return self._register_limit < min(255, self._registers + 8)
+        return self.register_limit < min(255, self._registers + 8)
 
     @property
     def keeps_row(self) -> bool:
@@ -221,9 +257,17 @@ class RowPlan(NamedTuple):
         if self.strips > 1 or self.measuring or not (p.is_small or p.has_sheets or p.activates):
             return False
         row = min(2, p.input_bytes // 2) * self.slots * p.width
-        # An activation is then worked out only once, which is worth the last registers.
+        # An activation keeps the arithmetic so busy that this is worth the last registers.
         others = 28 + p.is_backward * (8 if p.activates else 16) + 2 * p.width * (p.input_bytes > 4)
-        return self.held + row + others <= min(255, self._register_limit)
+        return self.held + row + others <= self.register_limit
+
+    @property
+    def keeps_slopes(self) -> bool:
+        """Whether a backward pass works out the activation and dropout only once."""
+        p = self.problem
+        if not (p.is_backward and p.activates and self.holds_columns) or self.measuring:
+            return False
+        return self.held + self.slots * p.width + 36 <= self.register_limit
 
     @property
     def spreads(self) -> bool:
@@ -241,3 +285,12 @@ class RowPlan(NamedTuple):
             _REGISTERS // (round_up(self.threads, 4 * WARP) * round_up(self._registers, 8)),
             _THREADS // self.threads,
         )
+
+    def suits_both_kinds(self, gpu: Gpu) -> bool:
+        """Whether blocks for rows and for columns share a multiprocessor at full speed."""
+        assert self.beside
+        registers = (self.held + 96) * round_up(self.threads * self.blocks_at_once, 4 * WARP)
+        has_room = registers <= _REGISTERS and self.room_on(gpu) >= self.blocks_at_once
+        has_room &= self.beside.blocks <= 2 * gpu.multiprocessors
+        # The turns are unrolled, and many more would overflow the cache of instructions.
+        return has_room and self.beside.turns * self.beside.loads <= 36

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .gpu import MAX_CLUSTER, WIDE_CLUSTER, Gpu
 from .row_costs import microseconds
-from .row_layout import LINE, RowPlan, RowProblem
+from .row_layout import LINE, ColumnBlocks, RowPlan, RowProblem
 from .tiles import WARP, ceil_div, round_up
 
 # The most that a multiprocessor runs at once.
@@ -25,6 +25,10 @@ _LARGE_BYTES = 160 << 20
 # To hold more numbers of its columns, a cluster must be so large that few fit, and they leave
 # multiprocessors idle.
 _CLUSTER_NUMBERS = 200_000
+# Column blocks gain up to so many rows, and bytes of x and dy in 16 bits. Float32 gets half.
+_MOST_COLUMN_ROWS, _TWICE_READ_BYTES = 640, 18 << 20
+# And up to so many bytes of all inputs. A GPU without clusters may have a small cache.
+_CACHED_BYTES, _SURELY_CACHED_BYTES = 25 << 20, 4 << 20
 
 
 def arranged(
@@ -111,7 +115,9 @@ def _least_slots(gpu: Gpu, p: RowProblem) -> int:
 
 def _one_row_each(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     """Many small blocks hide each other's waits, and the GPU deals them out evenly."""
-    cluster = _least_cluster(gpu, _blocks_for_a_row(p))
+    # A softmax over 16 bits has much to do for each byte, and is quicker in two blocks.
+    is_slow_alone = p.input_bytes == 2 and p.vectors > 1152 and not (p.column_operands or p.is_loss)
+    cluster = _least_cluster(gpu, max(_blocks_for_a_row(p), 1 + is_slow_alone))
     threads = 256 if _blocks_for_a_row(p) <= cluster * (1 if p.is_loss else 2) else 512
     slots = max(_least_slots(gpu, p), ceil_div(p.vectors, cluster * threads))
     return arranged(gpu, p, slots, 128, cluster, 1, False, 0)
@@ -129,7 +135,8 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
     if cluster > 1 and 0.9 < p.groups * p.rows / gpu.clusters_of(cluster // 2) <= 1:
         cluster //= 2  # which gives each multiprocessor one block
-    slots = max(slots, ceil_div(p.vectors, 512 * cluster))
+    else:
+        slots = max(slots, ceil_div(p.vectors, 512 * cluster))
     return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
 
 
@@ -259,6 +266,35 @@ def _staying(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     return (None if is_wide else _best_in_strips(gpu, p)) or _holding(gpu, p, 1)
 
 
+def suits_column_blocks(rows: int, columns: int, itemsize: int) -> bool:
+    """Parts cost most for few wide rows. To be read twice, x and dy must stay in the cache."""
+    is_cached = 2 * rows * columns * itemsize <= _TWICE_READ_BYTES // (itemsize // 2)
+    return 1 < rows <= min(columns, _MOST_COLUMN_ROWS) and is_cached
+
+
+def with_column_blocks(gpu: Gpu, plan: RowPlan) -> RowPlan:
+    """Each multiprocessor gets one, beside the blocks that it has."""
+    plan = plan._replace(blocks_at_once=plan.blocks_at_once + 1)
+    return plan._replace(beside=ColumnBlocks.beside(plan, gpu.multiprocessors))
+
+
+def _best_with_column_blocks(gpu: Gpu, p: RowProblem) -> RowPlan | None:
+    if p.groups > 1 or p.all_bytes > (
+        _CACHED_BYTES if gpu.clusters_of(2) else _SURELY_CACHED_BYTES
+    ):
+        return None
+    sumless = p._replace(column_sums=0)
+    knobs = itertools.product(range(1, 9), (128, 192, 256), (1, 2, 4, 8), (1, 2))
+    of_rows = (
+        arranged(gpu, sumless, slots, threads, cluster, 2, True, 1, most_at_once=at_once)
+        for slots, threads, cluster, at_once in knobs
+        if cluster == 1 or p.vectors >= WARP * slots * cluster
+    )
+    plans = (with_column_blocks(gpu, plan) for plan in of_rows if plan and plan.threads >= 128)
+    useful = (plan for plan in plans if plan.suits_both_kinds(gpu))
+    return min(useful, key=lambda plan: microseconds(gpu, plan), default=None)
+
+
 def in_two_launches(gpu: Gpu, p: RowProblem) -> RowPlan:
     """For a norm's row that nothing holds. One launch measures it, and one reads it again."""
     to_fill = ceil_div(4 * gpu.multiprocessors, p.groups * p.rows)
@@ -278,6 +314,8 @@ def plan_rows(gpu: Gpu, p: RowProblem) -> RowPlan:
     """Teams stay for many rows if they sum over them, or if their columns are slow to load."""
     if special := _streamed(gpu, p) if p.only_reads else _in_sheets(gpu, p):
         return special
+    if apart := p.has_scalings and _best_with_column_blocks(gpu, p):
+        return apart
     stays = p.column_sums or _has_slow_columns(gpu, p)
     if staying := stays and _staying(gpu, p):
         return staying

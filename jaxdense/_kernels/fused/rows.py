@@ -50,6 +50,10 @@ def _operands(matrices: Sequence[Array | None]) -> list[Operand | None]:
     return [None if matrix is None else Operand(matrix) for matrix in matrices]
 
 
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in fields.items() if not isinstance(each, Result)}
+
+
 def loss_gradient(
     site: Site, options: dict[str, Any], outputs: Spec, targets: Spec | None
 ) -> Substitute:
@@ -108,9 +112,9 @@ class RowKernel:
         """The `outputs`, and each `Result` in the fields of `LayerSpec` and of `RowsSpec`."""
         if first := self.plan.measuring:
             measure = dataclasses.replace(self, plan=first, outputs={})
-            operands = {name: each for name, each in layer.items() if not isinstance(each, Result)}
             kept = Result((first.problem.rows, _NORM_STATISTICS))
-            options |= measure(inputs, operands, **options, statistics=kept) | {"is_measured": True}
+            options |= measure(inputs, _given(layer), **_given(options), statistics=kept)
+            options["is_measured"] = True
         if self.plan.strips > 1:
             empty = jnp.full((self.plan.problem.rows, 2, self.plan.strips, 4), ~np.uint32(0))
             options["mail"] = Operand(empty, is_overwritten=True)
