@@ -19,24 +19,21 @@ class ColumnBlock {
         column_(begin_ + Thread() % kAcross * kWidth - Lead(Row(0))) {}
 
   JAXDENSE_FORMULA void Sum() {
-    // The scalings go by way of shared memory, so that they take no registers from the rows.
-    JAXDENSE_FOR(step, CeilDiv(kScalingFloats, kThreads)) {
-      if (const int i = step * kThreads + Thread(); i < kScalingFloats)
-        CopyAsync<sizeof(float)>(Shared(0) + i, buffers_.As<float>(kRows.scalings) + i, true);
-    }
-    CommitCopies();
+    FetchScalings();
     if (kRagged && IsUsed()) AddRaggedEnd();
     JAXDENSE_FOR(load, CeilDiv(kTurns, kAtOnce)) {
       const int first = load * kAtOnce;
       Stored<0> x[kAtOnce] = {};
       Stored<1> dy[kAtOnce] = {};
       JAXDENSE_FOR(i, kAtOnce) {
-        if (const Position at = PositionIn(first + i); IsUsed() && HasWholeVector(first + i))
+        if (const Position at = PositionIn(first + i); IsUsed() && IsWhole(at))
           x[i] = x[i].Load(In(0, at)), dy[i] = dy[i].Load(In(1, at));
       }
       if (load == 0) WaitForCopies<0>(), __syncthreads();
+      // A branch would cost up to 10%, so a thread without a vector takes the scaling of zeros.
       JAXDENSE_FOR(i, kAtOnce) {
-        if (HasWholeVector(first + i)) Add(Shared<Scaling>(0)[Row(first + i)], x[i], dy[i]);
+        const uint32_t row = IsWhole(PositionIn(first + i)) ? Row(first + i) : kLayer.rows;
+        Add(Shared<Scaling>(0)[row], x[i], dy[i]);
       }
     }
     Finish();
@@ -54,27 +51,34 @@ class ColumnBlock {
   static constexpr int kRagged = kElements % kWidth;
   static constexpr int kScalingFloats = kLayer.rows * sizeof(Scaling) / sizeof(float);
   // NVRTC checks this even where the template is not used.
-  static_assert(!kAcross || 4 * Max(kScalingFloats, 2 * kThreads * kWidth) <= kSpec.shared_bytes);
+  static_assert(!kAcross || Max((kLayer.rows + 1) * sizeof(Scaling),
+                                2 * kThreads * sizeof(Vector)) <= kSpec.shared_bytes);
 
   // How far into a vector the row starts.
   static JAXDENSE_FORMULA int Lead(uint32_t row) { return row * (kColumns % kWidth) % kWidth; }
-  static JAXDENSE_FORMULA uint32_t Row(int turn) {
-    return turn * kDown + Min<uint32_t>(Thread() / kAcross, kDown - 1);
-  }
+  static JAXDENSE_FORMULA uint32_t Row(int turn) { return turn * kDown + Thread() / kAcross; }
 
   // The sums of other threads are dropped.
-  JAXDENSE_FORMULA bool IsUsed() const { return Thread() < kDown * kAcross && column_ < kColumns; }
+  JAXDENSE_FORMULA bool IsUsed() const { return Row(0) < kDown && column_ < kColumns; }
   JAXDENSE_FORMULA Position PositionIn(int turn) const {
     return Position{Row(turn)} * kColumns + column_;
   }
 
-  JAXDENSE_FORMULA bool HasWholeVector(int turn) const {
-    return turn < kTurns - 1 || (IsUsed() && PositionIn(turn) < kElements - kRagged);
-  }
+  static JAXDENSE_FORMULA bool IsWhole(Position at) { return at < kElements - kRagged; }
 
   JAXDENSE_FORMULA const void* In(int input, Position at) const {
     constexpr Slot kX = kRows.inputs[0], kDy = kRows.inputs[1];
     return (buffers_[input ? kDy : kX] + at).data;
+  }
+
+  // To shared memory, so that they take no registers from the rows. One of zeros follows them.
+  JAXDENSE_FORMULA void FetchScalings() const {
+    JAXDENSE_FOR(step, CeilDiv(kScalingFloats, kThreads)) {
+      if (const int i = step * kThreads + Thread(); i < kScalingFloats)
+        CopyAsync<sizeof(float)>(Shared(0) + i, buffers_.As<float>(kRows.scalings) + i, true);
+    }
+    CommitCopies();
+    if (Thread() == 0) Shared<Scaling>(0)[kLayer.rows] = {0, 0, 0};
   }
 
   JAXDENSE_FORMULA void Add(const Scaling& scaling, Stored<0> x, Stored<1> dy) {

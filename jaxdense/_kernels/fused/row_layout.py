@@ -208,7 +208,7 @@ class RowPlan(NamedTuple):
         blocks, cluster = self.clusters * self.cluster * self.strips, self._launched_cluster
         if self.beside:
             blocks += self.beside.blocks
-            shared = max(shared, 4 * SCALING * p.rows, 2 * 4 * self.threads * p.width)
+            shared = max(shared, 4 * SCALING * (p.rows + 1), 2 * 4 * self.threads * p.width)
         return Launch(blocks, self.threads, shared, self.blocks_at_once, cluster, self.strips)
 
     def spec(self, layer: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
@@ -291,6 +291,5 @@ class RowPlan(NamedTuple):
         assert self.beside
         registers = (self.held + 96) * round_up(self.threads * self.blocks_at_once, 4 * WARP)
         has_room = registers <= _REGISTERS and self.room_on(gpu) >= self.blocks_at_once
-        has_room &= self.beside.blocks <= 2 * gpu.multiprocessors
         # The turns are unrolled, and many more would overflow the cache of instructions.
         return has_room and self.beside.turns * self.beside.loads <= 36

@@ -283,6 +283,8 @@ def _best_with_column_blocks(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         _CACHED_BYTES if gpu.clusters_of(2) else _SURELY_CACHED_BYTES
     ):
         return None
+    if p.period > 1 and p.columns > 32768:  # whole periods of rows make the blocks too narrow
+        return None
     sumless = p._replace(column_sums=0)
     knobs = itertools.product(range(1, 9), (128, 192, 256), (1, 2, 4, 8), (1, 2))
     of_rows = (
