@@ -1,7 +1,6 @@
 """Residual, norm, activation and dropout in one pass."""
 
 import dataclasses
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -27,8 +26,7 @@ from . import masks
 from .activations import activate
 from .fused.call import Result, enumerator
 from .fused.row_layout import SCALING
-from .fused.row_plans import suits_column_blocks
-from .fused.rows import RowKernel
+from .fused.rows import RowKernel, gains_from_scalings
 from .parts import row_parts
 
 _COLUMN_OPERANDS = ("bias", "norm_w", "norm_b", "mean", "var")
@@ -77,9 +75,7 @@ class Normalize(Keeping):
 
     def for_shape(self, x: Array) -> "Normalize":
         """Saves the scalings where a GPU's backward pass gains from them."""
-        *lead, columns = map(nominal, x.shape)
-        gains = expects_gpu() and suits_column_blocks(math.prod(lead), columns, x.dtype.itemsize)
-        return dataclasses.replace(self, saves_scalings=gains)
+        return dataclasses.replace(self, saves_scalings=expects_gpu() and gains_from_scalings(x))
 
     def results(self, x: Spec, residual: Spec | None = None, **_: Spec) -> dict[str, Spec]:
         own = {"y": like(x)} if residual is None else {"y": like(x), "pre_norm": like(residual)}
@@ -179,9 +175,8 @@ class Normalize(Keeping):
     def gradients(
         self, operands: Arrays, dy: Array, dpre_norm: Array | None, wanted: Collection[str]
     ) -> Arrays:
-        op = NormalizeBackward(
-            dataclasses.replace(self, overwrites_x=False, saves_scalings=False), tuple(wanted)
-        )
+        forward = dataclasses.replace(self, overwrites_x=False, saves_scalings=False)
+        op = NormalizeBackward(forward, tuple(wanted))
         if "scalings" in operands:
             operands = operands | {"scalings": jax.lax.stop_gradient(operands["scalings"])}
         gradients = op(**operands, dy=dy, dpre_norm=dpre_norm)

@@ -234,6 +234,27 @@ def test_a_second_derivative_passes_through_no_scalings():
     check(jax.value_and_grad(size_of_gradient), x, scale, dtype="float32")
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("how", ["checkpoint", "scan", "members", "cotangents"])
+def test_scalings_under_a_transformation(how):
+    _, (x, *vectors), dy = problem("layer_norm", (2, 6, 516), "float32")
+    norm = jd.ops.layer_norm
+
+    def scanned(x, *vectors):
+        return jax.lax.scan(lambda x, _: (norm(x, *vectors), None), x, length=2)[0]
+
+    def for_each_cotangent(arguments, dy):
+        return jax.vmap(jax.vjp(norm, *arguments)[1])(jnp.stack([dy, dy[::-1]]))
+
+    run = {
+        "checkpoint": both_passes(jax.checkpoint(norm)),
+        "scan": both_passes(scanned),
+        "members": both_passes(jax.vmap(norm, (0, None, None))),
+        "cotangents": for_each_cotangent,
+    }[how]
+    check(run, [x, *vectors], dy, dtype="float32")
+
+
 @pytest.mark.parametrize(("shape", "argnums"), [((64, 1024), 0), ((4096, 1024), (0, 1))])
 def test_a_norms_gradient_needs_its_forward_pass_only_for_column_blocks(shape, argnums):
     gradient = jax.grad(lambda x, scale: jd.ops.rms_norm(x, scale).sum(), argnums)

@@ -46,6 +46,14 @@ def _problem_at(
     return call, RowProblem(*sizes, has_one_type=len(types) == 1, only_reads=only_reads)
 
 
+def gains_from_scalings(x: Shaped) -> bool:
+    """Whether a norm's forward pass should save them, as far as the shape alone can tell."""
+    *lead, columns = map(nominal, x.shape)
+    rows, itemsize = math.prod(lead), x.dtype.itemsize
+    is_generated = rows * columns >= LEAST_ELEMENTS and itemsize <= 4
+    return is_generated and row_plans.suits_column_blocks(rows, columns, itemsize)
+
+
 def _operands(matrices: Sequence[Array | None]) -> list[Operand | None]:
     return [None if matrix is None else Operand(matrix) for matrix in matrices]
 
