@@ -176,12 +176,6 @@ def test_a_norm_whose_last_turn_has_few_rows(monkeypatch, shape, knobs, is_small
     check(*problem("layer_norm", shape, "bfloat16"), dtype="bfloat16")
 
 
-def check_column_blocks(run, *args, dtype="float32"):
-    actual, kernels = fused(run, *args)
-    assert sorted(kernels) == ["rows_normalize", "rows_normalize_backward"]  # and no totals
-    assert_close(actual, reference(run, *args), dtype)
-
-
 @pytest.mark.parametrize(
     ("name", "shape", "types"),
     [
@@ -195,7 +189,10 @@ def check_column_blocks(run, *args, dtype="float32"):
     ],
 )
 def test_few_wide_rows_have_no_parts_to_add(name, shape, types):
-    check_column_blocks(*problem(name, shape, *types), dtype=types[0])
+    run, *args = problem(name, shape, *types)
+    actual, kernels = fused(run, *args)
+    assert sorted(kernels) == ["rows_normalize", "rows_normalize_backward"]  # and no totals
+    assert_close(actual, reference(run, *args), types[0])
 
 
 @pytest.mark.extended

@@ -40,9 +40,6 @@ class ColumnBlock {
   }
 
  private:
-  template <int kInput>
-  using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-
   // Unaligned rows need one more vector to cover the block's columns.
   static constexpr int kOwn = (kAcross - !kIsAligned) * kWidth;
   // The rows of a turn. With whole periods of them, a thread keeps its columns.

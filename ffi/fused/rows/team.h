@@ -273,9 +273,6 @@ class Team : public Dealing, public Exchange {
     return StageOf<kInput>(ahead) + place * (kHasSheets ? kOwn / kWidth : kOwn);
   }
 
-  template <int kInput>
-  using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
-
   template <int kInput, class At>
   JAXDENSE_FORMULA Stored<kInput> Read(At at) const {
     using Words = Stored<kInput>;

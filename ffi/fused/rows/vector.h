@@ -24,6 +24,10 @@ JAXDENSE_FORMULA uint32_t DescendingBlock() {
 
 using Vector = Floats<kWidth>;
 
+// A vector of that input, as memory holds it.
+template <int kInput>
+using Stored = Packed<kRows.inputs[kInput].dtype, kWidth>;
+
 #define JAXDENSE_FOR_VECTOR(i) JAXDENSE_FOR(i, kWidth)
 
 inline constexpr uint32_t kWholeVector = (1 << kWidth) - 1;

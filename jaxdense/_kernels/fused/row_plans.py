@@ -272,16 +272,15 @@ def suits_column_blocks(rows: int, columns: int, itemsize: int) -> bool:
     return 1 < rows <= min(columns, _MOST_COLUMN_ROWS) and is_cached
 
 
-def with_column_blocks(gpu: Gpu, plan: RowPlan) -> RowPlan:
+def _with_column_blocks(gpu: Gpu, plan: RowPlan) -> RowPlan:
     """Each multiprocessor gets one, beside the blocks that it has."""
     plan = plan._replace(blocks_at_once=plan.blocks_at_once + 1)
     return plan._replace(beside=ColumnBlocks.beside(plan, gpu.multiprocessors))
 
 
 def _best_with_column_blocks(gpu: Gpu, p: RowProblem) -> RowPlan | None:
-    if p.groups > 1 or p.all_bytes > (
-        _CACHED_BYTES if gpu.clusters_of(2) else _SURELY_CACHED_BYTES
-    ):
+    cached_bytes = _CACHED_BYTES if gpu.clusters_of(2) else _SURELY_CACHED_BYTES
+    if p.groups > 1 or p.all_bytes > cached_bytes:
         return None
     if p.period > 1 and p.columns > 32768:  # whole periods of rows make the blocks too narrow
         return None
@@ -292,7 +291,7 @@ def _best_with_column_blocks(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         for slots, threads, cluster, at_once in knobs
         if cluster == 1 or p.vectors >= WARP * slots * cluster
     )
-    plans = (with_column_blocks(gpu, plan) for plan in of_rows if plan and plan.threads >= 128)
+    plans = (_with_column_blocks(gpu, plan) for plan in of_rows if plan and plan.threads >= 128)
     useful = (plan for plan in plans if plan.suits_both_kinds(gpu))
     return min(useful, key=lambda plan: microseconds(gpu, plan), default=None)
 
