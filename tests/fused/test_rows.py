@@ -611,13 +611,12 @@ def test_few_wide_rows_give_few_parts():
     assert row_plans.plan_rows(H100, each._replace(has_scalings=True)).parts == 1
 
 
-@pytest.mark.parametrize("columns", [156_781, 600_001, 2_000_001])
-def test_a_loss_with_one_block_on_each_multiprocessor_stays_so_at_any_width(columns):
+@pytest.mark.parametrize(("columns", "threads"), [(156_781, 640), (600_001, 512), (2_000_001, 512)])
+def test_a_loss_with_one_block_on_each_multiprocessor_stays_so_at_any_width(columns, threads):
     plan = row_plans.plan_rows(
         H100, RowProblem(29, columns, 1, 8, 2, is_loss=True, only_reads=True)
     )
-    assert (plan.cluster, plan.stages) == (4, 0)
-    assert plan.threads <= 640
+    assert (plan.cluster, plan.stages, plan.threads) == (4, 0, threads)
 
 
 def test_the_strips_of_all_members_run_at_once():

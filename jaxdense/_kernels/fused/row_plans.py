@@ -133,10 +133,11 @@ def _streamed(gpu: Gpu, p: RowProblem) -> RowPlan | None:
     least = 4 if p.period == 1 and p.vectors <= 32 else 8
     slots = max(least, min(32, slots, ceil_div(p.vectors, 128)))
     cluster = _least_cluster(gpu, ceil_div(p.vectors, 320 * slots), MAX_CLUSTER)
-    threads = 512
+    most_threads = 512
     if cluster > 1 and 0.9 < p.groups * p.rows / gpu.clusters_of(cluster // 2) <= 1:
-        cluster, threads = cluster // 2, 640  # which gives each multiprocessor one block
-    slots = max(slots, ceil_div(p.vectors, threads * cluster))
+        cluster, most_threads = cluster // 2, 640  # which gives each multiprocessor one block
+    if p.vectors > slots * most_threads * cluster:
+        slots = ceil_div(p.vectors, 512 * cluster)
     return arranged(gpu, p, slots, 128, cluster, 0, False, 0)
 
 
