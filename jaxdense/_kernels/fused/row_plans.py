@@ -156,8 +156,10 @@ def _holds_in_sheets(p: RowProblem) -> bool:
 
 def _takes_pairs(p: RowProblem) -> bool:
     """They save instructions, but make a block's turn larger, which crowds a busy memory."""
-    if p.width != 8 or p.is_loss or (p.columns % 2 and p.columns < 16):
+    if p.width != 8 or (p.columns % 2 and p.columns < 16):
         return False
+    if p.is_loss:
+        return p.input_bytes == 2 and p.columns > 32
     if _holds_in_sheets(p):
         return p.all_bytes <= _LARGE_BYTES or p.input_bytes <= 2 * p.column_sums
     return p.input_bytes > 2 and not p.column_operands
@@ -189,6 +191,8 @@ def _in_sheets(gpu: Gpu, p: RowProblem) -> RowPlan | None:
         elements, threads = _holding_knobs(p)
         plan = arranged(gpu, narrow, elements // narrow.width, threads, 1, 2, True, 1)
         plan = plan and _deepened(gpu, plan)
+    elif p.is_loss and _takes_pairs(p):
+        plan = arranged(gpu, narrow, 20 if p.is_small else 36, 64, 1, 1, False, 0)
     else:
         elements = min(32, 80 // p.input_bytes)
         threads = 128 if p.columns <= 4 * elements else 256  # fewer than 32 rows waste bandwidth
