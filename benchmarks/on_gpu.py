@@ -114,6 +114,7 @@ class GpuTables(Tables):
 
     def ops(self) -> None:
         self._ops("Row-wise ops", op_rows.ROW_WISE)
+        self._ops("A loss under value_and_grad", op_rows.OBJECTIVES)
         self._ops("Recurrent layers", op_rows.RECURRENT)
         self._ops("Other ops", op_rows.OTHERS_ON_GPU, systems=2)
 
@@ -123,7 +124,7 @@ class GpuTables(Tables):
     def odd(self) -> None:
         tuned, further = (
             [row for seed in seeds for row in op_rows.random_row_wise(14, seed)]
-            for seeds in ((0, 11, 12, 13, 14, 15, 16, 23, 24), (28, 29))
+            for seeds in ((0, 11, 12, 13, 14, 15, 16, 23, 24, 28, 29), (41, 42))
         )
         self._ops("Row-wise ops on odd widths", tuned)
         self._ops("The same on further shapes", further)

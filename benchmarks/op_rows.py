@@ -22,6 +22,7 @@ class Row:
     # How often the first operand's bytes must cross the memory bus, where that is the limit.
     passes: int | None = None
     backward: bool = True
+    is_objective: bool = False  # so the backward pass starts from the constant 1
     dtype: str = "float32"  # vectors are always float32
     hidden: int = 256
 
@@ -118,6 +119,10 @@ ROW_WISE = (
     _row_wise("cross_entropy", 8192, 50257, "bfloat16"),
     _row_wise("cross_entropy", 4096, 131072, "bfloat16"),
 )
+OBJECTIVES = [
+    dataclasses.replace(_row_wise("cross_entropy", *shape, "bfloat16"), passes=2, is_objective=True)
+    for shape in ((8192, 50257), (4096, 131072))
+]
 COPY = Row("copy", "copy", ((16384, 16384),), passes=2, backward=False)
 BY_WIDTH = [
     _row_wise(op, (1 << 27) // columns, columns, "bfloat16")

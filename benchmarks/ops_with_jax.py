@@ -126,7 +126,9 @@ def op_runner(row: Row, function: Callable[..., Any], *weights: Any, **options: 
         # x and the residual share a gradient. PyTorch returns it once; jit would have to copy it.
         return results, gradients[1:] if row.op.startswith("add") else gradients
 
-    if row.backward:
+    if row.is_objective:
+        runner = runner_of(jax.value_and_grad(forward), arguments, given)
+    elif row.backward:
         results = jax.eval_shape(forward, arguments, given)
         cotangents = jax.tree.map(lambda s: _random(9, s.shape, s.dtype.name), results)
         runner = runner_of(both_passes, arguments, given, cotangents)

@@ -10,7 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base.arguments import arithmetic_type
-from .._primitive import Arrays, Keeping, Op, Site, Spec, Substitute, like, nominal
+from .._primitive import (
+    Arrays,
+    Keeping,
+    Op,
+    Site,
+    Spec,
+    Substitute,
+    expects_gpu,
+    is_known_one,
+    is_staged,
+    like,
+    nominal,
+)
 from .fused.call import Result, enumerator
 from .fused.rows import RowKernel, loss_gradient
 from .softmax import softmax
@@ -45,10 +57,10 @@ LOSSES: dict[str, Callable[[Array, Array, float], Array]] = {
 OF_LOGITS = ("cross_entropy", "binary_cross_entropy")
 
 
-# From this many outputs on, no cache holds a kept gradient, and forming it again costs less.
-_KEPT_ELEMENTS = 1 << 22
+# From this many outputs on, no cache holds a gradient, and it is quicker to form than to scale.
+_SCALED_ELEMENTS = 1 << 22
 # A GPU measures rows again at no cost, unless they are this short or the cache holds them all.
-# Statistics have a price too: a program that wants only the gradient must run the forward pass.
+# Statistics have a price too: even a program that wants no loss must then run the forward pass.
 _SHORT_COLUMNS, _CACHED_BYTES = 160, 32 << 20
 
 
@@ -56,8 +68,9 @@ _SHORT_COLUMNS, _CACHED_BYTES = 160, 32 << 20
 class RowLosses(Keeping):
     """Each row's loss, times `factor` and its weight, or their "total" if it `adds_up`.
 
-    The forward pass `saves` the "gradient", in the arithmetic type since a loss scale is yet to
-    come. Or it leaves that to `LossBackward`, and saves a cross-entropy's "statistics" or nothing.
+    The forward pass `saves` any of the "gradient" and a cross-entropy's "statistics". If the
+    backward pass `scales` that gradient, it has the arithmetic type, since a loss scale is yet to
+    come. Otherwise it serves only a cotangent of 1, and `LossBackward` serves the others.
     """
 
     kind: str
@@ -65,6 +78,7 @@ class RowLosses(Keeping):
     delta: float = 1.0
     factor: float = 1.0
     saves: tuple[str, ...] = ("gradient",)
+    scales: bool = True
     adds_up: bool = False
 
     target = "loss"
@@ -82,11 +96,19 @@ class RowLosses(Keeping):
 
     def _for(self, outputs: Array, adds_up: bool) -> "RowLosses":
         size, itemsize = math.prod(map(nominal, outputs.shape)), outputs.dtype.itemsize
-        is_short = nominal(outputs.shape[-1]) <= _SHORT_COLUMNS
-        if size < _KEPT_ELEMENTS and itemsize > 2:
+        # On a GPU, XLA is slow to scale a gradient, but drops a factor of 1 that we cannot see.
+        hides_cotangent = adds_up and is_staged(outputs)
+        if size < _SCALED_ELEMENTS and itemsize > 2 and (hides_cotangent or not expects_gpu()):
             return dataclasses.replace(self, adds_up=adds_up)
+        # Float16 is trained under a loss scale.
+        expects_one = adds_up and not hides_cotangent and outputs.dtype != jnp.float16
+        is_short = nominal(outputs.shape[-1]) <= _SHORT_COLUMNS
         gains = self.kind == "cross_entropy" and (is_short or size * itemsize <= _CACHED_BYTES)
-        return dataclasses.replace(self, saves=("statistics",) * gains, adds_up=adds_up)
+        saves = ("gradient",) * expects_one + ("statistics",) * gains
+        return dataclasses.replace(self, saves=saves, scales=False, adds_up=adds_up)
+
+    def keeping_only(self, read: Collection[str]) -> "RowLosses":
+        return dataclasses.replace(self, saves=tuple(name for name in self.saves if name in read))
 
     def of_rows(self, outputs: Array, **operands: Array) -> Array:
         return self._for(outputs, adds_up=False)(outputs=outputs, **operands)["losses"]
@@ -97,7 +119,7 @@ class RowLosses(Keeping):
     def results(self, outputs: Spec, **given: Spec) -> dict[str, Spec]:
         real, rows = arithmetic_type(outputs.dtype), outputs.shape[:-1]
         kept = {
-            "gradient": like(outputs, real),
+            "gradient": like(outputs, real if self.scales else None),
             "statistics": Spec((*rows, 2 + ("targets" in given)), real),
         }
         own = {"total": Spec((), real)} if self.adds_up else {"losses": Spec(rows, real)}
@@ -144,7 +166,8 @@ class RowLosses(Keeping):
     def reference(self, outputs: Array, **given: Array) -> Arrays:
         z = outputs.astype(arithmetic_type(outputs.dtype))
         forms = {"gradient": self.gradient, "statistics": self._statistics}
-        kept = {name: forms[name](z, given) for name in self.keeps if self.returns_kept}
+        specs = self.results(like(outputs), **{name: like(each) for name, each in given.items()})
+        kept = {n: form(z, given).astype(specs[n].dtype) for n, form in forms.items() if n in specs}
         return self._finished(self._losses(z, given), **kept)
 
     def expansion(self, site: Site, **operands: Spec) -> Substitute:
@@ -165,7 +188,8 @@ class RowLosses(Keeping):
 
         def run(outputs: Array, targets: Array | None = None, **rest: Array) -> Arrays:
             layer = self.options | rest | {"losses": losses}
-            made = kernel([outputs, targets], layer, statistics=statistics, adds_up=self.adds_up)
+            options = {"adds_up": self.adds_up, "descends": "gradient" in specs}
+            made = kernel([outputs, targets], layer, statistics=statistics, **options)
             return self._finished(**made)
 
         return run
@@ -174,13 +198,16 @@ class RowLosses(Keeping):
         if set(wanted) != {"outputs"} or not cotangents.keys() <= {"losses", "total"}:
             return None
         (cotangent,) = cotangents.values()
-        if "gradient" in saved:
-            gradient = saved["gradient"] * cotangent[..., None]
-            return {"outputs": gradient.astype(saved["outputs"].dtype)}
+        operands = dict(saved)
+        if (kept := operands.pop("gradient", None)) is not None:
+            if self.scales:
+                return {"outputs": (kept * cotangent[..., None]).astype(saved["outputs"].dtype)}
+            if is_known_one(cotangent):
+                return {"outputs": kept}
         if self.adds_up:
-            operands = saved | {"dtotal": cotangent}
+            operands["dtotal"] = cotangent
         else:
-            operands = saved | {"weights": cotangent * saved.get("weights", 1)}
+            operands["weights"] = cotangent * saved.get("weights", 1)
         return {"outputs": LossBackward(self)(**operands)["gradient"]}
 
 

@@ -170,6 +170,10 @@ class Op:
         """The forward pass to run under differentiation, which may have more results."""
         return self
 
+    def keeping_only(self, read: Collection[str]) -> "Op":
+        """The op for a program that reads only those results. It may leave out what it `keeps`."""
+        return self
+
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays | None:
         """The `wanted` operands' gradients from other ops, or None to use the reference.
 

@@ -115,7 +115,8 @@ def test_a_residual_in_another_type():
 
 def save_for_backward(monkeypatch, saved):
     """What a cross-entropy over float32 keeps, at any size."""
-    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 1 << 40 if saved == "gradient" else 0)
+    monkeypatch.setattr(loss_kernels, "expects_gpu", lambda: False)
+    monkeypatch.setattr(loss_kernels, "_SCALED_ELEMENTS", 1 << 40 if saved == "gradient" else 0)
     monkeypatch.setattr(loss_kernels, "_CACHED_BYTES", 1 << 40 if saved == "statistics" else 0)
     monkeypatch.setattr(loss_kernels, "_SHORT_COLUMNS", 0)
 
@@ -342,6 +343,7 @@ def test_no_nan_looks_like_empty_mail(monkeypatch):
         emulated_if(True, "add_rms_norm", (51, 251), "bfloat16", 2, (4, 256, 1, 2, True, 1)),
         emulated_if(True, "layer_norm", (301, 50), "float16", 2, (7, 128, 1, 2, True, 1)),
         emulated_if(True, "log_softmax", (33, 47), "float16", 2, (6, 128, 1, 1, False, 0)),
+        emulated_if(True, "smoothed", (71, 85), "bfloat16", 2, (20, 64, 1, 1, False, 0)),
     ],
 )
 def test_short_rows_in_sheets(monkeypatch, name, shape, dtype, width, knobs):
@@ -380,10 +382,41 @@ def test_a_total_loss_and_its_gradient(monkeypatch, kind, targets, shape, dtype,
     assert_close(actual[1], expected[1], dtype)
 
 
-def test_the_gradient_alone_of_wide_logits_takes_one_pass():
-    gradient = jax.grad(lambda z, labels: jd.loss(z, labels, "cross_entropy"))
-    args = jax.ShapeDtypeStruct((1024, 50257), "bfloat16"), jax.ShapeDtypeStruct((1024,), "int32")
-    assert kernels_in(compiled_text(gradient, *args)) == ["fused_rows_loss"]
+def total_entropy(z):
+    return jd.loss(z, jnp.arange(len(z)) * 2731 % z.shape[-1], "cross_entropy", reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((71, 85), "bfloat16"),
+        emulated_if(True, (131, 34), "bfloat16"),
+        emulated_if(True, (301, 7), "float32"),
+        emulated_if(True, (3, 20_001), "float32"),
+    ],
+)
+def test_one_pass_gives_an_objective_and_its_gradient(shape, dtype):
+    run, z = jax.value_and_grad(total_entropy), normal(*shape, dtype=jnp.dtype(dtype))
+    actual, kernels = fused(run, z)
+    assert kernels == ["rows_loss"]
+    expected = reference(run, z)
+    assert_close(actual[0], expected[0])
+    assert_close(actual[1], expected[1], dtype)
+
+
+def test_the_scaled_gradient_alone_of_wide_logits_takes_one_pass():
+    gradient = jax.grad(lambda z: 128 * total_entropy(z))
+    z = jax.ShapeDtypeStruct((1024, 50257), "bfloat16")
+    assert kernels_in(compiled_text(gradient, z)) == ["fused_rows_loss"]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_small_gradient_is_left_for_xla_to_scale(reduction):
+    run = both_passes(lambda z: jd.loss(z, np.arange(31), "cross_entropy", reduction=reduction))
+    z = jax.ShapeDtypeStruct((31, 1001), "float32")
+    cotangent = jax.ShapeDtypeStruct((31,) * (reduction == "none"), "float32")
+    kernels = kernels_in(compiled_text(run, [z], cotangent))
+    assert sorted(kernels) == ["fused_rows_loss", "fused_rows_loss_backward"]
 
 
 @pytest.mark.parametrize(
@@ -694,9 +727,14 @@ def cases_of_every_kind():
 def test_every_kind_of_plan_repeats_to_the_bit(monkeypatch, part):
     save_for_backward(monkeypatch, "nothing")
     for name, shape, dtype in cases_of_every_kind()[part::12]:
-        run, *args = problem(name, shape, dtype)
-        first = check(run, *args, dtype=dtype)
-        assert_same(fused(run, *args)[0], first)
+        programs = [problem(name, shape, dtype)]
+        if name == "cross_entropy":
+            programs.append(
+                (jax.value_and_grad(total_entropy), normal(*shape, dtype=jnp.dtype(dtype)))
+            )
+        for run, *args in programs:
+            first = check(run, *args, dtype=dtype)
+            assert_same(fused(run, *args)[0], first)
 
 
 @pytest.mark.hardware

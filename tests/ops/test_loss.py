@@ -1,4 +1,7 @@
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -6,7 +9,15 @@ import pytest
 import jaxdense as jd
 from jaxdense._kernels import loss as loss_kernels
 
-from ..support import assert_close, assert_kernels_give, normal
+from ..fused.support import both_passes
+from ..support import (
+    assert_close,
+    assert_kernels_agree,
+    assert_kernels_give,
+    compiled_text,
+    kernels_in,
+    normal,
+)
 
 LOGITS = 5 * normal(2, 3, 11)
 LABELS = np.arange(6).reshape(2, 3)
@@ -94,17 +105,72 @@ def test_every_forward_pass_saves_the_same_statistics(targets):
     assert_kernels_give(expected, lambda z: op(outputs=z, **targets)["statistics"], LOGITS)
 
 
-def test_derivatives_of_a_gradient_that_is_not_kept(monkeypatch):
+@pytest.mark.parametrize("power", [1, 2], ids=["from the forward pass", "from the backward pass"])
+def test_derivatives_of_a_gradient_that_is_not_scaled(monkeypatch, power):
     def curvature(loss):
-        gradient = jax.grad(lambda z: loss(z) ** 2)
+        gradient = jax.grad(loss if power == 1 else lambda z: loss(z) ** power)
         return gradient(LOGITS), jax.grad(lambda z: (gradient(z) * SOFT).sum())(LOGITS)
 
-    monkeypatch.setattr(loss_kernels, "_KEPT_ELEMENTS", 0)
+    monkeypatch.setattr(loss_kernels, "_SCALED_ELEMENTS", 0)
     of_rows = optax.softmax_cross_entropy_with_integer_labels
     expected = curvature(lambda z: jax.numpy.average(of_rows(z, LABELS), weights=WEIGHTS))
     assert_close(
         curvature(lambda z: jd.loss(z, LABELS, "cross_entropy", weights=WEIGHTS)), expected
     )
+
+
+def _steps(loss):
+    return lambda z: jax.lax.scan(lambda z, _: jax.value_and_grad(loss)(z)[::-1], z, length=2)
+
+
+def _members(loss):
+    return lambda z: jax.vmap(jax.value_and_grad(loss))(jnp.stack([z, -z]))
+
+
+# Each way to differentiate a loss, and its number of passes.
+DIFFERENTIATED = {
+    "as the objective": (jax.value_and_grad, 1),
+    "as a term": (lambda f: jax.value_and_grad(lambda z: f(z) + z.max()), 1),
+    "in a scan": (_steps, 1),
+    "in members": (_members, 1),
+    "scaled": (lambda f: jax.value_and_grad(lambda z: 3 * f(z)), 2),
+    "scaled in a scan": (lambda f: _steps(lambda z: 3 * f(z)), 2),
+    "from another constant": (lambda f: lambda z: both_passes(f)([z], np.float32(-1)), 2),
+    "in its own jit": (lambda f: jax.value_and_grad(jax.jit(f)), 2),
+}
+
+
+@pytest.mark.parametrize("how", DIFFERENTIATED)
+@pytest.mark.usefixtures("on_kernels")
+def test_a_cotangent_of_1_saves_a_pass_and_no_other_pays_for_it(how):
+    differentiate, passes = DIFFERENTIATED[how]
+    run = differentiate(lambda z: jd.loss(z, LABELS, "cross_entropy", weights=WEIGHTS))
+    z = LOGITS.astype(jnp.bfloat16)
+    assert_kernels_agree(run, z, tolerance="bfloat16")
+    text = compiled_text(run, z)
+    assert len(kernels_in(text)) == passes
+    results = "".join(re.findall(r"= (.*) custom-call\(", text))
+    assert re.findall(r"(\w+)\[[\d,]*11\]", results) == ["bf16"]  # only one gradient is written
+
+
+@pytest.mark.parametrize("factor", [None, 3])
+def test_a_gradient_outside_jit(factor):
+    """Nothing removes the kept results that the backward pass has no use for."""
+
+    def loss(z):
+        value = jd.loss(z, LABELS, "cross_entropy")
+        return value if factor is None else factor * value
+
+    z = LOGITS.astype(jnp.bfloat16)
+    slopes = jax.nn.softmax(np.float32(z)) - np.eye(11)[LABELS]
+    assert_close(jax.grad(loss)(z), (factor or 1) * slopes / LABELS.size, "bfloat16")
+
+
+@pytest.mark.parametrize(("dtype", "inner"), [("bfloat16", jax.jit), ("float16", lambda f: f)])
+def test_no_gradient_is_kept_where_its_cotangent_is_hidden_or_scaled(dtype, inner):
+    z = LOGITS.astype(jnp.dtype(dtype))
+    _, pull_back = jax.vjp(inner(lambda z: jd.loss(z, LABELS, "cross_entropy")), z)
+    assert [a.shape for a in jax.tree.leaves(pull_back)].count(z.shape) == 1  # the logits
 
 
 def test_gradients_of_targets_and_weights():

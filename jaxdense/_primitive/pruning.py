@@ -1,0 +1,50 @@
+"""Lets a forward pass keep results on the chance that its backward pass can use them.
+
+A backward pass chooses by its cotangent, which is not known before. ``jax.jit`` then removes dead
+code, and with it the kept results that were not chosen.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters import partial_eval
+
+from .._base.arguments import is_traced
+from .op import one_group, primitive
+from .trees import by_path
+
+
+def is_staged(array: Array) -> bool:
+    """Whether it is being recorded, as in ``jit`` or ``scan``, with no ``grad`` inside those.
+
+    Any backward pass is then recorded on its own, and so cannot know its cotangent.
+    """
+    return isinstance(array, partial_eval.DynamicJaxprTracer)
+
+
+def is_known_one(scalar: Any) -> bool:
+    """Whether it is the constant 1, with which ``jax.grad`` begins."""
+    if is_staged(scalar) and isinstance(scalar.val, Literal):
+        scalar = scalar.val.val
+    return not is_traced(scalar) and bool(jax.device_get(scalar) == 1)
+
+
+def _prune(are_read: Sequence[bool], call: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(are_read):
+        return [False] * len(call.invars), None
+    op, tree, groups = (call.params[name] for name in ("op", "tree", "groups"))
+    if op.keeps and not all(are_read):
+        operands = one_group(tree.unflatten(each.aval for each in call.invars), groups)
+        results = dict(zip(by_path(op.results(**operands)), call.outvars, strict=True))
+        op = op.keeping_only(
+            {path[0] for path, read in zip(results, are_read, strict=True) if read}
+        )
+        left = [results[path] for path in by_path(op.results(**operands))]
+        call = call.replace(outvars=left, params=call.params | {"op": op})
+    return [True] * len(call.invars), call
+
+
+partial_eval.dce_rules[primitive] = _prune
