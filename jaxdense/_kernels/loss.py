@@ -18,8 +18,8 @@ from .._primitive import (
     Spec,
     Substitute,
     expects_gpu,
+    hides_cotangents,
     is_known_one,
-    is_staged,
     like,
     nominal,
 )
@@ -96,12 +96,12 @@ class RowLosses(Keeping):
 
     def _for(self, outputs: Array, adds_up: bool) -> "RowLosses":
         size, itemsize = math.prod(map(nominal, outputs.shape)), outputs.dtype.itemsize
-        # On a GPU, XLA is slow to scale a gradient, but drops a factor of 1 that we cannot see.
-        hides_cotangent = adds_up and is_staged(outputs)
-        if size < _SCALED_ELEMENTS and itemsize > 2 and (hides_cotangent or not expects_gpu()):
+        # On a GPU, XLA is slow to scale a gradient, but drops a factor of 1 that is hidden from us.
+        is_hidden = adds_up and hides_cotangents(outputs)
+        if size < _SCALED_ELEMENTS and itemsize > 2 and (is_hidden or not expects_gpu()):
             return dataclasses.replace(self, adds_up=adds_up)
         # Float16 is trained under a loss scale.
-        expects_one = adds_up and not hides_cotangent and outputs.dtype != jnp.float16
+        expects_one = adds_up and not is_hidden and outputs.dtype != jnp.float16
         is_short = nominal(outputs.shape[-1]) <= _SHORT_COLUMNS
         gains = self.kind == "cross_entropy" and (is_short or size * itemsize <= _CACHED_BYTES)
         saves = ("gradient",) * expects_one + ("statistics",) * gains

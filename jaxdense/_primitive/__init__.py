@@ -3,7 +3,7 @@
 from . import batching, derivatives, lowering  # noqa: F401  (they register the primitive's rules)
 from .backend import current_backend, expects_gpu, use_backend
 from .op import Arrays, CpuOp, Keeping, Op, Shaped, Site, Spec, Substitute, like, nominal
-from .pruning import is_known_one, is_staged
+from .pruning import hides_cotangents, is_known_one
 from .trees import Path, by_path
 from .varying import varying_axes
 
@@ -20,8 +20,8 @@ __all__ = [
     "by_path",
     "current_backend",
     "expects_gpu",
+    "hides_cotangents",
     "is_known_one",
-    "is_staged",
     "like",
     "nominal",
     "use_backend",

@@ -4,30 +4,34 @@ A backward pass chooses by its cotangent, which is not known before. ``jax.jit``
 code, and with it the kept results that were not chosen.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
-from jax.interpreters import partial_eval
+from jax.interpreters.partial_eval import DynamicJaxprTracer, dce_rules
+from jax.sharding import AxisType
 
 from .._base.arguments import is_traced
 from .op import one_group, primitive
 from .trees import by_path
 
 
-def is_staged(array: Array) -> bool:
-    """Whether it is being recorded, as in ``jit`` or ``scan``, with no ``grad`` inside those.
+def hides_cotangents(operand: Array) -> bool:
+    """Whether the backward pass of an op on it would not recognise a constant cotangent.
 
-    Any backward pass is then recorded on its own, and so cannot know its cotangent.
+    A ``jit`` or ``scan`` inside a ``grad`` has its backward pass recorded on its own. On an
+    explicit mesh and in ``shard_map``, JAX passes the constant through a cast.
     """
-    return isinstance(array, partial_eval.DynamicJaxprTracer)
+    kinds = set(jax.typeof(operand).sharding.mesh.axis_types)
+    return isinstance(operand, DynamicJaxprTracer) or not kinds <= {AxisType.Auto}
 
 
 def is_known_one(scalar: Any) -> bool:
     """Whether it is the constant 1, with which ``jax.grad`` begins."""
-    if is_staged(scalar) and isinstance(scalar.val, Literal):
+    if isinstance(scalar, DynamicJaxprTracer) and isinstance(scalar.val, Literal):
         scalar = scalar.val.val
     return not is_traced(scalar) and bool(jax.device_get(scalar) == 1)
 
@@ -39,12 +43,10 @@ def _prune(are_read: Sequence[bool], call: JaxprEqn) -> tuple[list[bool], JaxprE
     if op.keeps and not all(are_read):
         operands = one_group(tree.unflatten(each.aval for each in call.invars), groups)
         results = dict(zip(by_path(op.results(**operands)), call.outvars, strict=True))
-        op = op.keeping_only(
-            {path[0] for path, read in zip(results, are_read, strict=True) if read}
-        )
+        op = op.keeping_only({path[0] for path in itertools.compress(results, are_read)})
         left = [results[path] for path in by_path(op.results(**operands))]
         call = call.replace(outvars=left, params=call.params | {"op": op})
     return [True] * len(call.invars), call
 
 
-partial_eval.dce_rules[primitive] = _prune
+dce_rules[primitive] = _prune
