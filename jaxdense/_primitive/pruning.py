@@ -36,16 +36,18 @@ def is_known_one(scalar: Any) -> bool:
     return not is_traced(scalar) and bool(jax.device_get(scalar) == 1)
 
 
-def _prune(are_read: Sequence[bool], call: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(are_read: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    call = rest[-1]  # in JAX 0.12, flags for mutable operands come before it
     if not any(are_read):
         return [False] * len(call.invars), None
     op, tree, groups = (call.params[name] for name in ("op", "tree", "groups"))
     if op.keeps and not all(are_read):
         operands = one_group(tree.unflatten(each.aval for each in call.invars), groups)
         results = dict(zip(by_path(op.results(**operands)), call.outvars, strict=True))
-        op = op.keeping_only({path[0] for path in itertools.compress(results, are_read)})
-        left = [results[path] for path in by_path(op.results(**operands))]
-        call = call.replace(outvars=left, params=call.params | {"op": op})
+        lean = op.keeping_only({path[0] for path in itertools.compress(results, are_read)})
+        if lean != op:
+            left = [results[path] for path in by_path(lean.results(**operands))]
+            call = call.replace(outvars=left, params=call.params | {"op": lean})
     return [True] * len(call.invars), call
 
 
