@@ -166,8 +166,9 @@ class RowLosses(Keeping):
     def reference(self, outputs: Array, **given: Array) -> Arrays:
         z = outputs.astype(arithmetic_type(outputs.dtype))
         forms = {"gradient": self.gradient, "statistics": self._statistics}
-        specs = self.results(like(outputs), **{name: like(each) for name, each in given.items()})
-        kept = {n: form(z, given).astype(specs[n].dtype) for n, form in forms.items() if n in specs}
+        kept = {name: forms[name](z, given) for name in self.keeps if self.returns_kept}
+        if "gradient" in kept and not self.scales:
+            kept["gradient"] = kept["gradient"].astype(outputs.dtype)
         return self._finished(self._losses(z, given), **kept)
 
     def expansion(self, site: Site, **operands: Spec) -> Substitute:

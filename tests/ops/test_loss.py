@@ -1,4 +1,3 @@
-import functools
 import re
 
 import jax
@@ -6,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
 
 import jaxdense as jd
 from jaxdense._kernels import loss as loss_kernels
-from jaxdense._primitive import hides_cotangents
 
 from ..fused.support import both_passes
 from ..support import (
@@ -20,7 +17,6 @@ from ..support import (
     compiled_text,
     kernels_in,
     normal,
-    reference,
 )
 
 LOGITS = 5 * normal(2, 3, 11)
@@ -155,29 +151,6 @@ def test_a_cotangent_of_1_saves_a_pass_and_no_other_pays_for_it(how):
     assert len(kernels_in(text)) == passes
     results = "".join(re.findall(r"= (.*) custom-call\(", text))
     assert re.findall(r"(\w+)\[[\d,]*11\]", results) == ["bf16"]  # only one gradient is written
-
-
-@pytest.mark.parametrize("how", ["automatic", "explicit", "manual"])
-@pytest.mark.usefixtures("on_cpu")
-def test_an_objective_over_several_devices(how):
-    z, labels = normal(8, 11, dtype=jnp.bfloat16), np.arange(8)
-    run = jax.value_and_grad(lambda z, labels: jd.loss(z, labels, "cross_entropy", reduction="sum"))
-    expected, rows = reference(run, z, labels), jax.P("batch")
-    kind = AxisType.Auto if how == "automatic" else AxisType.Explicit
-    mesh = jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
-
-    @functools.partial(jax.shard_map, mesh=mesh, in_specs=rows, out_specs=(jax.P(), rows))
-    def on_each(z, labels):
-        value, gradient = run(z, labels)
-        return jax.lax.psum(value, "batch"), gradient
-
-    with jax.set_mesh(mesh):
-        args = jax.device_put((z, labels), rows)
-        compiled = jax.jit(on_each if how == "manual" else run).lower(*args).compile()
-        assert_close(jax.device_get(compiled(*args)), expected, "bfloat16")
-        assert hides_cotangents(args[0]) == (kind == AxisType.Explicit)
-    assert "all-gather" not in compiled.as_text()
-    assert len(kernels_in(compiled.as_text())) == (1 if how == "automatic" else 2)
 
 
 @pytest.mark.parametrize("factor", [None, 3])

@@ -11,9 +11,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdense as jd
+from jaxdense._primitive import hides_cotangents
 
 from ..subjects import SUBJECTS, expected_kernels
-from ..support import KEY, assert_close, kernels_in, normal
+from ..support import KEY, assert_close, kernels_in, normal, reference
 
 MODES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 
@@ -91,6 +92,26 @@ def test_rows_cut_along_two_axes_in_the_meshs_order_get_one_devices_masks():
 
     sharded = jax.jit(jax.shard_map(dropped, mesh=mesh, in_specs=rows, out_specs=rows))
     assert np.array_equal(sharded(x), dropped(x))
+
+
+@pytest.mark.parametrize("mode", [*MODES, "shard_map"])
+def test_a_loss_as_the_objective(mode):
+    z, labels = normal(8, 11, dtype=jnp.bfloat16), np.arange(8)
+    both = jax.value_and_grad(functools.partial(jd.loss, kind="cross_entropy", reduction="sum"))
+    expected, mesh = reference(both, z, labels), mesh_of("auto" if mode == "auto" else "explicit")
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=(P(), P("data")))
+    def on_each(z, labels):
+        value, gradient = both(z, labels)
+        return jax.lax.psum(value, "data"), gradient
+
+    with jax.set_mesh(mesh):
+        args = place((z, labels), mesh, "data")
+        compiled = jax.jit(on_each if mode == "shard_map" else both).lower(*args).compile()
+        assert_close(compiled(*args), expected, "bfloat16")
+        assert hides_cotangents(args[0]) == (mode != "auto")
+    assert collectives(compiled.as_text()) <= {"all-reduce"}
+    assert len(kernels_in(compiled.as_text())) == (1 if mode == "auto" else 2)
 
 
 def run(step, state, batches):
